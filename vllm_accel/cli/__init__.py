@@ -1,0 +1,1 @@
+"""The `vllm-accel` command: one module a subcommand, for parsing and printing only."""

@@ -1,0 +1,29 @@
+"""Parses the command line and hands over to one subcommand."""
+
+import argparse
+import importlib
+from collections.abc import Sequence
+from importlib.metadata import version
+
+# Each names a module here with `add_arguments(parser)` and `run(arguments) -> exit status`.
+# They import torch and vLLM only inside `run`, so that --help answers at once.
+COMMANDS = ("demo",)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="vllm-accel",
+        description="Eagle3 speculative decoding for vLLM on Ascend NPUs and AMD ROCm.",
+    )
+    parser.add_argument("--version", action="version", version=version("vllm-accel"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name in COMMANDS:
+        module = importlib.import_module(f"vllm_accel.cli.{name}")
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    try:
+        return arguments.run(arguments)
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,1 @@
+"""What lets vLLM's own engine run on a CPU."""

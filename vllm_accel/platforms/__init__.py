@@ -1,0 +1,1 @@
+"""The platform classes, and the choice among them."""
