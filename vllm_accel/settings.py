@@ -3,6 +3,8 @@
 import os
 from dataclasses import dataclass
 
+MAX_LENGTH = 1000
+
 
 class SettingError(ValueError):
     """A variable holds a value that cannot be used."""
@@ -17,6 +19,10 @@ class Variable:
 
     def text(self) -> str | None:
         return os.environ.get(self.name, "").strip() or None
+
+    def value(self) -> object:
+        """The parsed value. Raises SettingError."""
+        return self.text()
 
 
 @dataclass(frozen=True)
@@ -33,11 +39,90 @@ class Choice(Variable):
             )
         return text.lower()
 
+    def value_or_default(self) -> str:
+        """For callers whose errors vLLM would swallow; `validate` reports a wrong value later."""
+        try:
+            return self.value()
+        except SettingError:
+            return self.values[0]
 
+
+class Names(Variable):
+    """Names in any letter case, with commas or spaces between them."""
+
+    def value(self) -> tuple[str, ...]:
+        return tuple(_items((self.text() or "").lower()))
+
+
+class LayerIds(Variable):
+    """Layer numbers, with commas or spaces between them. Their order and repeats are kept."""
+
+    def value(self) -> tuple[int, ...] | None:
+        text = self.text()
+        if text is None:
+            return None
+        if len(text) > MAX_LENGTH:
+            raise SettingError(f"{self.name} is longer than {MAX_LENGTH} characters.")
+        items = _items(text.strip("[]()"))  # people paste the list from a draft's config.json
+        if not items or not all(item.isdecimal() for item in items):
+            raise SettingError(
+                f"{self.name} is {text!r}. It takes layer numbers from 0 up, such as 2,30,58."
+            )
+        return tuple(int(item) for item in items)
+
+
+def _items(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+MODE = Choice(
+    "VLLM_ACCEL_MODE",
+    "`report` logs what the plugin would change or refuse, and changes nothing; "
+    "`off` turns it off.",
+    ("on", "report", "off"),
+)
 PLATFORM = Choice(
     "VLLM_ACCEL_PLATFORM",
-    "Which platform to run on; `off` leaves that to others.",
+    "Which platform to run on; `off` leaves that to others and keeps the patches.",
     ("auto", "ascend", "rocm", "host", "off"),
 )
+ATTENTION_BACKEND = Variable(
+    "VLLM_ACCEL_ATTENTION_BACKEND", "The target's attention backend, by name."
+)
+DRAFT_ATTENTION_BACKEND = Variable(
+    "VLLM_ACCEL_DRAFT_ATTENTION_BACKEND", "The draft's attention backend, by name."
+)
+LEGACY_ATTENTION_BACKEND = Variable(
+    "VLLM_ATTENTION_BACKEND",
+    "The variable that vLLM dropped and scripts still set; honoured when ours is unset.",
+)
+AUX_LAYERS = LayerIds(
+    "VLLM_ACCEL_AUX_LAYERS",
+    "Layers such as `2,30,58` whose inputs go to the draft, in place of the draft's own ids.",
+)
+DISABLE_PATCHES = Names("VLLM_ACCEL_DISABLE_PATCHES", "Patches to leave out, by name, or `all`.")
 
-VARIABLES: tuple[Variable, ...] = (PLATFORM,)
+VARIABLES: tuple[Variable, ...] = (
+    MODE,
+    PLATFORM,
+    ATTENTION_BACKEND,
+    DRAFT_ATTENTION_BACKEND,
+    LEGACY_ATTENTION_BACKEND,
+    AUX_LAYERS,
+    DISABLE_PATCHES,
+)
+
+
+def validate() -> None:
+    """Raise SettingError for the first variable whose value cannot be parsed."""
+    for variable in VARIABLES:
+        variable.value()
+
+
+def present() -> tuple[Variable, ...]:
+    """The variables that are in the environment, even if empty.
+
+    Only these are made known to vLLM: it warns about any VLLM_* variable that it does not know,
+    and every one that it knows enters its compile-cache key, set or not.
+    """
+    return tuple(variable for variable in VARIABLES if variable.name in os.environ)
