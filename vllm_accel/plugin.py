@@ -1,7 +1,10 @@
 """The entry points that vLLM calls. Every vLLM process pays for this module's imports."""
 
 from vllm_accel import settings
+from vllm_accel.log import get_logger
 from vllm_accel.platforms import resolve
+
+logger = get_logger(__name__)
 
 
 def platform_plugin() -> str | None:
@@ -11,9 +14,23 @@ def platform_plugin() -> str | None:
 
 def general_plugin() -> None:
     """Run once in each vLLM process, before it builds or uses a config."""
-    from vllm import envs
+    import vllm.envs
 
-    # vLLM warns about any VLLM_* variable that is not in this table.
-    for variable in settings.VARIABLES:
-        envs.environment_variables.setdefault(variable.name, variable.text)
+    for variable in settings.present():
+        vllm.envs.environment_variables.setdefault(variable.name, variable.text)
+    mode = settings.MODE.value()
+    if mode == "off":
+        return
+    settings.validate()
     resolve.confirm_platform()
+
+    from vllm_accel import releases
+    from vllm_accel.patching.registry import registry
+
+    if releases.line_of(vllm.__version__) is None:
+        logger.info(
+            "vllm-accel is untested on vLLM %s, and applies only the patches that fit its code. "
+            "`vllm-accel doctor` lists them.",
+            vllm.__version__,
+        )
+    registry().install(mode, settings.DISABLE_PATCHES.value())

@@ -1,0 +1,145 @@
+"""Finds the patches, applies each when its module is there, and keeps their states."""
+
+import difflib
+import functools
+import importlib
+import pkgutil
+from collections.abc import Collection, Iterable
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from vllm_accel import settings
+from vllm_accel.log import get_logger
+from vllm_accel.patching.edits import Edits
+from vllm_accel.patching.patch import Misfit, Patch, State, Status
+from vllm_accel.releases import working_release
+
+logger = get_logger(__name__)
+
+
+class PatchError(RuntimeError):
+    """The configuration needs a patch that does not fit this release."""
+
+
+class Registry:
+    def __init__(self, patches: Iterable[Patch]) -> None:
+        self.patches = tuple(patches)
+        self._statuses: dict[str, Status] = {}
+        self._edits: dict[str, Edits] = {}
+        self._only_report = False
+        self._said: set[str] = set()
+
+    def install(self, mode: str = "on", disabled: Collection[str] = ()) -> None:
+        """Apply each patch now, or when its module is imported. A second call changes nothing."""
+        left_out = self._named(disabled)
+        self._only_report = mode == "report"
+        for patch in self.patches:
+            if patch.name in self._statuses:
+                continue
+            if mode == "off":
+                self._set(patch, State.DISABLED, f"{settings.MODE.name} is off")
+            elif patch.name in left_out:
+                self._set(patch, State.DISABLED, f"{settings.DISABLE_PATCHES.name} names it")
+            else:
+                self._set(patch, State.WAITING, f"{patch.module} has not been imported")
+                wrapt.register_post_import_hook(functools.partial(self._apply, patch), patch.module)
+
+    def uninstall(self) -> None:
+        for edits in reversed(self._edits.values()):
+            edits.undo()
+        self._edits.clear()
+        self._statuses.clear()
+
+    def status(self, patch: Patch) -> Status:
+        edits = self._edits.get(patch.name)
+        lost = [str(edit) for edit in edits.planned if not edit.in_place()] if edits else []
+        if lost:
+            return Status(State.DISPLACED, f"something else has since patched {', '.join(lost)}")
+        return self._statuses.get(patch.name, Status(State.DISABLED, "the plugin is not loaded"))
+
+    def in_effect(self, speculative: Any) -> list[str]:
+        """The names of the patches that this SpeculativeConfig requires, and has."""
+        if self._only_report:
+            return []
+        applied = [patch for patch in self.patches if patch.name in self._edits]
+        return [patch.name for patch in applied if patch.required_by(speculative)]
+
+    def confirm(self, speculative: Any) -> None:
+        """Raise PatchError if this SpeculativeConfig requires a patch that was declined."""
+        for patch in self.patches:
+            status = self.status(patch)
+            if status.state not in (State.DECLINED, State.DISPLACED, State.DISABLED):
+                continue
+            if not patch.required_by(speculative):
+                continue
+            message = (
+                f"This configuration needs the patch {patch.name}, "
+                f"which is {status.state.value}: {status.reason}."
+            )
+            # A disabled patch is the user's choice, and a displaced one may only be wrapped.
+            if status.state is State.DECLINED:
+                message += f" It works on {working_release(patch.tested_on)}."
+                if not self._only_report:
+                    raise PatchError(message)
+                message = f"Would refuse to start: {message}"
+            if message not in self._said:
+                self._said.add(message)
+                logger.warning("%s", message)
+
+    def _apply(self, patch: Patch, module: ModuleType) -> None:
+        if self.status(patch).state is not State.WAITING:
+            return  # uninstalled, or installed twice, before the module came
+        try:
+            self._set(patch, *self._attempt(patch, module))
+        except Exception as error:
+            reason = str(error) if isinstance(error, Misfit) else repr(error)
+            self._set(patch, State.DECLINED, reason)
+
+    def _attempt(self, patch: Patch, module: ModuleType) -> tuple[State, str]:
+        if not patch.needed(module):
+            return State.NOT_NEEDED, "this release does not have the fault"
+        edits = Edits()
+        patch.apply(module, edits)
+        for owner, theirs in self._edits.items():
+            for edit in edits.planned:
+                if any(edit.collides_with(other) for other in theirs.planned):
+                    raise Misfit(f"{edit} belongs to the patch {owner}")
+        touched = ", ".join(patch.touches)
+        if self._only_report and not patch.observes:
+            logger.info("Would patch %s (%s). %s", touched, patch.name, patch.why)
+            return State.DISABLED, f"{settings.MODE.name} is report"
+        edits.commit()
+        self._edits[patch.name] = edits
+        return State.APPLIED, f"to {touched}"
+
+    def _set(self, patch: Patch, state: State, reason: str) -> None:
+        self._statuses[patch.name] = Status(state, reason)
+        logger.debug("Patch %s is %s: %s", patch.name, state.value, reason)
+
+    def _named(self, names: Collection[str]) -> set[str]:
+        known = [patch.name for patch in self.patches]
+        chosen = {name.replace("_", "-") for name in names}
+        for name in sorted(chosen - {"all", *known}):
+            nearest = difflib.get_close_matches(name, known, n=1)
+            hint = f" Did you mean {nearest[0]}?" if nearest else ""
+            raise settings.SettingError(
+                f"{settings.DISABLE_PATCHES.name} names {name!r}, which is no patch.{hint} "
+                f"It takes all, or any of: {', '.join(known)}."
+            )
+        return set(known) if "all" in chosen else chosen
+
+
+@functools.cache
+def registry() -> Registry:
+    """This process's registry of every patch in patches/."""
+    package = importlib.import_module("vllm_accel.patches")
+    files = sorted({found.name for found in pkgutil.iter_modules(package.__path__)})
+    modules = [importlib.import_module(f"{package.__name__}.{file}") for file in files]
+    return Registry(
+        value()
+        for module in modules
+        for value in vars(module).values()
+        if isinstance(value, type) and Patch in value.__bases__
+    )
