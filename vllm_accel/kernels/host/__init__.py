@@ -1,0 +1,1 @@
+"""The CPU kernels: C++ from csrc/ where it was built, and plain torch where it was not."""
