@@ -70,7 +70,7 @@ class Registry:
         """Raise PatchError if this SpeculativeConfig requires a patch that was declined."""
         for patch in self.patches:
             status = self.status(patch)
-            if status.state not in (State.DECLINED, State.DISPLACED, State.DISABLED):
+            if status.state not in (State.DECLINED, State.DISPLACED):
                 continue
             if not patch.required_by(speculative):
                 continue
@@ -78,8 +78,7 @@ class Registry:
                 f"This configuration needs the patch {patch.name}, "
                 f"which is {status.state.value}: {status.reason}."
             )
-            # A disabled patch is the user's choice, and a displaced one may only be wrapped.
-            if status.state is State.DECLINED:
+            if status.state is State.DECLINED:  # A displaced one may only have been wrapped.
                 message += f" It works on {working_release(patch.tested_on)}."
                 if not self._only_report:
                     raise PatchError(message)

@@ -1,0 +1,42 @@
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from vllm_accel.eagle3 import config
+from vllm_accel.patching import Edits, Misfit, Patch, probes
+
+DEFAULT_GETTER = "get_eagle3_default_aux_hidden_state_layers"
+CONFIG_READER = "_get_eagle3_aux_layers_from_config"
+
+
+class AscendAuxLayers(Patch):
+    """Makes vllm-ascend's runner use the draft's top-level layer ids, as vLLM's does. It always
+    takes the target's default layers, so a draft trained on others is silently less accurate."""
+
+    module = "vllm_ascend.worker.model_runner_v1"
+    touches = ("get_model",)
+    tested_on = ("0.18",)
+    upstream = (
+        "https://github.com/vllm-project/vllm-ascend/blob/v0.18.0/"
+        "vllm_ascend/worker/model_runner_v1.py#L2586"
+    )
+
+    def needed(self, module: ModuleType) -> bool:
+        names = probes.names_used(module.NPUModelRunner.load_model)
+        return DEFAULT_GETTER in names and CONFIG_READER not in names
+
+    def apply(self, module: ModuleType, edits: Edits) -> None:
+        if "get_model" not in probes.names_used(module.NPUModelRunner.load_model):
+            raise Misfit("NPUModelRunner.load_model no longer calls get_model")
+        edits.wrap(module, "get_model", _default_to_draft_ids)
+
+    def required_by(self, speculative: Any) -> bool:
+        return config.uses_aux_states(speculative) and bool(config.declared_ids(speculative))
+
+
+def _default_to_draft_ids(get_model: Callable[..., Any], *, vllm_config: Any, **kwargs: Any) -> Any:
+    model = get_model(vllm_config=vllm_config, **kwargs)
+    speculative = vllm_config.speculative_config
+    if config.uses_aux_states(speculative) and (ids := config.declared_ids(speculative)):
+        setattr(model, DEFAULT_GETTER, lambda: ids)
+    return model

@@ -1,0 +1,71 @@
+import functools
+import sys
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any
+
+from vllm_accel.eagle3.targets import gives_aux_states
+from vllm_accel.patching import Edits, Misfit, Patch, probes
+
+LISTED_TYPE = "llama"
+
+
+class Eagle3AllowList(Patch):
+    """Lets Eagle3 through for any target that can give aux hidden states. vLLM refuses every model
+    type outside a fixed list, MiniMax-M2 and HunYuan MoE among them.
+
+    Upstream's validator runs whole and nothing is caught: it is only shown a listed model type.
+    """
+
+    module = "vllm.config.speculative"
+    touches = ("SpeculativeConfig._verify_args",)
+    tested_on = ("0.18",)
+    upstream = "https://github.com/vllm-project/vllm/issues/22152"
+
+    def needed(self, module: ModuleType) -> bool:
+        return "model_type" in probes.names_used(_validator(module))
+
+    def apply(self, module: ModuleType, edits: Edits) -> None:
+        validator = _validator(module)
+        probes.expect_fingerprint(validator, "c77d25a440ad", mentioning="model_type")
+        # In place, because pydantic has compiled it into this config and all that enclose it.
+        edits.wrap_in_place(validator, functools.partial(_verify, _listed_types(validator)))
+
+    def required_by(self, speculative: Any) -> bool:
+        try:
+            listed = _listed_types(_validator(sys.modules[self.module]))
+        except Misfit:
+            return False  # Whoever replaced the validator speaks for it.
+        return bool(listed) and _wrongly_refused(listed, speculative)
+
+
+def _validator(module: ModuleType) -> FunctionType:
+    return probes.defined_in(module, module.SpeculativeConfig._verify_args)
+
+
+def _listed_types(validator: FunctionType) -> tuple[str, ...]:
+    for constant in probes.constants_used(validator):
+        if isinstance(constant, tuple) and LISTED_TYPE in constant:
+            return constant
+    return ()
+
+
+def _wrongly_refused(listed: tuple[str, ...], speculative: Any) -> bool:
+    target = speculative.target_model_config
+    return (
+        speculative.method in ("eagle3", "extract_hidden_states")
+        and target is not None
+        and not any(name in target.hf_text_config.model_type for name in listed)
+        and gives_aux_states(target.architecture)
+    )
+
+
+def _verify(listed: tuple[str, ...], verify: Callable[[Any], Any], speculative: Any) -> Any:
+    if not _wrongly_refused(listed, speculative):
+        return verify(speculative)
+    config = speculative.target_model_config.hf_text_config
+    true_type, config.model_type = config.model_type, LISTED_TYPE
+    try:
+        return verify(speculative)
+    finally:
+        config.model_type = true_type

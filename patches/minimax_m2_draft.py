@@ -1,0 +1,29 @@
+from types import ModuleType
+from typing import Any
+
+from vllm_accel.patching import Edits, Patch
+
+ARCHITECTURE = "Eagle3MiniMaxM2ForCausalLM"
+
+
+class MiniMaxM2Draft(Patch):
+    """Registers the draft architecture `Eagle3MiniMaxM2ForCausalLM`, which is a Llama-style draft.
+
+    vllm-ascend 0.18.0 stores a bare tuple under this name, which vLLM cannot load.
+    """
+
+    module = "vllm.model_executor.models.registry"
+    touches = (f'ModelRegistry.models["{ARCHITECTURE}"]',)
+    tested_on = ("0.18",)
+    upstream = "https://github.com/vllm-project/vllm/pull/37512"
+
+    def needed(self, module: ModuleType) -> bool:
+        return not hasattr(module.ModelRegistry.models.get(ARCHITECTURE), "load_model_cls")
+
+    def apply(self, module: ModuleType, edits: Edits) -> None:
+        models = module.ModelRegistry.models
+        edits.put(models, ARCHITECTURE, models["Eagle3LlamaForCausalLM"])
+
+    def required_by(self, speculative: Any) -> bool:
+        draft = speculative.draft_model_config
+        return draft is not None and ARCHITECTURE in draft.architectures

@@ -1,0 +1,36 @@
+from types import ModuleType
+from typing import Any
+
+from vllm_accel.eagle3.config import uses_aux_states
+from vllm_accel.patching import Edits, Patch, probes
+
+
+class MiniMaxM2Target(Patch):
+    """MiniMax-M2 and M2.5 hand their aux hidden states to an Eagle3 draft.
+
+    As a base class, so that vllm-ascend can put its own setter on the model before or after us.
+    """
+
+    module = "vllm.model_executor.models.minimax_m2"
+    touches = ("MiniMaxM2ForCausalLM.__bases__",)
+    tested_on = ("0.18",)
+    upstream = "https://github.com/vllm-project/vllm/pull/37512"
+
+    def needed(self, module: ModuleType) -> bool:
+        from vllm.model_executor.models.interfaces import supports_eagle3
+
+        return not supports_eagle3(module.MiniMaxM2ForCausalLM)
+
+    def apply(self, module: ModuleType, edits: Edits) -> None:
+        from vllm_accel.eagle3.capture import OffersAuxStates
+
+        # The taps depend on what a layer does with its residual.
+        probes.expect_fingerprint(module.MiniMaxM2DecoderLayer.forward, "47ab2652e8b7")
+        model_class = module.MiniMaxM2ForCausalLM
+        edits.replace(model_class, "__bases__", (*model_class.__bases__, OffersAuxStates))
+
+    def required_by(self, speculative: Any) -> bool:
+        return (
+            uses_aux_states(speculative)
+            and speculative.target_model_config.architecture == "MiniMaxM2ForCausalLM"
+        )
