@@ -1,0 +1,80 @@
+import re
+from importlib.metadata import metadata, requires, version
+
+import pytest
+from packaging.requirements import Requirement
+
+from tests.support.generated import ROOT, assert_generated, assert_generated_section, markdown_table
+from vllm_accel import releases
+from vllm_accel.releases import LINES, PINNED_SETS
+
+PAGE = "docs/install.md"
+VENDORS = ("ascend", "rocm", "host")
+
+
+def file_of(pinned):
+    return f"constraints/{pinned.vendor}-{pinned.line}.txt"
+
+
+def test_every_device_has_one_set_and_one_file_for_each_line():
+    expected = sorted(f"constraints/{vendor}-{line}.txt" for vendor in VENDORS for line in LINES)
+    assert sorted(map(file_of, PINNED_SETS)) == expected
+    assert sorted(f"constraints/{f.name}" for f in (ROOT / "constraints").iterdir()) == expected
+
+
+@pytest.mark.parametrize("pinned", PINNED_SETS, ids=file_of)
+def test_generated_constraints(pinned):
+    lines = ["# Generated from vllm_accel/releases.py."]
+    lines += [f"# Needs {n} {pinned.pins[n][0]}." for n in releases.TOOLKITS if n in pinned.pins]
+    lines += [str(Requirement(requirement)) for requirement in pinned.requirements()]
+    assert_generated(file_of(pinned), "\n".join(lines) + "\n")
+
+
+def test_generated_tables_on_the_install_page():
+    tables = []
+    for vendor in VENDORS:
+        sets = [releases.pinned_set(vendor, line) for line in LINES]
+        rows = [[name, *(", ".join(each.pins[name]) for each in sets)] for name in sets[0].pins]
+        if sets[0].image:
+            rows.append(["image", *(f"`{each.image}`" for each in sets)])
+        tables.append(markdown_table(["", *(f"`{vendor}-{line}`" for line in LINES)], rows))
+    assert_generated_section(PAGE, "pinned sets", "\n".join(tables))
+
+
+def test_the_install_pages_commands_use_the_default_sets():
+    commands = (ROOT / PAGE).read_text().partition("## Pinned sets")[0]
+    defaults = [releases.pinned_set(vendor) for vendor in VENDORS]
+    assert set(re.findall(r"FROM ([^\s`]+)", commands)) == {s.image for s in defaults if s.image}
+    assert set(re.findall(r"-c (\S+)", commands)) == set(map(file_of, defaults))
+    assert re.findall(r"--branch v(\S+)", commands) == [defaults[0].pins["vllm"][0]]
+
+
+@pytest.mark.every_line
+def test_the_host_set_is_what_this_vllm_requires():
+    pinned = releases.pinned_set("host", releases.line_of(version("vllm")))
+    assert pinned.pins["vllm"] == (version("vllm"),)
+    assert f"torch=={pinned.pins['torch'][0]}" in requires("vllm")
+
+
+def test_installing_us_cannot_replace_a_vendors_build():
+    always = {Requirement(r).name for r in requires("vllm-accel") if not Requirement(r).marker}
+    assert not always & {name for pinned in PINNED_SETS for name in pinned.pins}
+    assert not {"ascend", "rocm"} & set(metadata("vllm-accel").get_all("Provides-Extra"))
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "nearest"),
+    [
+        ("0.35.0", "0.35", "0.35"),
+        ("0.18.0+rocm700", "0.18", "0.18"),
+        ("0.23.1rc1.dev300+g29e5d1020.rocm721", "0.23", "0.23"),
+        ("0.25.1+empty", None, "0.35"),
+        ("0.19.1", None, "0.23"),
+        ("0.11.0", None, "0.18"),
+        ("0.40.0", None, "0.35"),
+        ("0.1.dev1+g5e40263c3.empty", None, "0.35"),
+        ("dev", None, "0.35"),
+    ],
+)
+def test_vendor_version_strings(text, line, nearest):
+    assert (releases.line_of(text), releases.nearest_line(text)) == (line, nearest)

@@ -1,0 +1,224 @@
+"""The mechanism, on a small module that stands for upstream."""
+
+import importlib
+import itertools
+import logging
+import sys
+
+import pytest
+
+from vllm_accel.patching import Misfit, Patch
+from vllm_accel.patching.patch import State
+from vllm_accel.patching.registry import PatchError, Registry
+from vllm_accel.settings import SettingError
+
+UPSTREAM = """
+TABLE = {"old": 1}
+
+def double(number, *, offset=0):
+    return 2 * number + offset
+
+class Base:
+    def inherited(self):
+        return 1
+
+class Model(Base):
+    limit = 1
+
+    @classmethod
+    def build(cls, number):
+        return number
+"""
+_serial = itertools.count()
+
+
+@pytest.fixture
+def name(tmp_path, monkeypatch):
+    """Of a module that has not been imported."""
+    name = f"upstream_{next(_serial)}"
+    (tmp_path / f"{name}.py").write_text(UPSTREAM)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield name
+    sys.modules.pop(name, None)
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    caplog.set_level(logging.INFO, "vllm")
+    return caplog
+
+
+def plus_one(original, *args, **kwargs):
+    return original(*args, **kwargs) + 1
+
+
+def edit_everything(module, edits):
+    edits.wrap_in_place(module.double, plus_one)
+    edits.wrap(module.Model, "inherited", plus_one)
+    edits.wrap(module.Model, "build", plus_one)
+    edits.replace(module.Model, "limit", 2)
+    edits.put(module.TABLE, "new", 2)
+
+
+def behaviour(module):
+    model = module.Model
+    return (
+        module.double(2, offset=1),
+        model().inherited(),
+        model.build(1),
+        model.limit,
+        module.TABLE,
+    )
+
+
+STOCK = (5, 1, 1, 1, {"old": 1})
+PATCHED = (6, 2, 2, 2, {"old": 1, "new": 2})
+
+
+def make_patch(module, apply=edit_everything, file="sample_fix", **members):
+    members |= {"module": module, "apply": staticmethod(apply), "__module__": f"patches.{file}"}
+    members |= {"touches": ("things",), "tested_on": ("0.18", "0.23"), "__doc__": "Why."}
+    members["required_by"] = lambda _, speculative: speculative == "needs it"
+    return type("Sample", (Patch,), members)()
+
+
+def installed(*patches, **options):
+    registry = Registry(patches)
+    registry.install(**options)
+    return registry
+
+
+def test_a_patch_waits_for_its_module(name):
+    patch = make_patch(name)
+    registry = installed(patch)
+    assert registry.status(patch).state is State.WAITING
+    assert name not in sys.modules
+    assert behaviour(importlib.import_module(name)) == PATCHED
+    assert registry.status(patch).state is State.APPLIED
+
+
+def test_it_reaches_a_module_and_a_function_that_were_imported_first(name):
+    module = importlib.import_module(name)
+    held_elsewhere = module.double
+    installed(make_patch(name))
+    assert behaviour(module) == PATCHED
+    assert held_elsewhere(2) == 5
+
+
+@pytest.mark.parametrize("imported_first", [True, False])
+def test_installing_again_changes_nothing(name, imported_first):
+    if imported_first:
+        importlib.import_module(name)
+    registry = installed(make_patch(name))
+    registry.install()
+    registry.uninstall()
+    registry.install()
+    assert behaviour(importlib.import_module(name)) == PATCHED
+
+
+def test_undoing_leaves_no_trace(name):
+    module = importlib.import_module(name)
+    before = dict(vars(module.Model))
+    installed(make_patch(name)).uninstall()
+    assert behaviour(module) == STOCK
+    assert dict(vars(module.Model)) == before
+    assert vars(module.double) == {}
+
+
+def test_an_undone_patch_no_longer_waits(name):
+    installed(make_patch(name)).uninstall()
+    assert behaviour(importlib.import_module(name)) == STOCK
+
+
+def test_it_retires_where_upstream_has_the_fix(name):
+    patch = make_patch(name, needed=lambda _, module: not hasattr(module, "TABLE"))
+    registry = installed(patch)
+    assert behaviour(importlib.import_module(name)) == STOCK
+    assert registry.status(patch).state is State.NOT_NEEDED
+    registry.confirm("needs it")
+
+
+def misfit(module, edits):
+    raise Misfit("the loop has moved")
+
+
+@pytest.mark.parametrize(
+    ("last_step", "reason"),
+    [
+        (misfit, "the loop has moved"),
+        (lambda module, edits: edits.replace(module.Model, "limti", 3), "limti"),
+        (lambda module, edits: edits.replace(module.Model, "__bases__", None), "__bases__"),
+    ],
+    ids=["a probe fails", "a name is misspelt", "a write fails"],
+)
+def test_all_or_nothing(name, last_step, reason):
+    patch = make_patch(name, lambda *args: (edit_everything(*args), last_step(*args)))
+    registry = installed(patch)
+    assert behaviour(importlib.import_module(name)) == STOCK
+    assert registry.status(patch).state is State.DECLINED
+    assert reason in registry.status(patch).reason
+
+
+def test_an_attribute_has_one_owner(name):
+    second = make_patch(
+        name, lambda module, edits: edits.replace(module.Model, "limit", 3), "rival"
+    )
+    registry = installed(make_patch(name), second)
+    assert behaviour(importlib.import_module(name)) == PATCHED
+    assert registry.status(second).reason == "Model.limit belongs to the patch sample-fix"
+
+
+def test_a_declined_patch_stops_only_a_configuration_that_needs_it(name):
+    importlib.import_module(name)
+    registry = installed(make_patch(name, misfit))
+    registry.confirm("does not need it")
+    with pytest.raises(PatchError, match=r"sample-fix.*the loop has moved.*vLLM 0\.23\.0"):
+        registry.confirm("needs it")
+
+
+def test_a_displaced_patch_warns_once_and_its_undoing_spares_the_newcomer(name, log):
+    module, patch = importlib.import_module(name), make_patch(name)
+    registry = installed(patch)
+    module.Model.limit = 7
+    assert registry.status(patch).state is State.DISPLACED
+    registry.confirm("needs it")
+    registry.confirm("needs it")
+    assert log.text.count("has since patched Model.limit") == 1
+    registry.uninstall()
+    assert behaviour(module) == (5, 1, 1, 7, {"old": 1})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"disabled": [each]} for each in ("all", "sample-fix", "sample_fix")]
+    + [{"mode": each} for each in ("off", "report")],
+    ids=str,
+)
+def test_a_disabled_patch_changes_and_stops_nothing(name, options):
+    patch = make_patch(name)
+    registry = installed(patch, **options)
+    assert behaviour(importlib.import_module(name)) == STOCK
+    assert registry.status(patch).state is State.DISABLED
+    registry.confirm("needs it")
+    assert registry.in_effect("needs it") == []
+
+
+def test_report_mode_logs_what_it_would_do(name, log):
+    importlib.import_module(name)
+    registry = installed(make_patch(name), make_patch(name, misfit, "unfit"), mode="report")
+    registry.confirm("needs it")
+    assert "Would patch things (sample-fix). Why." in log.text
+    assert "Would refuse to start: This configuration needs the patch unfit" in log.text
+
+
+def test_a_misspelt_name_gets_the_nearest(name):
+    with pytest.raises(SettingError, match=r"'sampel-fix'.*Did you mean sample-fix\?"):
+        installed(make_patch(name), disabled=["sampel-fix"])
+
+
+def test_only_required_patches_are_in_effect(name):
+    importlib.import_module(name)
+    registry = installed(make_patch(name))
+    assert registry.in_effect("needs it") == ["sample-fix"]
+    assert registry.in_effect("does not need it") == []
