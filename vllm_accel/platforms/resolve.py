@@ -1,56 +1,142 @@
-"""Decides which platform, if any, the plugin claims."""
+"""Decides which platform, if any, the plugin claims. Every vLLM process runs this."""
 
+import functools
 import os
 import sys
+from collections.abc import Callable
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 
 from vllm_accel import settings
+from vllm_accel.devices import detect
+from vllm_accel.log import get_logger
 
-HOST = "vllm_accel.platforms.host.HostPlatform"
+logger = get_logger(__name__)
+
+CLASSES = {
+    "ascend": "vllm_accel.platforms.ascend.AscendPlatform",
+    "rocm": "vllm_accel.platforms.rocm.RocmPlatform",
+    "host": "vllm_accel.platforms.host.HostPlatform",
+}
 
 
+@functools.cache  # vLLM asks twice
 def platform_class_name() -> str | None:
-    try:
-        choice = settings.PLATFORM.value()
-    except settings.SettingError:
-        # vLLM swallows errors from detection, so confirm_platform raises this one. Until
-        # then vLLM needs some platform, or it fails first with a message of its own.
-        choice = "auto"
-    if choice == "host" or (choice == "auto" and _nothing_else_is_here()):
-        return HOST
-    return None
+    """vLLM swallows errors from here, so a wrong setting counts as unset until confirm_platform."""
+    choice = settings.PLATFORM.value_or_default()
+    if "off" in (choice, settings.MODE.value_or_default()):
+        return None
+    vendor = choice if choice != "auto" and not _obstacle(choice) else _detected()
+    if vendor == "ascend" and _vendor_plugin_claims():
+        _stand_in_for_vllm_ascend()
+        return None
+    if vendor == "host":
+        from vllm_accel.platforms import own_backends
+
+        own_backends.offer_to_flag(own_backends.HOST | own_backends.TRITON)
+    return CLASSES[vendor] if vendor else None
 
 
 def confirm_platform() -> None:
-    """Raise what detection could not."""
-    settings.PLATFORM.value()
+    """Raise or log what detection could not."""
+    from vllm.platforms import current_platform
+
+    choice, active = settings.PLATFORM.value(), type(current_platform)
+    name = f"{active.__module__}.{active.__name__}"
+    if choice in CLASSES and name != CLASSES[choice]:
+        cause = _obstacle(choice) or f"vLLM chose {name}."
+        message = f"{settings.PLATFORM.name} is {choice}, but {cause}"
+        if settings.MODE.value() == "on":
+            raise settings.SettingError(message)
+        logger.warning("Would refuse to start: %s", message)
+    elif choice == "auto" and current_platform.is_unspecified() and _npu_is_here():
+        logger.warning("This looks like an Ascend machine, but %s", _obstacle("ascend"))
+    elif choice == "auto" and name == "vllm_ascend.platform.NPUPlatform":
+        logger.warning("vllm-accel could not extend this vllm-ascend, which runs unchanged.")
 
 
-def _nothing_else_is_here() -> bool:
-    return not (_vendor_torch_installed() or _another_platform_claims())
+def _detected() -> str | None:
+    builtin = _builtin_claims()
+    if find_spec("vllm_ascend") and (_vendor_plugin_claims() or not builtin):
+        vendor = "ascend"
+    elif builtin == ["rocm"]:
+        vendor = "rocm"
+    elif builtin or _npu_is_here() or _torch_is_for_rocm():
+        return None  # A vendor's torch without its card is a fault to show, not to paper over.
+    else:
+        vendor = "host"
+    return None if _obstacle(vendor) else vendor
 
 
-def _vendor_torch_installed() -> bool:
-    """A vendor's torch without its card is a fault to show, not to paper over."""
+def _obstacle(vendor: str) -> str | None:
+    """Why we cannot be that platform, and the way out."""
+    if vendor == "ascend" and not find_spec("vllm_ascend"):
+        return f"vllm-ascend is not installed. {_how_to_install_vllm_ascend()}"
+    if vendor == "rocm" and "rocm" not in _builtin_claims():
+        return "vLLM finds no AMD GPU. `vllm-accel doctor` shows what is installed."
+    if rivals := [name for name in _plugin_claims() if (name, vendor) != ("ascend", "ascend")]:
+        return (
+            f"the platform plugin {rivals[0]} claims this machine, and vLLM allows only one. "
+            "To leave it out, set VLLM_PLUGINS=accel, and add any others that you need."
+        )
+    return None
+
+
+def _how_to_install_vllm_ascend() -> str:
+    import vllm
+
+    from vllm_accel import releases
+
+    pinned = releases.pinned_set("ascend", releases.nearest_line(vllm.__version__))
+    return (
+        f"Install it with `pip install vllm-ascend=={pinned.pins['vllm-ascend'][0]}`, "
+        f"or use the image {pinned.image}. `vllm-accel doctor` checks the rest of the set."
+    )
+
+
+def _stand_in_for_vllm_ascend() -> None:
+    """vLLM allows one platform plugin, so ours goes under the name that vllm-ascend returns."""
+    import vllm_ascend.platform
+
+    from vllm_accel.platforms.ascend import AscendPlatform
+
+    vllm_ascend.platform.NPUPlatform = AscendPlatform
+
+
+def _vendor_plugin_claims() -> bool:
+    return find_spec("vllm_ascend") is not None and "ascend" in _plugin_claims()
+
+
+def _npu_is_here() -> bool:
+    return find_spec("torch_npu") is not None or detect.ASCEND_DRIVER.exists()
+
+
+def _torch_is_for_rocm() -> bool:
     import torch
 
-    return torch.version.hip is not None or find_spec("torch_npu") is not None
+    return torch.version.hip is not None
 
 
-def _another_platform_claims() -> bool:
+@functools.cache
+def _builtin_claims() -> list[str]:
+    detectors = sys.modules["vllm.platforms"].builtin_platform_plugins
+    return [name for name, detector in detectors.items() if _claims(detector)]
+
+
+@functools.cache
+def _plugin_claims() -> list[str]:
     allowed = os.environ.get("VLLM_PLUGINS")
-    detectors = list(sys.modules["vllm.platforms"].builtin_platform_plugins.values())
-    detectors += [
-        lambda entry=entry: entry.load()()
+    return [
+        entry.name
         for entry in entry_points(group="vllm.platform_plugins")
         if not entry.module.startswith("vllm_accel.")
         and (allowed is None or entry.name in allowed.split(","))
+        and _claims(lambda entry=entry: entry.load()())  # type: ignore[misc]
     ]
-    for detect in detectors:
-        try:
-            if detect() is not None:
-                return True
-        except Exception:
-            continue  # vLLM treats a failing detector as absent, and reports it itself.
-    return False
+
+
+def _claims(detector: Callable[[], str | None]) -> bool:
+    try:
+        return detector() is not None
+    except Exception:
+        return False  # vLLM treats a failing detector as absent, and reports it itself.

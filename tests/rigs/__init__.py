@@ -1,0 +1,1 @@
+"""The vendors' real software with only the hardware faked."""

@@ -1,0 +1,152 @@
+"""Carries out selection's plan on any platform: checks a config, and answers vLLM for a layer."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from typing import Any
+
+from vllm_accel import settings
+from vllm_accel.devices.catalog import Device
+from vllm_accel.log import get_logger
+from vllm_accel.platforms import describe, wishes
+from vllm_accel.platforms.describe import Query
+from vllm_accel.selection.facts import Aiter, Candidate, Engine, Request, Wish
+from vllm_accel.selection.plan import Choice, SelectionError, choose, plan
+
+logger = get_logger(__name__)
+
+
+class Selector(ABC):
+    """A subclass supplies one platform's candidates, and upstream's own answer."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    @property
+    @abstractmethod
+    def device(self) -> Device: ...
+
+    @abstractmethod
+    def paths(self) -> dict[str, str]:
+        """The class path of each backend that has a name on this platform."""
+
+    @abstractmethod
+    def candidates(self, query: Query, named: Collection[str]) -> list[Candidate]:
+        """Those that upstream would consider, in its order, and those of `named` that exist."""
+
+    @abstractmethod
+    def upstream(self, query: Query) -> str:
+        """The class path that the platform gives without us."""
+
+    def aiter(self) -> Aiter:
+        return Aiter()
+
+    def honoured(self, flag: Any) -> Any:
+        """vLLM's flag, or None where this platform ignores its value."""
+        return flag
+
+    def examine(self, name: str, query: Query, capability: Any) -> Candidate:
+        """A backend that the user named, with its own verdict on the layer."""
+        from vllm.utils.import_utils import resolve_obj_by_qualname
+
+        try:
+            backend = resolve_obj_by_qualname(self.paths()[name])
+            rejections = backend.validate_configuration(
+                device_capability=capability, **query.shape._asdict()
+            )
+        except ImportError as error:
+            return Candidate(name, (f"it cannot be imported ({error})",), automatic=False)
+        return Candidate(name, tuple(rejections), describe.block_sizes(backend), automatic=False)
+
+    def check(self, config: Any) -> None:
+        """Refuse a name that is certain to fail, before any worker starts."""
+        from vllm.config import get_current_vllm_config_or_none
+
+        model = config.model_config
+        # Models copy the config for their parts as they load, which builds it again.
+        if model is None or model.is_attention_free or get_current_vllm_config_or_none():
+            return
+        target, draft = (describe.expected_query(config, role) for role in ("target", "draft"))
+        draft_wishes = self._wishes(config, replace(draft, flag=None))
+        has_draft = getattr(config.speculative_config, "method", None) == "eagle3"
+        try:
+            # A model may bring its own backend for vLLM's flag, so the real layer judges that.
+            if not self.honoured(target.flag) and self._wishes(config, target):
+                self._warn(self._choose(config, target))
+            if has_draft or any(wish.name not in self.paths() for wish in draft_wishes):
+                self._choose(config, draft)
+        except SelectionError as error:
+            self.refuse(str(error))
+
+    def backend_for(self, flag: Any, shape: Any, heads: int | None) -> str:
+        """Answers `Platform.get_attn_backend_cls`."""
+        from vllm.config import get_current_vllm_config_or_none
+
+        query = Query(describe.role_being_built(), flag, shape, heads)
+        try:
+            choice = self._choose(get_current_vllm_config_or_none(), query)
+        except SelectionError as error:
+            self.refuse(str(error))
+            return self.upstream(query)
+        self._warn(choice)
+        what = f"{choice.backend} for the {query.role}'s {query.layer.kind.value} attention"
+        if _only_reporting():
+            self.say(logging.INFO, f"Would use {what}: {choice.reason}.")
+            return self.upstream(query)
+        self.say(logging.INFO, f"Using {what}: {choice.reason}.")
+        return self.enact(choice.backend, query)
+
+    def enact(self, backend: str, query: Query) -> str:
+        return self.paths()[backend]
+
+    def refuse(self, message: str) -> None:
+        if not _only_reporting():
+            raise SelectionError(message) from None
+        self.say(logging.WARNING, f"Would refuse to start: {message}")
+
+    def say(self, level: int, message: str) -> None:
+        """Once, and from one worker of a node."""
+        from vllm.distributed.parallel_state import is_local_first_rank
+
+        if message not in self._said and is_local_first_rank():
+            self._said.add(message)
+            logger.log(level, "%s", message)
+
+    def engine(self, config: Any) -> Engine:
+        return describe.engine(config, self.device, self.aiter())
+
+    def _choose(self, config: Any, query: Query) -> Choice:
+        engine, own = self.engine(config), self._request(config, query)
+        if not engine.eagle3:
+            return choose(engine, query.role, own)
+        other = describe.expected_query(config, "draft" if query.role == "target" else "target")
+        partner = self._request(config, other)
+        # The other model's layer is only our guess here, and must not be what stops start-up.
+        with suppress(SelectionError):
+            if query.role == "target":
+                return plan(engine, own, partner).target
+            return plan(engine, partner, own).draft
+        return choose(engine, query.role, own)
+
+    def _request(self, config: Any, query: Query) -> Request:
+        named = self._wishes(config, query)
+        with describe.building(config, query.role) if query.expected else nullcontext():
+            candidates = self.candidates(query, [wish.name for wish in named])
+        return Request(query.layer, tuple(candidates), named, tuple(self.paths()))
+
+    def _wishes(self, config: Any, query: Query) -> tuple[Wish, ...]:
+        flag = self.honoured(query.flag)
+        if query.role == "target":
+            return wishes.for_target(flag)
+        own = getattr(getattr(config, "speculative_config", None), "attention_backend", None)
+        return wishes.for_draft(self.honoured(own), inherited=flag)
+
+    def _warn(self, choice: Choice) -> None:
+        for warning in choice.warnings:
+            self.say(logging.WARNING, warning)
+
+
+def _only_reporting() -> bool:
+    return settings.MODE.value() != "on"

@@ -1,0 +1,182 @@
+"""Combinations that upstream's validation lets through, and that crash or give wrong output."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from packaging.version import Version
+
+from vllm_accel.selection.facts import Engine, Layer
+
+VLLM = "https://github.com/vllm-project/vllm"
+AITER = "https://github.com/ROCm/aiter"
+BACKENDS = f"{VLLM}/blob/v{{}}/vllm/v1/attention/backends"
+
+AITER_FA = ("ROCM_AITER_FA",)
+AITER_UNIFIED = ("ROCM_AITER_UNIFIED_ATTN",)
+AITER_MLA = ("ROCM_AITER_MLA", "ROCM_AITER_TRITON_MLA")  # They share their decode kernels.
+
+
+@dataclass(frozen=True)
+class Span:
+    """The releases from `began` up to, and without, `fixed`. None leaves that end open.
+
+    Where the exact release is not known, an end is the nearest one whose source was read.
+    """
+
+    began: str | None = None
+    fixed: str | None = None
+
+    def __contains__(self, version: Version | None) -> bool:
+        """An unknown version is taken to be in a span only if every version is."""
+        if version is None:
+            return self == Span()
+        return (self.began is None or version >= Version(self.began)) and (
+            self.fixed is None or version < Version(self.fixed)
+        )
+
+
+@dataclass(frozen=True)
+class Fault:
+    backends: tuple[str, ...]
+    effect: str
+    """Completes a sentence that starts with the backend's name."""
+    link: str
+    when: Callable[[Engine, Layer], bool]
+    archs: tuple[str, ...] = ()
+    """Empty for every AMD architecture."""
+    vllm: Span = Span()
+    aiter: Span = Span()
+
+    def __str__(self) -> str:
+        return f"{self.effect} ({self.link})"
+
+
+def _heads(wrong: Callable[[int], bool]) -> Callable[[Engine, Layer], bool]:
+    return lambda _, layer: layer.heads is not None and wrong(layer.heads)
+
+
+def _long_verify_on_few_heads(engine: Engine, layer: Layer) -> bool:
+    return engine.verify_length > 4 and layer.heads is not None and layer.heads <= 16
+
+
+FAULTS = (
+    Fault(
+        (*AITER_FA, *AITER_UNIFIED, *AITER_MLA),
+        "needs AITER, which is not installed",
+        f"{VLLM}/blob/v0.18.0/vllm/platforms/rocm.py",
+        lambda engine, _: not engine.aiter.installed,
+    ),
+    Fault(
+        AITER_MLA,
+        "needs AITER kernels that are not built for this architecture",
+        f"{VLLM}/pull/36702",
+        lambda *_: True,
+        archs=("gfx90a",),
+    ),
+    Fault(
+        AITER_FA,
+        "cannot verify draft tokens with VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT=1",
+        f"{BACKENDS.format('0.35.0')}/rocm_aiter_fa.py",
+        lambda engine, _: engine.aiter.shuffled_cache and engine.verify_length > 1,
+    ),
+    Fault(
+        AITER_FA,
+        "has no sinks or sliding window with VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT=1",
+        f"{BACKENDS.format('0.35.0')}/rocm_aiter_fa.py",
+        lambda engine, layer: engine.aiter.shuffled_cache and (layer.sinks or layer.sliding_window),
+        vllm=Span(began="0.23"),
+    ),
+    Fault(
+        AITER_UNIFIED,
+        "can overflow RDNA4's LDS, so it waits for VLLM_ROCM_USE_AITER_UNIFIED_ATTENTION=1",
+        f"{VLLM}/issues/56021",
+        lambda engine, _: not engine.aiter.unified_attention,
+        archs=("gfx1201",),
+    ),
+    Fault(
+        AITER_UNIFIED,
+        "quantises its queries, which vLLM refuses with an fp8_e5m2 cache",
+        f"{BACKENDS.format('0.23.0')}/rocm_aiter_unified_attn.py",
+        lambda _, layer: layer.cache_dtype == "fp8_e5m2",
+        archs=("gfx942", "gfx950", "gfx1201"),
+        vllm=Span(began="0.23"),
+    ),
+    Fault(
+        ("TRITON_ATTN",),
+        "quantises its queries, which vLLM refuses with an fp8_e5m2 cache",
+        f"{BACKENDS.format('0.35.0')}/triton_attn.py",
+        lambda _, layer: layer.cache_dtype == "fp8_e5m2",
+        archs=("gfx942", "gfx950", "gfx1201"),
+        vllm=Span(began="0.24"),
+    ),
+    Fault(
+        AITER_MLA,
+        "gives every draft position the same output unless there are 1, 3, 7 or 15 draft tokens",
+        f"{AITER}/issues/2720",
+        lambda engine, _: engine.verify_length.bit_count() != 1,
+        archs=("gfx950",),
+        vllm=Span(fixed="0.35"),  # which verifies with another kernel
+    ),
+    Fault(
+        AITER_MLA,
+        "verifies more than 3 draft tokens wrongly with up to 16 heads a rank and a 16-bit cache",
+        f"{AITER}/issues/5679",
+        lambda engine, layer: _long_verify_on_few_heads(engine, layer) and not layer.fp8_cache,
+        archs=("gfx942",),
+        vllm=Span(fixed="0.35"),  # which hands such steps to a Triton kernel
+        aiter=Span(began="0.1.21"),
+    ),
+    Fault(
+        AITER_MLA,
+        "aborts on a non-causal draft of more than 3 tokens with an fp8 cache",
+        f"{AITER}/issues/4752",
+        lambda engine, layer: (
+            _long_verify_on_few_heads(engine, layer) and layer.fp8_cache and not layer.causal
+        ),
+        archs=("gfx950",),
+        vllm=Span(fixed="0.35"),  # which quantises the queries
+    ),
+    Fault(
+        AITER_MLA,
+        "gives wrong output with an fp8 cache unless a rank has up to 16, 64 or 128 heads",
+        f"{VLLM}/pull/46952",
+        lambda _, layer: layer.fp8_cache and (layer.heads or 0) not in (*range(17), 64, 128),
+        archs=("gfx950",),
+        aiter=Span("0.1.16.post2", "0.1.16.post3"),  # the one release that was reported
+    ),
+    Fault(
+        AITER_MLA,
+        "needs 4 or 8 heads a rank, or a multiple of 16 up to 128: try another parallel size",
+        f"{VLLM}/issues/35641",
+        _heads(lambda heads: heads not in (4, 8, *range(16, 129, 16))),
+        vllm=Span(fixed="0.19"),
+    ),
+    Fault(
+        AITER_MLA,
+        "needs the heads of a rank to be a multiple or a divisor of 16: try another parallel size",
+        f"{BACKENDS.format('0.23.0')}/mla/rocm_aiter_mla.py",
+        _heads(lambda heads: heads % 16 != 0 and 16 % heads != 0),
+        vllm=Span("0.19", "0.35"),
+    ),
+    Fault(
+        AITER_MLA,
+        "does not return the log-sum-exp that decode context parallelism needs",
+        f"{BACKENDS.format('0.23.0')}/mla/rocm_aiter_mla.py",
+        lambda engine, _: engine.decode_context_parallel,
+        vllm=Span(fixed="0.24"),
+    ),
+)
+
+
+def known_faults(backend: str, engine: Engine, layer: Layer) -> list[Fault]:
+    if engine.device.vendor != "rocm" or not engine.device.known:
+        return []
+    return [
+        fault
+        for fault in FAULTS
+        if backend in fault.backends
+        and (not fault.archs or engine.device.arch in fault.archs)
+        and engine.vllm in fault.vllm
+        and engine.aiter.version in fault.aiter
+        and fault.when(engine, layer)
+    ]
