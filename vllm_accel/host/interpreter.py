@@ -1,10 +1,32 @@
 """Lets vLLM's Triton kernels run on CPU tensors, in Triton's interpreter."""
 
 import os
+from types import MethodType
+from typing import Any
 
 
 def enable() -> None:
-    """Call before vLLM first imports Triton, which reads these once."""
+    """Call before vLLM defines its kernels, which is when Triton reads these."""
     os.environ["TRITON_INTERPRET"] = "1"
     # vLLM turns Triton off when it finds no driver, unless the devices are hidden on purpose.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def prepare() -> None:
+    """Call in a worker, before its first kernel runs."""
+    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.jit import JITFunction
+
+    from vllm_accel.kernels.interpreter import mend_interpreter
+
+    mend_interpreter()
+
+    # torch may have imported Triton before `enable`, which leaves tl.sum and its like compiled.
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        return InterpretedFunction(function.fn)(*args, **kwargs)
+
+    def bind(function: Any, tensor: Any, _: type) -> Any:
+        return function if tensor is None else MethodType(function, tensor)
+
+    JITFunction.__call__ = call
+    JITFunction.__get__ = bind

@@ -1,7 +1,7 @@
 """The platform that runs vLLM's engine on the CPU."""
 
 import platform
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import psutil
 import torch
@@ -11,6 +11,7 @@ from vllm_accel import settings
 from vllm_accel.host import config as host_config
 from vllm_accel.host import interpreter
 from vllm_accel.log import get_logger
+from vllm_accel.platforms.host_selector import selector
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -25,6 +26,9 @@ class HostPlatform(Platform):
     dispatch_key = "CPU"
     dist_backend = "gloo"
     simple_compile_backend = "eager"
+    # vLLM asks Ray for a device for each worker. Ray's are only counted: `ray start --num-gpus=2`.
+    ray_device_key = "GPU"
+    ray_noset_device_env_vars: ClassVar = ["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"]
 
     _announced = False
 
@@ -53,12 +57,13 @@ class HostPlatform(Platform):
         host_config.enforce_limits(vllm_config)
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "vllm_accel.host.worker.HostWorker"
+        selector.check(vllm_config)
 
     @classmethod
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
-        return "vllm_accel.host.attention.HostAttentionBackend"
+        return selector.backend_for(selected_backend, attn_selector_config, num_heads)
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:

@@ -1,0 +1,79 @@
+"""Mixture-of-experts layers on the CPU, in plain torch."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.functional import linear, silu
+from vllm import _custom_ops
+from vllm.model_executor.custom_op import CustomOp
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
+    UnquantizedFusedMoEMethod,
+)
+
+
+@functools.cache
+def install() -> None:
+    """Call before a model is built. vLLM's routers stay, less their two CUDA kernels."""
+    CustomOp.register_oot(HostMoEMethod, name=UnquantizedFusedMoEMethod.__name__)
+    _custom_ops.topk_softmax = functools.partial(_route, lambda logits: logits.softmax(-1))
+    _custom_ops.topk_sigmoid = functools.partial(_route, torch.sigmoid)
+
+
+class HostMoEMethod(UnquantizedFusedMoEMethod):
+    is_monolithic = False  # vLLM routes the tokens, and adds the shared experts.
+
+    def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
+        clamped = getattr(layer, "swiglu_limit", None) is not None
+        if layer.activation.value != "silu" or clamped or self.moe.has_bias:
+            raise NotImplementedError(
+                "The host platform serves experts with plain SwiGLU and no bias. "
+                "Use an accelerator or vLLM's own CPU build for this model."
+            )
+        super().create_weights(layer, *args, **kwargs)
+
+    def maybe_make_prepare_finalize(self, *_: Any, **__: Any) -> None:
+        """No tokens travel between ranks."""
+
+    def apply(
+        self,
+        layer: Any,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        **_: Any,
+    ) -> torch.Tensor:
+        if layer.expert_map is not None:  # Under expert parallelism, -1 is another rank's.
+            topk_ids = layer.expert_map[topk_ids]
+        output = torch.zeros_like(x, dtype=torch.float32)
+        for expert in topk_ids[topk_ids >= 0].unique().tolist():
+            tokens, choices = (topk_ids == expert).nonzero(as_tuple=True)
+            inputs, weights = x[tokens], topk_weights[tokens, choices, None].float()
+            if layer.apply_router_weight_on_input:
+                inputs, weights = (inputs * weights).to(x.dtype), torch.ones_like(weights)
+            gate, up = linear(inputs, layer.w13_weight[expert]).chunk(2, dim=-1)
+            output.index_add_(0, tokens, linear(silu(gate) * up, layer.w2_weight[expert]) * weights)
+        return output.to(x.dtype)
+
+
+def _route(
+    score: Callable[[torch.Tensor], torch.Tensor],
+    weights: torch.Tensor,
+    experts: torch.Tensor,
+    _scratch: torch.Tensor,
+    logits: torch.Tensor,
+    renormalize: bool = False,
+    e_score_correction_bias: torch.Tensor | None = None,
+    routed_scaling_factor: float = 1.0,
+    is_padding: torch.Tensor | None = None,
+) -> None:
+    """Fill `weights` and `experts`. The bias steers the choice, but not the weights."""
+    scores = score(logits.float())
+    ranking = scores if e_score_correction_bias is None else scores + e_score_correction_bias
+    chosen = ranking.topk(weights.shape[-1]).indices
+    scores = scores.gather(-1, chosen)
+    if renormalize:
+        scores /= scores.sum(-1, keepdim=True)
+    weights.copy_(scores * routed_scaling_factor)
+    experts.copy_(chosen)
