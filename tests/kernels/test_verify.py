@@ -1,0 +1,260 @@
+"""The verify kernels against torch, in Triton's interpreter."""
+
+import functools
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from tests.support.isolated import isolated
+
+CPU = torch.device("cpu")
+FP8 = [torch.float8_e4m3fn, torch.float8_e4m3fnuz]
+
+
+def interpreted(test):
+    """Run the test in a process whose Triton interprets, which is fixed when it is imported."""
+
+    def body(**arguments):
+        import tests.conftest  # noqa: F401  (seeds Hypothesis in this process too)
+        from vllm_accel.kernels.interpreter import mend_interpreter
+
+        mend_interpreter()
+        test(**arguments)
+
+    @functools.wraps(test)
+    def run(**arguments):
+        isolated(body, env={"TRITON_INTERPRET": "1"}, **arguments)
+
+    return run
+
+
+def problem_of(lengths, **shape):
+    from vllm_accel.kernels.verify.problems import Shape, random_problem
+
+    return random_problem(Shape(**shape), lengths, CPU)
+
+
+def scratch_for(problem, arch="gfx942", units=3):
+    from vllm_accel.kernels.verify.launch import Card
+
+    scratch = problem.scratch(Card(arch, units))
+    scratch.piece_out.fill_(torch.nan)
+    scratch.piece_lse.fill_(torch.nan)
+    return scratch
+
+
+def assert_solved(problem, scratch):
+    from vllm_accel.kernels.verify.problems import TOLERANCE, relative_error
+
+    out = problem.blank_output()
+    lse = torch.full(out.shape[:2], torch.nan)
+    problem.solve(scratch, out, lse)
+    expected, expected_lse = problem.reference()
+    assert relative_error(out, expected) <= TOLERANCE[out.dtype]
+    torch.testing.assert_close(lse, expected_lse, atol=1e-4, rtol=1e-4)
+
+
+# Padding requests have no tokens, and under context parallelism a rank may hold no keys.
+odd_requests = st.sampled_from([(0, 0), (0, 37), (1, 0), (3, 0), (1, 1), (5, 5)])
+
+
+def batches(longest_query):
+    requests = st.tuples(st.integers(1, longest_query), st.integers(16, 420))
+    lengths = st.lists(requests | odd_requests, max_size=3)
+    return st.tuples(requests, lengths).flatmap(lambda both: st.permutations([both[0], *both[1]]))
+
+
+common = {
+    "block_size": st.sampled_from([16, 32, 48, 128, 544]),
+    "dtype": st.sampled_from([torch.bfloat16, torch.float16]),
+    "fp8": st.sampled_from([None, None, *FP8]),
+    "arch": st.sampled_from(["gfx942", "gfx1100", "sm90"]),
+    "units": st.integers(1, 24),
+}
+
+
+@pytest.mark.slow
+@interpreted
+def test_dense_attention_equals_torch():
+    @settings(max_examples=40)
+    @given(
+        lengths=batches(16),
+        group=st.sampled_from([1, 2, 3, 4, 6, 7, 8, 16]),
+        kv_heads=st.integers(1, 2),
+        size=st.sampled_from([32, 64, 80, 96, 128, 192, 256]),
+        window=st.sampled_from([0, 0, 1, 7, 128, 200]),
+        soft_cap=st.sampled_from([0.0, 3.0]),
+        sinks=st.booleans(),
+        **common,
+    )
+    def check(lengths, group, kv_heads, arch, units, **shape):
+        problem = problem_of(lengths, heads=group * kv_heads, kv_heads=kv_heads, **shape)
+        assert_solved(problem, scratch_for(problem, arch, units))
+
+    check()
+
+
+@pytest.mark.slow
+@interpreted
+def test_mla_equals_torch():
+    plain = {"block_size": 16, "dtype": torch.bfloat16, "arch": "gfx942", "units": 16}
+
+    @settings(max_examples=10)
+    @given(lengths=batches(5), heads=st.sampled_from([1, 5, 8, 12, 16]), **common)
+    # Those in which AITER is reported to fail: K + 1 not a power of two, 8 heads a rank, and an fp8
+    # cache with 32 heads or with more than 4 tokens.
+    @example(lengths=[(3, 150), (3, 20)], heads=8, fp8=None, **plain)
+    @example(lengths=[(5, 150)], heads=32, fp8=torch.float8_e4m3fn, **plain)
+    @example(lengths=[(1, 140), (1, 0)], heads=128, fp8=None, **plain)
+    def check(lengths, arch, units, **shape):
+        problem = problem_of(lengths, kv_heads=1, size=512, rope=64, **shape)
+        assert_solved(problem, scratch_for(problem, arch, units))
+
+    check()
+
+
+@pytest.mark.every_line
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"heads": 6, "kv_heads": 2, "size": 80, "window": 200, "soft_cap": 3.0, "sinks": True},
+        {"heads": 4, "kv_heads": 1, "size": 128, "block_size": 48, "fp8": FP8[1]},
+        {"heads": 5, "kv_heads": 1, "size": 512, "rope": 64, "dtype": torch.float16},
+    ],
+    ids=["window, cap and sinks", "fp8", "mla"],
+)
+@interpreted
+def test_a_ragged_batch_with_padding(shape):
+    problem = problem_of([(4, 290), (0, 0), (1, 1), (3, 0), (2, 70)], **shape)
+    assert_solved(problem, scratch_for(problem))
+
+
+@pytest.mark.parametrize("requests", [1, 5, 17], ids="{} requests".format)
+@interpreted
+def test_a_context_in_more_pieces_than_the_merge_takes_at_once(requests):
+    pieces = {1: 66, 5: 18, 17: 6}[requests]
+    lengths = [(1, 128 * pieces)] + [(0, 0)] * (requests - 1)
+    problem = problem_of(lengths, heads=2, kv_heads=1, size=64)
+    scratch = scratch_for(problem, units=33)
+    assert_solved(problem, scratch)
+    assert scratch.spans[0].tolist() == [0, pieces - 1]
+
+
+@interpreted
+def test_a_long_request_among_short_ones_gets_most_of_the_card():
+    problem = problem_of([(4, 60), (4, 1792), (4, 60)], heads=4, kv_heads=1, size=128)
+    scratch = scratch_for(problem, units=5)
+    assert_solved(problem, scratch)
+    assert scratch.spans.tolist() == [[0, 0], [0, 9], [9, 9]]
+
+
+@interpreted
+def test_a_batch_of_more_than_256_requests():
+    problem = problem_of([(0, 0)] * 256 + [(2, 200)], heads=2, kv_heads=1, size=64)
+    assert_solved(problem, scratch_for(problem))
+
+
+@interpreted
+def test_scores_too_large_for_exp_are_merged_stably():
+    problem = problem_of([(4, 500)], heads=4, kv_heads=1, size=64, dtype=torch.float16)
+    problem = replace(problem, layer=replace(problem.layer, scale=20.0))
+    assert problem.reference()[1].min() > 200
+    assert_solved(problem, scratch_for(problem))
+
+
+@interpreted
+def test_tokens_outside_every_request_are_left_alone():
+    problem = problem_of([(3, 300)], heads=4, kv_heads=2, size=80)
+    padded = replace(problem, query=torch.cat([problem.query, problem.query]))
+    out = padded.blank_output()
+    padded.solve(scratch_for(problem), out)
+    assert out[:3].isfinite().all()
+    assert out[3:].isnan().all()
+
+
+@interpreted
+def test_a_cache_past_two_to_the_31_elements(tmp_path):
+    problem = problem_of([(4, 200)], heads=4, kv_heads=2, size=64, fp8=FP8[0])
+    blocks, block_size, _, size = problem.layer.keys.shape
+    # Both the last blocks and the second head lie past 2^31. The file is sparse.
+    strides = (2**28, 2 * size, 2**31 + 2**20, 1)
+    with (tmp_path / "cache").open("wb") as file:
+        file.truncate(2**33)
+    memory = torch.from_file(str(tmp_path / "cache"), shared=True, size=2**33, dtype=torch.uint8)
+    keys, values = (
+        memory.view(FP8[0]).as_strided((blocks, block_size, 2, size), strides, offset).copy_(part)
+        for offset, part in [(0, problem.layer.keys), (size, problem.layer.values)]
+    )
+    assert (blocks - 1) * strides[0] > 2**31
+    far = replace(problem, layer=replace(problem.layer, keys=keys, values=values))
+    assert_solved(far, scratch_for(far))
+
+
+@interpreted
+def test_a_captured_launch_is_right_for_other_lengths():
+    """Does what a graph does: records the launches, and repeats them on the same memory."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from triton.runtime.interpreter import GridExecutor
+
+    from vllm_accel.kernels.verify.problems import TOLERANCE, relative_error
+
+    problem = problem_of([(4, 600), (1, 30), (3, 200)], heads=8, kv_heads=2, size=64)
+    batch, scratch, out = problem.batch, scratch_for(problem), problem.blank_output()
+    starts, seq_lens = batch.query_starts.clone(), batch.seq_lens.clone()
+    batch.query_starts.copy_(torch.tensor([0, 4, 8, 8]))
+    batch.seq_lens.fill_(1)  # as vLLM does for a capture
+    launches, operators = [], set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            operators.add(str(operator))
+            return operator(*args, **(kwargs or {}))
+
+    with pytest.MonkeyPatch.context() as patch, Watch():
+        patch.setattr(GridExecutor, "__call__", lambda *a, **k: launches.append((a, k)))
+        problem.solve(scratch, out)
+    assert operators <= {"aten.detach.default"}  # No allocation, and nothing is read.
+
+    batch.query_starts.copy_(starts)
+    batch.seq_lens.copy_(seq_lens)
+    for args, kwargs in launches:
+        GridExecutor.__call__(*args, **kwargs)
+    assert relative_error(out, problem.reference()[0]) <= TOLERANCE[out.dtype]
+
+
+@interpreted
+def test_the_reference_equals_torchs_own_attention():
+    problem = problem_of([(5, 48)], heads=6, kv_heads=2, size=64, dtype=torch.float32)
+    layer, blocks = problem.layer, problem.batch.block_table[0, :3].long()
+    keys, values = (
+        part[blocks].flatten(0, 1).transpose(0, 1) for part in (layer.keys, layer.values)
+    )
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        problem.query.transpose(0, 1),
+        keys,
+        values,
+        attn_mask=torch.ones(5, 48, dtype=torch.bool).tril(43),
+        scale=layer.scale,
+        enable_gqa=True,
+    )
+    torch.testing.assert_close(problem.reference()[0], expected.transpose(0, 1))
+
+
+@interpreted
+def test_arguments_that_would_corrupt_memory_are_refused():
+    one = problem_of([(2, 20)], heads=2, kv_heads=2, size=64)
+    two = problem_of([(2, 20)] * 2, heads=2, kv_heads=2, size=64)
+    with pytest.raises(ValueError, match="scratch is for 1 requests"):
+        two.solve(scratch_for(one), two.blank_output())
+    with pytest.raises(ValueError, match="must be contiguous"):
+        one.solve(scratch_for(one), one.blank_output().transpose(0, 1))
+    values = one.layer.values.transpose(1, 2).contiguous().transpose(1, 2)
+    with pytest.raises(ValueError, match="same strides"):
+        replace(one, layer=replace(one.layer, values=values)).solve(
+            scratch_for(one), one.blank_output()
+        )
+    with pytest.raises(ValueError, match="up to 512 elements"):
+        scratch_for(problem_of([(1, 1)], heads=1, kv_heads=1, size=1024))

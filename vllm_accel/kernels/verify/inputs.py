@@ -1,0 +1,33 @@
+"""What the kernels and their reference are given."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Requests whose query tokens are the last of their sequences, and are cached already."""
+
+    query_starts: torch.Tensor  # [requests + 1]; a request may have no tokens
+    seq_lens: torch.Tensor  # [requests]
+    block_table: torch.Tensor  # [requests, blocks]
+    max_query_len: int
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One layer's cache, and how it scores keys.
+
+    With no `values` the layer is MLA: each key is a latent, which is also the value, followed by a
+    rotary part.
+    """
+
+    keys: torch.Tensor  # [blocks, block size, KV heads, size], the last axis contiguous
+    values: torch.Tensor | None  # with the strides of `keys`
+    scale: float
+    window: int = 0  # keys that a token sees, itself included; 0 for all
+    soft_cap: float = 0.0
+    sinks: torch.Tensor | None = None  # [heads]
+    key_scale: torch.Tensor | None = None  # scalars that undo an fp8 cache's quantisation
+    value_scale: torch.Tensor | None = None

@@ -1,0 +1,326 @@
+"""The two Triton kernels: `attend` walks the cache, and `merge` joins what it cut in pieces.
+
+A lane is one tile of query rows for one KV head. Its rows are (token, query head) pairs, so one
+pass over the cache serves every token and every head of the group.
+
+Each lane lays the batch's contexts end to end, counts them in steps of TOKENS keys, and gives every
+worker an equal run of steps. The kernel works that out from the lengths on the device, so the load
+is even however ragged the batch, and a captured launch stays right when the lengths change.
+
+A request that lies within one run is written straight to the output. Any other leaves a piece with
+each of its workers. A worker holds at most two: the end of one request and the start of another.
+"""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+# Where the running maximum starts. Finite, so that a row which sees no key never takes inf - inf.
+FLOOR = tl.constexpr(-1e30)
+
+
+@triton.jit
+def _extent(
+    query_len: tl.tensor, seq_len: tl.tensor, WINDOW: tl.constexpr, TOKENS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The first key that a request reads, and its steps: one at least if it has rows to write."""
+    first_key = tl.maximum(seq_len - query_len + 1 - WINDOW, 0) if WINDOW else 0
+    steps = tl.maximum((seq_len - first_key + TOKENS - 1) // TOKENS, 1)
+    return first_key, tl.where(query_len > 0, steps, 0)
+
+
+@triton.jit
+def _load_query(
+    starts: tl.tensor, live: tl.tensor, SIZE: tl.constexpr, PADDED: tl.constexpr
+) -> tl.tensor:
+    """SIZE elements from each live start, as a tile that is zero elsewhere."""
+    columns = tl.arange(0, PADDED)[None, :]
+    return tl.load(starts[:, None] + columns, live[:, None] & (columns < SIZE), 0.0)
+
+
+# The next two take no mask. On AMD a masked load is a branch, after which the compiler waits for
+# the loads one by one. Keys past `stop` repeat the last one instead, and are masked in the scores.
+@triton.jit
+def _load_blocks(
+    table: tl.tensor, key: tl.tensor, stop: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    return tl.load(table + tl.minimum(key, stop - 1).to(tl.uint32) // BLOCK)
+
+
+@triton.jit
+def _load_cache(
+    cache: tl.tuple, blocks: tl.tensor, key: tl.tensor, stop: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The keys, and the rest of what is cached for them: values, or MLA's rotary parts."""
+    key_columns, rest_columns, block_stride, slot_stride = cache
+    slots = (tl.minimum(key, stop - 1).to(tl.uint32) % BLOCK).to(tl.int32)
+    offsets = (blocks.to(tl.int64) * block_stride + slots * slot_stride)[:, None]
+    return tl.load(key_columns[None, :] + offsets), tl.load(rest_columns[None, :] + offsets)
+
+
+@triton.jit
+def _in_slices(tile: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
+    """[rows, columns] as [SLICES, rows, columns / SLICES], which gives each warp its own columns.
+
+    Otherwise Triton shares out the rows, and each warp holds 16 whole queries and reads every key.
+    """
+    if SLICES > 1:
+        tile = tile.reshape(tile.shape[0], SLICES, tile.shape[1] // SLICES).permute(1, 0, 2)
+    return tile
+
+
+@triton.jit
+def _scores(q: tl.tensor, k: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
+    if SLICES > 1:
+        return tl.sum(tl.dot(q, _in_slices(k, SLICES).permute(0, 2, 1)), 0)
+    else:
+        return tl.dot(q, tl.trans(k))
+
+
+@triton.jit
+def _accumulate(
+    weighted: tl.tensor, decay: tl.tensor, weights: tl.tensor, v: tl.tensor, SLICES: tl.constexpr
+) -> tl.tensor:
+    if SLICES > 1:
+        weights = weights[None, :, :].broadcast_to(SLICES, weights.shape[0], weights.shape[1])
+        return tl.dot(weights, _in_slices(v, SLICES), weighted * decay[None, :, None])
+    else:
+        return tl.dot(weights, v, weighted * decay[:, None])
+
+
+@triton.jit
+def _piece(
+    worker: tl.tensor, opens: tl.tensor, lane: tl.tensor, lanes: tl.tensor, ROWS: tl.constexpr
+) -> tl.tensor:
+    """The scratch row at which a worker keeps the piece that opens a request, or its other one."""
+    return ((2 * worker + opens.to(tl.int32)) * lanes + lane) * ROWS
+
+
+@triton.jit(do_not_specialize=["requests", "row_tiles", "table_stride"])
+def attend(
+    query: tl.tensor,
+    query_rope: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    piece_out: tl.tensor,
+    piece_lse: tl.tensor,
+    spans: tl.tensor,
+    query_starts: tl.tensor,
+    seq_lens: tl.tensor,
+    block_table: tl.tensor,
+    sinks: tl.tensor,
+    key_scale: tl.tensor,
+    value_scale: tl.tensor,
+    scale: tl.tensor,
+    requests: tl.tensor,
+    row_tiles: tl.tensor,
+    table_stride: tl.tensor,
+    query_token_stride: tl.tensor,
+    query_head_stride: tl.tensor,
+    rope_token_stride: tl.tensor,
+    rope_head_stride: tl.tensor,
+    block_stride: tl.tensor,
+    slot_stride: tl.tensor,
+    kv_head_stride: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROPE: tl.constexpr,
+    ROPE_PADDED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
+    ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    SLICES: tl.constexpr,
+    ROPE_SLICES: tl.constexpr,
+    SHORTEST_RUN: tl.constexpr,
+    REQUESTS: tl.constexpr,
+) -> None:
+    """Grid: (lanes, workers). Without `values` it is MLA: a key is its value, then ROPE more."""
+    lane, worker = tl.program_id(0), tl.program_id(1)
+    kv_head = lane // row_tiles
+    first_row = lane % row_tiles * ROWS
+
+    # Find this worker's run of steps, and the requests that it covers.
+    each = tl.arange(0, REQUESTS)
+    real = each < requests
+    query_lens = tl.load(query_starts + each + 1, real, 0) - tl.load(query_starts + each, real, 0)
+    _, all_steps = _extent(query_lens, tl.load(seq_lens + each, real, 0), WINDOW, TOKENS)
+    total = tl.sum(all_steps)
+    run = tl.maximum((total - 1) // tl.num_programs(1) + 1, SHORTEST_RUN)
+    run_start = worker * run
+    run_end = tl.minimum(run_start + run, total)
+    ends = tl.cumsum(all_steps, 0)
+    first_request = tl.sum((ends <= run_start).to(tl.int32))
+    last_request = tl.sum((ends < run_end).to(tl.int32))
+    request_start = tl.sum(tl.where(ends <= run_start, all_steps, 0))
+
+    if key_scale is not None:
+        scale *= tl.load(key_scale)
+    # Padding columns repeat real ones. The query is zero there, and they are never stored.
+    key_columns = kv_head.to(tl.int64) * kv_head_stride + tl.arange(0, PADDED) % SIZE
+    rest = keys + SIZE + tl.arange(0, ROPE_PADDED) % ROPE if ROPE else values + key_columns
+    cache = (keys + key_columns, rest, block_stride, slot_stride)
+
+    # Hoisting out of this loop, which seldom repeats, would only take registers from the inner one.
+    for request in tl.range(first_request, last_request + 1, disable_licm=True):
+        first_token = tl.load(query_starts + request)
+        query_len = tl.load(query_starts + request + 1) - first_token
+        seq_len = tl.load(seq_lens + request)
+        first_key, steps = _extent(query_len, seq_len, WINDOW, TOKENS)
+        request_end = request_start + steps
+        opens = request_start >= run_start
+        if opens & (lane == 0):
+            tl.store(spans + 2 * request, worker)
+            tl.store(spans + 2 * request + 1, (request_end - 1) // run)
+
+        if first_row < query_len * GROUP:
+            rows = first_row + tl.arange(0, ROWS)
+            live = rows < query_len * GROUP
+            token = first_token + rows // GROUP
+            head = kv_head * GROUP + rows % GROUP
+            position = seq_len - query_len + rows // GROUP
+            q_at = query + token * query_token_stride + head * query_head_stride
+            q = _in_slices(_load_query(q_at, live, SIZE, PADDED), SLICES)
+            if ROPE:
+                rope_at = query_rope + token * rope_token_stride + head * rope_head_stride
+                q_rope = _in_slices(_load_query(rope_at, live, ROPE, ROPE_PADDED), ROPE_SLICES)
+
+            # An online softmax in base 2. A sink is one more key, with no value, in the first piece.
+            peak = tl.full([ROWS], FLOOR, tl.float32)
+            mass = tl.zeros([ROWS], tl.float32)
+            weighted = _in_slices(tl.zeros([ROWS, PADDED], tl.float32), SLICES)
+            if sinks is not None:
+                sink = tl.where(opens, tl.load(sinks + head).to(tl.float32) * LOG2_E, -float("inf"))
+                peak = tl.maximum(peak, sink)
+                mass = tl.exp2(sink - peak)
+
+            table = block_table + tl.cast(request, tl.int64) * table_stride
+            start = first_key + tl.maximum(run_start - request_start, 0) * TOKENS
+            stop = tl.minimum(first_key + (run_end - request_start) * TOKENS, seq_len)
+            if start < stop:
+                # Keys are loaded one step ahead and block numbers two, so that no load waits for
+                # another. Triton's own pipelining leaves the block numbers in the way.
+                key = start + tl.arange(0, TOKENS)
+                blocks = _load_blocks(table, key, stop, BLOCK)
+                ahead = _load_cache(cache, blocks, key, stop, BLOCK)
+                blocks = _load_blocks(table, key + TOKENS, stop, BLOCK)
+                for step in range(start, stop, TOKENS):
+                    key = step + tl.arange(0, TOKENS)
+                    k, k_rest = ahead
+                    ahead = _load_cache(cache, blocks, key + TOKENS, stop, BLOCK)
+                    blocks = _load_blocks(table, key + 2 * TOKENS, stop, BLOCK)
+
+                    k, k_rest = k.to(q.dtype), k_rest.to(q.dtype)
+                    v = k if ROPE else k_rest
+                    scores = _scores(q, k, SLICES)
+                    if ROPE:
+                        scores += _scores(q_rope, k_rest, ROPE_SLICES)
+                    if SOFT_CAP > 0:  # tanh(x) = 2 sigmoid(2x) - 1
+                        scores = 2 * tl.sigmoid(scores * (2 * scale / SOFT_CAP)) - 1
+                        scores *= SOFT_CAP * LOG2_E
+                    else:
+                        scores *= scale * LOG2_E
+                    visible = key[None, :] <= position[:, None]
+                    if WINDOW:
+                        visible &= key[None, :] > position[:, None] - WINDOW
+                    scores = tl.where(visible, scores, -float("inf"))
+
+                    new_peak = tl.maximum(peak, tl.max(scores, 1))
+                    decay = tl.exp2(peak - new_peak)
+                    weights = tl.exp2(scores - new_peak[:, None])
+                    mass = mass * decay + tl.sum(weights, 1)
+                    weighted = _accumulate(weighted, decay, weights.to(v.dtype), v, SLICES)
+                    peak = new_peak
+
+            divisor = tl.where(mass > 0, mass, 1.0)
+            row_lse = tl.where(mass > 0, peak + tl.log2(divisor), -float("inf"))
+            factor = 1 / divisor
+            if value_scale is not None:
+                factor *= tl.load(value_scale)
+            if SLICES > 1:
+                weighted = weighted.permute(1, 0, 2).reshape(ROWS, PADDED)
+            result = (weighted * factor[:, None]).to(q.dtype)
+            columns = tl.arange(0, PADDED)[None, :]
+            written = live[:, None] & (columns < SIZE)
+            if opens & (request_end <= run_end):
+                at = token * HEADS + head
+                tl.store(out + at[:, None] * SIZE + columns, result, written)
+                if lse is not None:
+                    tl.store(lse + at, row_lse / LOG2_E, live)
+            else:
+                at = _piece(worker, opens, lane, tl.num_programs(0), ROWS) + tl.arange(0, ROWS)
+                tl.store(piece_out + at[:, None] * SIZE + columns, result, written)
+                tl.store(piece_lse + at, row_lse, live)
+
+        request_start = request_end
+
+
+@triton.jit(do_not_specialize=["row_tiles"])
+def merge(
+    out: tl.tensor,
+    lse: tl.tensor,
+    piece_out: tl.tensor,
+    piece_lse: tl.tensor,
+    spans: tl.tensor,
+    query_starts: tl.tensor,
+    row_tiles: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    SOME_ROWS: tl.constexpr,
+    SOME_PIECES: tl.constexpr,
+    SOME_COLUMNS: tl.constexpr,
+) -> None:
+    """Grid: (requests, a KV head's rows in groups, KV heads x columns in groups)."""
+    request, first_row = tl.program_id(0), tl.program_id(1) * SOME_ROWS
+    kv_heads = HEADS // GROUP
+    kv_head, column_group = tl.program_id(2) % kv_heads, tl.program_id(2) // kv_heads
+    first_token = tl.load(query_starts + request)
+    live_rows = (tl.load(query_starts + request + 1) - first_token) * GROUP
+    first_worker, last_worker = tl.load(spans + 2 * request), tl.load(spans + 2 * request + 1)
+    if (first_row >= live_rows) | (first_worker == last_worker):
+        return
+
+    lane = kv_head * row_tiles + first_row // ROWS
+    rows = first_row + tl.arange(0, SOME_ROWS)
+    live = rows < live_rows
+    columns = column_group * SOME_COLUMNS + tl.arange(0, SOME_COLUMNS)
+    peak = tl.full([SOME_ROWS], FLOOR, tl.float32)
+    mass = tl.zeros([SOME_ROWS], tl.float32)
+    weighted = tl.zeros([SOME_ROWS, SOME_COLUMNS], tl.float32)
+    for next_worker in range(first_worker, last_worker + 1, SOME_PIECES):
+        workers = next_worker + tl.arange(0, SOME_PIECES)[None, :]
+        pieces = _piece(workers, workers == first_worker, lane, kv_heads * row_tiles, ROWS)
+        pieces += (rows % ROWS)[:, None]
+        held = live[:, None] & (workers <= last_worker)
+        scores = tl.load(piece_lse + pieces, held, -float("inf"))
+        results = tl.load(
+            piece_out + pieces[:, :, None] * SIZE + columns[None, None, :],
+            held[:, :, None] & (columns < SIZE)[None, None, :],
+            0.0,
+        )
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        decay = tl.exp2(peak - new_peak)
+        weights = tl.exp2(scores - new_peak[:, None])
+        mass = mass * decay + tl.sum(weights, 1)
+        weighted = weighted * decay[:, None] + tl.sum(
+            weights[:, :, None] * results.to(tl.float32), 1
+        )
+        peak = new_peak
+
+    divisor = tl.where(mass > 0, mass, 1.0)
+    at = (first_token + rows // GROUP) * HEADS + kv_head * GROUP + rows % GROUP
+    tl.store(
+        out + at[:, None] * SIZE + columns[None, :],
+        weighted / divisor[:, None],
+        live[:, None] & (columns < SIZE)[None, :],
+    )
+    if lse is not None:
+        row_lse = tl.where(mass > 0, (peak + tl.log2(divisor)) / LOG2_E, -float("inf"))
+        tl.store(lse + at, row_lse, live & (column_group == 0))

@@ -1,0 +1,61 @@
+"""Tile settings for each architecture. Plain data: neither torch nor Triton is imported.
+
+They were chosen from the compiler's register and LDS reports, and have not been timed on a card.
+"""
+
+from dataclasses import dataclass
+
+LATENT = 512  # The width of an MLA tile. The others are head sizes, rounded up.
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int  # (token, query head) pairs
+    tokens: int  # keys a step
+    warps: int = 4
+    resident: int = 2  # programs that fit on one compute unit at once
+    slices: int = 1  # warps among which the columns are shared out, to save registers
+
+
+_CDNA = {
+    64: [Tile(32, 64), Tile(64, 64), Tile(128, 32)],
+    128: [Tile(16, 64), Tile(32, 32), Tile(64, 32), Tile(128, 32, resident=1)],
+    256: [Tile(16, 32), Tile(64, 32, resident=1)],
+    LATENT: [Tile(16, 32, resident=1), Tile(32, 32, resident=1), Tile(64, 16, resident=1)],
+}
+# The MI350's kernels come out with fewer registers, and its faster memory wants more in flight.
+_CDNA4 = _CDNA | {128: [Tile(16, 64), Tile(32, 64), Tile(64, 64), Tile(128, 32, resident=1)]}
+_RDNA = {
+    64: [Tile(16, 32, resident=4), Tile(64, 16, resident=4)],
+    128: [Tile(16, 32, resident=4, slices=4), Tile(32, 32, warps=8, slices=8)],
+    256: [Tile(16, 32, warps=8, slices=8)],
+    LATENT: [Tile(16, 16, warps=8, slices=8)],
+}
+_HOPPER = {
+    64: [Tile(16, 64, resident=3), Tile(64, 64)],
+    128: [Tile(16, 64), Tile(32, 32), Tile(64, 32), Tile(128, 32, warps=8, resident=1)],
+    256: [Tile(32, 32, warps=8, resident=1)],
+    LATENT: [Tile(32, 32, warps=8, resident=1)],
+}
+TILES = {
+    "gfx90a": _CDNA,
+    "gfx942": _CDNA,
+    "gfx950": _CDNA4,
+    "gfx1100": _RDNA,
+    "gfx1201": _RDNA,
+    "sm90": _HOPPER,  # for timing on NVIDIA as a proxy
+}
+
+
+def tiles_for(arch: str, size: int) -> list[Tile]:
+    """The tiles for values of this size, fewest rows first."""
+    table = TILES.get(arch, _RDNA if arch.startswith("gfx") else _HOPPER)  # RDNA's are smallest.
+    if size > LATENT:
+        raise ValueError(f"The verify kernels take values of up to {LATENT} elements, not {size}.")
+    return table[min(width for width in table if width >= size)]
+
+
+def choose_tile(arch: str, size: int, rows: int) -> Tile:
+    """The smallest tile that holds the rows. If none does, the largest, to be used repeatedly."""
+    tiles = tiles_for(arch, size)
+    return next((tile for tile in tiles if tile.rows >= rows), tiles[-1])
