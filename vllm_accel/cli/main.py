@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 # Each names a module here with `add_arguments(parser)` and `run(arguments) -> exit status`.
 # They import torch and vLLM only inside `run`, so that --help answers at once.
-COMMANDS = ("demo",)
+COMMANDS = ("doctor",)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

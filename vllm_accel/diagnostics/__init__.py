@@ -1,0 +1,1 @@
+"""Explains an installation or a configuration, without serving anything."""
