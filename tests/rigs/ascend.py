@@ -1,6 +1,5 @@
 """The real vllm-ascend and torch_npu, laid over this environment, on stub CANN libraries."""
 
-import hashlib
 import os
 import subprocess
 import sys
@@ -9,13 +8,10 @@ from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from tempfile import TemporaryDirectory
-
-from filelock import FileLock
 
 from tests.rigs import cann
 from tests.rigs.rig import Rig
-from tests.support.targets import cache_folder
+from tests.support.cache import built_once
 
 PINS = Path(__file__).with_name("pins")
 CHIPS = ("310P", "A2", "A3", "A5")
@@ -37,25 +33,19 @@ def _rig():
     overlay = _overlay()
     # vllm-ascend writes settings and logs under the home folder.
     env = {"LD_LIBRARY_PATH": str(overlay / "cann"), "HOME": str(overlay / "home")}
-    return Rig([overlay], env, preload=["torch", "torch_npu"])
+    return Rig([overlay], env, preload=["torch", "torch_npu", "scipy.signal"])
 
 
 def _overlay():
     line = ".".join(version("vllm").split(".")[:2])
     pins = PINS / f"ascend-{line}.txt"
     recipe = [pins.read_text(), Path(cann.__file__).read_text(), BUILD_INFO, version("torch")]
-    digest = hashlib.sha256(repr([*recipe, sysconfig.get_config_var("SOABI")]).encode())
-    rigs = cache_folder()
-    overlay = rigs / f"ascend-{line}-{digest.hexdigest()[:12]}"
-    with FileLock(f"{overlay}.lock"):
-        if not overlay.exists():
-            with TemporaryDirectory(dir=rigs) as scratch:
-                _build(pins, Path(scratch)).rename(overlay)
-    return overlay
+    recipe = repr([*recipe, sysconfig.get_config_var("SOABI")]).encode()
+    return built_once(f"ascend-{line}", recipe, lambda overlay: _build(pins, overlay))
 
 
-def _build(pins, scratch):
-    tools, overlay = scratch / "tools", scratch / "overlay"
+def _build(pins, overlay):
+    tools = overlay / "build-tools"
     # One release has no wheel. Its Python builds without CANN when its kernels are left out.
     _install(PINS / "build.txt", tools)
     _install(pins, overlay, PYTHONPATH=tools, SOC_VERSION="ascend910b1", COMPILE_CUSTOM_KERNELS="0")
@@ -65,7 +55,6 @@ def _build(pins, scratch):
     torch = Path(find_spec("torch").origin).parent
     cann.build_stubs(overlay / "torch_npu", torch, overlay / "cann")
     cann.write_bindings(overlay)
-    return overlay
 
 
 def _install(pins, target, **env):

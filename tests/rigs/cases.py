@@ -1,5 +1,6 @@
 """Builds a full engine config for a case, and asks vLLM for backends as its layers would."""
 
+import copy
 import inspect
 import json
 import logging
@@ -7,10 +8,14 @@ import os
 import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from importlib.metadata import entry_points, version
 from pathlib import Path
 from unittest import mock
 
 from tests.support.engines import inspect_models_in_process
+from vllm_accel.releases import line_of
+
+LINE = line_of(version("vllm"))
 
 _SHARED = {
     "hidden_size": 4096,
@@ -45,7 +50,10 @@ MODELS = {
         "num_experts_per_tok": 8,
     },
 }
-DRAFT_CLASSES = {"dense": "LlamaForCausalLMEagle3", "mla": "Eagle3DeepseekV2ForCausalLM"}
+DRAFTS = {
+    "dense": {**MODELS["dense"], "architectures": ["LlamaForCausalLMEagle3"]},
+    "mla": {**_MLA, "model_type": "kimi_k2", "architectures": ["Eagle3DeepseekV2ForCausalLM"]},
+}
 
 
 @dataclass(frozen=True)
@@ -92,18 +100,34 @@ def run_cases(cases):
         return {name: _run(case, Path(folder)) for name, case in cases.items()}
 
 
+def run_on_stock(cases):
+    """Like run_cases, in a vLLM that loads every plugin but ours."""
+    groups = ("vllm.platform_plugins", "vllm.general_plugins")
+    names = {entry.name for group in groups for entry in entry_points(group=group)}
+    os.environ["VLLM_PLUGINS"] = ",".join(names - {"accel"})
+    return run_cases(cases)
+
+
+def platform_name():
+    from vllm.platforms import current_platform
+
+    return f"{type(current_platform).__module__}.{type(current_platform).__name__}"
+
+
 def engine_config(case, folder):
+    from vllm.config import KVTransferConfig
     from vllm.engine.arg_utils import EngineArgs
 
     speculative = dict(case.speculative)
     if case.draft:
-        draft = {**MODELS[case.draft], "architectures": [DRAFT_CLASSES[case.draft]]}
-        path = _write(folder / "draft", {**draft, "num_hidden_layers": 1})
+        path = _write(folder / "draft", {**DRAFTS[case.draft], "num_hidden_layers": 1})
         speculative = {"method": "eagle3", "model": path, **speculative}
     if speculative:
         speculative["num_speculative_tokens"] = case.tokens
     target = _write(folder / "target", {**MODELS[case.target], **case.shape})
-    args = {"max_model_len": 4096, "skip_tokenizer_init": True, **case.args}
+    args = {"max_model_len": 4096, "skip_tokenizer_init": True, **copy.deepcopy(case.args)}
+    if transfer := args.get("kv_transfer_config"):
+        args["kv_transfer_config"] = KVTransferConfig(**transfer)
     if args.get("tensor_parallel_size", 1) > 1:
         args.setdefault("distributed_executor_backend", "mp")
     engine_args = EngineArgs(target, speculative_config=speculative or None, **args)
@@ -117,13 +141,14 @@ def backend_of(config, role, **layer):
     from vllm.v1.attention.selector import get_attn_backend
 
     def ask(model):
-        heads = model.get_num_attention_heads(config.parallel_config) if model.use_mla else None
+        latent = getattr(model.hf_config, "kv_lora_rank", None)
+        heads = model.get_num_attention_heads(config.parallel_config) if latent else None
         taken = layer.keys() & inspect.signature(get_attn_backend).parameters.keys()
         return get_attn_backend(
-            model.get_head_size(),
+            latent + model.hf_config.qk_rope_head_dim if latent else model.get_head_size(),
             model.dtype,
             config.cache_config.cache_dtype,
-            use_mla=model.use_mla,
+            use_mla=bool(latent),
             num_heads=heads,
             **{name: layer[name] for name in taken},
         )
@@ -139,7 +164,7 @@ def _run(case, folder):
     from vllm import envs
 
     outcome, stage = Outcome(), "config"
-    with _as_a_new_process(case.env), _recording(outcome.log):
+    with as_a_new_process(case.env), _recording(outcome.log):
         try:
             config = engine_config(case, folder)
             outcome.config = _settled(config, folder)
@@ -148,12 +173,12 @@ def _run(case, folder):
                 setattr(outcome, stage, backend.__name__)
         except ValueError as error:
             outcome.error, outcome.failed_in = str(error), stage
-        outcome.compile_key = envs.compile_factors()
+        outcome.compile_key = envs.compile_factors() | {"VLLM_PLUGINS": None}
     return outcome
 
 
 @contextmanager
-def _as_a_new_process(env):
+def as_a_new_process(env):
     """Undo what earlier cases left behind, since a process for each would take too long."""
     from vllm import envs, plugins
     from vllm._aiter_ops import rocm_aiter_ops
@@ -174,19 +199,17 @@ def _as_a_new_process(env):
 
 @contextmanager
 def _recording(lines):
-    handler = logging.Handler()
-    handler.addFilter(
-        lambda record: (
-            record.name.startswith("vllm.vllm_accel.platforms")
-            or "environment variable" in record.getMessage()
-        )
-    )
-    handler.emit = lambda record: lines.append(f"{record.levelname}: {record.getMessage()}")
-    logging.getLogger("vllm").addHandler(handler)
-    try:
+    """Not a handler, because vLLM replaces those as it builds its first config."""
+    handle = logging.Logger.handle
+
+    def record_and_handle(logger, record):
+        message = record.getMessage()
+        if logger.name.startswith("vllm.vllm_accel.platforms") or "Unknown vLLM env" in message:
+            lines.append(f"{record.levelname}: {message}")
+        handle(logger, record)
+
+    with mock.patch.object(logging.Logger, "handle", record_and_handle):
         yield
-    finally:
-        logging.getLogger("vllm").removeHandler(handler)
 
 
 def _settled(config, folder):

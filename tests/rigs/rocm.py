@@ -4,6 +4,7 @@ import sys
 import tempfile
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 from tests.rigs.rig import Rig
 
@@ -22,10 +23,16 @@ def on_rocm(function, *args, arch="gfx942", aiter=None, env=None, **kwargs):
 @cache
 def _rig():
     # An empty list of devices keeps vLLM from turning Triton off for want of a driver.
-    return Rig([Path(__file__).with_name("amd")], {"HIP_VISIBLE_DEVICES": ""}, preload=[])
+    return Rig(
+        [Path(__file__).with_name("amd")],
+        {"HIP_VISIBLE_DEVICES": ""},
+        preload=["cutlass.cute", "scipy.signal"],
+    )
 
 
 def _with_aiter(version, function, args, kwargs):
+    # vLLM's fusion passes import its compiled kernels, which only a machine with a card can load.
+    sys.modules["vllm.compilation.passes.pass_manager"] = SimpleNamespace(PostGradPassManager=None)
     with tempfile.TemporaryDirectory() as folder:
         if version:
             install(Path(folder), "amd-aiter", version, {"aiter/__init__.py": ""})

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -71,18 +72,25 @@ class AscendSelector(Selector):
         return candidates
 
     def upstream(self, query: Query) -> str:
-        return NPUPlatform.get_attn_backend_cls(query.flag, query.shape, query.heads)
+        from vllm.compilation.backends import set_model_tag
+
+        # vllm-ascend's choice depends on which model vLLM says that it is building.
+        foreseen = query.role != describe.role_being_built()
+        with set_model_tag("eagle_head") if foreseen else nullcontext():
+            return NPUPlatform.get_attn_backend_cls(query.flag, query.shape, query.heads)
 
     def enact(self, backend: str, query: Query) -> str:
         return self.paths().get(backend, backend)
 
     def check_limits(self, config: Any) -> None:
+        from vllm.config import set_current_vllm_config
+
         engine = self.engine(config)
         roles = ("target", "draft") if engine.eagle3 else ("target",)
         if engine.device.arch == "310P" or engine.verify_length > MAX_SPECULATIVE_TOKENS + 1:
             queries = {role: describe.expected_query(config, role) for role in roles}
             layers = {role: query.layer for role, query in queries.items()}
-            with describe.building(config, "target"):
+            with set_current_vllm_config(config):
                 backend = self._name(self.upstream(queries["target"]))
             if problems := list(exceeded_limits(engine, backend, layers)):
                 self.refuse(" ".join(problems))

@@ -1,8 +1,6 @@
 """Turns vLLM's objects, which differ between the release lines, into the facts of selection/."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
@@ -25,8 +23,6 @@ class Query:
     shape: Any
     """vLLM's AttentionSelectorConfig."""
     heads: int | None
-    expected: bool = False
-    """True where we foresee the query from a config, and no such layer is being built."""
 
     @property
     def layer(self) -> Layer:
@@ -48,22 +44,9 @@ def role_being_built() -> str:
     return "draft" if tag in DRAFT_TAGS else "target"
 
 
-@contextmanager
-def building(config: Any, role: str) -> Iterator[None]:
-    """Act as if that model were being constructed: platforms look at both the config and the tag."""
-    from vllm.compilation import backends
-    from vllm.config import set_current_vllm_config
-
-    tag, backends.model_tag = backends.model_tag, DRAFT_TAGS[0] if role == "draft" else "backbone"
-    try:
-        with set_current_vllm_config(config):
-            yield
-    finally:
-        backends.model_tag = tag
-
-
 def expected_query(config: Any, role: str) -> Query:
     """What a typical layer will ask, from the configs alone. They do not show sinks or windows."""
+    from vllm import envs
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
     speculative, cache_dtype = config.speculative_config, config.cache_config.cache_dtype
@@ -72,23 +55,27 @@ def expected_query(config: Any, role: str) -> Query:
     if role == "draft":
         model = getattr(speculative, "draft_model_config", None) or model
         cache_dtype = getattr(speculative, "kv_cache_dtype", None) or cache_dtype
+    text, use_mla, head_size = model.hf_text_config, model.use_mla, model.get_head_size()
+    if role == "draft" and getattr(text, "kv_lora_rank", None) and not envs.VLLM_MLA_DISABLE:
+        # vLLM's config does not see the MLA of every draft: Kimi's, for one.
+        use_mla, head_size = True, text.kv_lora_rank + getattr(text, "qk_rope_head_dim", 0)
     transfer = config.kv_transfer_config
     fields = {
-        "head_size": model.get_head_size(),
+        "head_size": head_size,
         "dtype": model.dtype,
         "kv_cache_dtype": cache_dtype,
         "block_size": _chosen_block_size(config),
-        "use_mla": model.use_mla,
-        "use_sparse": model.use_mla and bool(getattr(model.hf_text_config, "index_topk", None)),
+        "use_mla": use_mla,
+        "use_sparse": use_mla and bool(getattr(text, "index_topk", None)),
         "use_kv_connector": transfer is not None and transfer.is_kv_transfer_instance,
-        "use_batch_invariant": getattr(sys.modules["vllm.envs"], "VLLM_BATCH_INVARIANT", False),
+        "use_batch_invariant": getattr(envs, "VLLM_BATCH_INVARIANT", False),
         "use_dcp": config.parallel_config.decode_context_parallel_size > 1,
     }
     shape = AttentionSelectorConfig(
         **{name: fields[name] for name in fields.keys() & AttentionSelectorConfig._fields}
     )
     heads = model.get_num_attention_heads(config.parallel_config)
-    return Query(role, config.attention_config.backend, shape, heads, expected=True)
+    return Query(role, config.attention_config.backend, shape, heads)
 
 
 def engine(config: Any, device: Device, aiter: Aiter) -> Engine:

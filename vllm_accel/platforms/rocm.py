@@ -6,6 +6,7 @@ from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
 
+from packaging.version import Version
 from vllm import envs
 from vllm.platforms import rocm
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -40,6 +41,8 @@ class RocmPlatform(rocm.RocmPlatform):
 
 
 class RocmSelector(Selector):
+    block_sizes_differ = True
+
     @cached_property
     def device(self) -> Device:
         # Under WSL there is no amdsmi, and vLLM has asked torch.
@@ -90,7 +93,7 @@ class RocmSelector(Selector):
         )
 
     @cached_property
-    def _aiter_version(self) -> Any:
+    def _aiter_version(self) -> Version | None:
         return describe.installed_version("amd-aiter", "aiter")
 
 

@@ -2,9 +2,8 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Collection
-from contextlib import nullcontext, suppress
-from dataclasses import replace
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any
 
 from vllm_accel import settings
@@ -12,7 +11,7 @@ from vllm_accel.devices.catalog import Device
 from vllm_accel.log import get_logger
 from vllm_accel.platforms import describe, wishes
 from vllm_accel.platforms.describe import Query
-from vllm_accel.selection.facts import Aiter, Candidate, Engine, Request, Wish
+from vllm_accel.selection.facts import Aiter, Candidate, Engine, Force, Request, Wish
 from vllm_accel.selection.plan import Choice, SelectionError, choose, plan
 
 logger = get_logger(__name__)
@@ -20,6 +19,9 @@ logger = get_logger(__name__)
 
 class Selector(ABC):
     """A subclass supplies one platform's candidates, and upstream's own answer."""
+
+    block_sizes_differ = False
+    """Whether the target's backend can rule out some of the draft's."""
 
     def __init__(self) -> None:
         self._said: set[str] = set()
@@ -61,22 +63,17 @@ class Selector(ABC):
         return Candidate(name, tuple(rejections), describe.block_sizes(backend), automatic=False)
 
     def check(self, config: Any) -> None:
-        """Refuse a name that is certain to fail, before any worker starts."""
-        from vllm.config import get_current_vllm_config_or_none
+        """Refuse what is certain to fail, before any worker starts."""
+        from vllm.config import get_current_vllm_config_or_none, set_current_vllm_config
 
         model = config.model_config
         # Models copy the config for their parts as they load, which builds it again.
         if model is None or model.is_attention_free or get_current_vllm_config_or_none():
             return
-        target, draft = (describe.expected_query(config, role) for role in ("target", "draft"))
-        draft_wishes = self._wishes(config, replace(draft, flag=None))
-        has_draft = getattr(config.speculative_config, "method", None) == "eagle3"
         try:
-            # A model may bring its own backend for vLLM's flag, so the real layer judges that.
-            if not self.honoured(target.flag) and self._wishes(config, target):
-                self._warn(self._choose(config, target))
-            if has_draft or any(wish.name not in self.paths() for wish in draft_wishes):
-                self._choose(config, draft)
+            for role in self._roles_to_check(config):
+                with set_current_vllm_config(config):
+                    self._warn(self._choose(config, describe.expected_query(config, role)))
         except SelectionError as error:
             self.refuse(str(error))
 
@@ -117,28 +114,37 @@ class Selector(ABC):
     def engine(self, config: Any) -> Engine:
         return describe.engine(config, self.device, self.aiter())
 
+    def _roles_to_check(self, config: Any) -> Iterator[str]:
+        """Only where the user has had a say: a check imports backends into the API server."""
+        # A model may bring its own backend for vLLM's flag, so the real layer judges that.
+        if not self.honoured(config.attention_config.backend) and wishes.for_target(None):
+            yield "target"
+        engine, named = self.engine(config), self._wishes(config, "draft", None)
+        misspelt = any(wish.force is Force.STOP and wish.name not in self.paths() for wish in named)
+        if misspelt or (engine.eagle3 and (named or engine.block_size)):
+            yield "draft"
+
     def _choose(self, config: Any, query: Query) -> Choice:
         engine, own = self.engine(config), self._request(config, query)
-        if not engine.eagle3:
-            return choose(engine, query.role, own)
-        other = describe.expected_query(config, "draft" if query.role == "target" else "target")
-        partner = self._request(config, other)
-        # The other model's layer is only our guess here, and must not be what stops start-up.
-        with suppress(SelectionError):
-            if query.role == "target":
-                return plan(engine, own, partner).target
-            return plan(engine, partner, own).draft
+        if engine.eagle3 and self.block_sizes_differ:
+            is_target = query.role == "target"
+            other = describe.expected_query(config, "draft" if is_target else "target")
+            partner = self._request(config, other)
+            # The other model's layer is only our guess, and must not be what stops start-up.
+            with suppress(SelectionError):
+                if is_target:
+                    return plan(engine, own, partner).target
+                return plan(engine, partner, own).draft
         return choose(engine, query.role, own)
 
     def _request(self, config: Any, query: Query) -> Request:
-        named = self._wishes(config, query)
-        with describe.building(config, query.role) if query.expected else nullcontext():
-            candidates = self.candidates(query, [wish.name for wish in named])
+        named = self._wishes(config, query.role, query.flag)
+        candidates = self.candidates(query, [wish.name for wish in named])
         return Request(query.layer, tuple(candidates), named, tuple(self.paths()))
 
-    def _wishes(self, config: Any, query: Query) -> tuple[Wish, ...]:
-        flag = self.honoured(query.flag)
-        if query.role == "target":
+    def _wishes(self, config: Any, role: str, flag: Any) -> tuple[Wish, ...]:
+        flag = self.honoured(flag)
+        if role == "target":
             return wishes.for_target(flag)
         own = getattr(getattr(config, "speculative_config", None), "attention_backend", None)
         return wishes.for_draft(self.honoured(own), inherited=flag)

@@ -1,0 +1,349 @@
+"""Our platform over vLLM's real ROCm platform and selector."""
+
+import tempfile
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.rigs import cases
+from tests.rigs.cases import LINE, Case, run_cases, run_on_stock
+from tests.rigs.rocm import ARCHS, on_rocm
+from tests.support.generated import assert_generated_section, markdown_table
+from vllm_accel.devices.catalog import with_arch
+from vllm_accel.releases import pinned_set
+
+pytestmark = [pytest.mark.slow, pytest.mark.every_line]
+
+ROCM, TRITON, TRITON_MLA = "RocmAttentionBackend", "TritonAttentionBackend", "TritonMLABackend"
+FA, UNIFIED = "AiterFlashAttentionBackend", "RocmAiterUnifiedAttentionBackend"
+AITER_MLA = "AiterMLABackend"
+TARGET, DRAFT, OLD = (
+    "VLLM_ACCEL_ATTENTION_BACKEND",
+    "VLLM_ACCEL_DRAFT_ATTENTION_BACKEND",
+    "VLLM_ATTENTION_BACKEND",
+)
+PINNED_AITER = pinned_set("rocm", LINE).pins["amd-aiter"][0]
+AITER = {"VLLM_ROCM_USE_AITER": "1"}
+SHUFFLED = AITER | {"VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT": "1"}
+SWITCH = "VLLM_ROCM_USE_AITER_UNIFIED_ATTENTION"
+SINKS = {"has_sink": True, "has_sliding_window": True}
+VARIED = ("use_mla", "has_sink", "has_sliding_window", "use_kv_connector", "use_dcp")
+CONNECTOR = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
+
+
+def on(**by_line):
+    """The value for the installed line, from keywords such as v18, or else from `others`."""
+    return by_line.get(f"v{LINE[2:]}", by_line.get("others"))
+
+
+def ranks(count, **args):
+    return {"tensor_parallel_size": count, **args}
+
+
+KINDS = {
+    "dense": Case(),
+    "dense with sinks": Case(layer=SINKS),
+    "MLA, dense draft": Case("mla"),
+    "MLA, MLA draft": Case("mla", "mla"),
+    "sparse, dense draft": Case("mla", layer={"use_sparse": True}),
+}
+TABLE = {
+    (kind, bool(env)): replace(case, env=env) for kind, case in KINDS.items() for env in ({}, AITER)
+}
+UNHARMED = {
+    **{("plain", *key): replace(case, draft=None) for key, case in TABLE.items()},
+    "n-grams": Case(draft=None, speculative={"method": "ngram", "prompt_lookup_max": 3}),
+    "flag": Case(draft=None, args={"attention_backend": "ROCM_ATTN"}),
+    "fp8": Case(draft=None, args={"kv_cache_dtype": "fp8", "block_size": 32}, env=AITER),
+    "connector": Case(draft=None, args={"kv_transfer_config": CONNECTOR}),
+}
+MORE = {
+    "gfx942": {
+        **UNHARMED,
+        "large blocks": Case(args={"block_size": 128}, env=AITER),
+        "hybrid blocks": Case(args={"block_size": 1056}),
+        "unified off": Case(env=AITER | {SWITCH: "0"}),
+        "shuffled": Case(env=SHUFFLED),
+        "shuffled, connector": Case(args={"kv_transfer_config": CONNECTOR}, env=SHUFFLED),
+        "shuffled, named": Case(env=SHUFFLED | {TARGET: "ROCM_AITER_FA"}),
+        "head size 80": Case(shape={"head_dim": 80}, env=AITER),
+        "e5m2": Case(args={"kv_cache_dtype": "fp8_e5m2"}),
+        "twelve heads": Case(
+            "mla", "mla", shape={"num_attention_heads": 96}, args=ranks(8), env=AITER
+        ),
+        "context parallel": Case(
+            "mla", None, args=ranks(8, decode_context_parallel_size=2), env=AITER
+        ),
+        "Kimi recipe": Case("mla", "mla", args=ranks(8, block_size=1), env=AITER),
+        "Qwen3-VL recipe": Case(
+            tokens=4, args=ranks(8, attention_backend="ROCM_AITER_FA"), env=AITER
+        ),
+        "HunYuan recipe": Case(tokens=2, speculative={"draft_tensor_parallel_size": 1}),
+        "block size 1": Case("mla", args={"block_size": 1}, env=AITER),
+        "CUDA's flag": Case(args={"attention_backend": "FLASH_ATTN"}),
+        "CUDA's draft": Case(env={DRAFT: "FLASH_ATTN"}),
+        "misspelt": Case(env={TARGET: "tritn_attn"}),
+        "misspelt draft, unused": Case(draft=None, env={DRAFT: "tritn_attn"}),
+        "unfit": Case(env={TARGET: "TRITON_MLA"}),
+        "flag first": Case(args={"attention_backend": "ROCM_ATTN"}, env={TARGET: "TRITON_ATTN"}),
+        "ours second": Case(env={TARGET: " rocm_attn\r", OLD: "ROCM_AITER_FA"}),
+        "old third": Case(env={TARGET: "", OLD: "rocm_attn"}),
+        "old, misspelt": Case(env={OLD: "tritn_attn"}),
+        "draft alone": Case(env={DRAFT: "ROCM_ATTN"}),
+        "MLA's flag": Case("mla", args={"attention_backend": "TRITON_MLA"}),
+        "MLA draft, named": Case("mla", "mla", env={DRAFT: "TRITON_MLA"}),
+        "our kernels": Case("mla", env={TARGET: "accel_mla", DRAFT: "accel_verify"}),
+        "report": Case(env={"VLLM_ACCEL_MODE": "report", TARGET: "ROCM_AITER_FA"}),
+        "report, misspelt": Case(env={"VLLM_ACCEL_MODE": "report", TARGET: "tritn_attn"}),
+    },
+    "gfx950": {
+        **{f"{k} tokens": Case("mla", "mla", k, ranks(4), env=AITER) for k in (2, 3, 4, 7)},
+        "Kimi recipe": Case("mla", args=ranks(4)),
+        "MiniMax recipe": Case(
+            "minimax",
+            args=ranks(4, enable_expert_parallel=True),
+            speculative={"draft_tensor_parallel_size": 1},
+            env=SHUFFLED,
+        ),
+    },
+    "gfx1201": {
+        "unified off": Case(draft=None, env=AITER | {SWITCH: "0"}),
+        "unified on": Case(draft=None, env=AITER | {SWITCH: "1"}),
+    },
+}
+if LINE != "0.18":
+    MORE["gfx942"]["draft's flag"] = Case(
+        speculative={"attention_backend": "ROCM_ATTN"}, env={DRAFT: "TRITON_ATTN"}
+    )
+if LINE == "0.35":
+    MORE["gfx942"]["our flag"] = Case(args={"attention_backend": "ACCEL_VERIFY"})
+
+
+def choices_that_upstream_rejects():
+    """Random layers under Eagle3, and how many of them got a backend."""
+    import torch
+    from vllm.config import set_current_vllm_config
+    from vllm.platforms import current_platform
+    from vllm.utils.import_utils import resolve_obj_by_qualname
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+    with tempfile.TemporaryDirectory() as folder:
+        config = cases.engine_config(Case(), Path(folder))
+    rejected, served = [], []
+    shapes = st.builds(
+        AttentionSelectorConfig,
+        head_size=st.sampled_from([128, 64, 80, 256, 512, 576, 16]),
+        dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
+        kv_cache_dtype=st.sampled_from(["auto", "fp8", "fp8_e5m2"]),
+        block_size=st.sampled_from([None, 16, 128, 1056, 1]),
+        **{
+            name: st.sampled_from([False, False, False, True] if name in VARIED else [default])
+            for name, default in AttentionSelectorConfig._field_defaults.items()
+        },
+    )
+
+    @settings(max_examples=100, derandomize=True, database=None, deadline=None)
+    @given(shapes, st.sampled_from([{}, AITER, SHUFFLED]), st.sampled_from([None, 8, 12, 32]))
+    def try_one(shape, env, heads):
+        capability = current_platform.get_device_capability()
+        with cases.as_a_new_process(env), set_current_vllm_config(config):
+            if not current_platform.get_valid_backends(capability, shape)[0]:
+                return
+            path = current_platform.get_attn_backend_cls(None, shape, heads)
+            served.append(shape)
+            validate = resolve_obj_by_qualname(path).validate_configuration
+            if reasons := validate(device_capability=capability, **shape._asdict()):
+                rejected.append(f"{path} for {shape}: {reasons}")
+
+    try_one()
+    return rejected, len(served)
+
+
+def survey(arch):
+    import sys
+
+    found = run_cases(TABLE)
+    from vllm.platforms import current_platform
+
+    found["platform"] = cases.platform_name(), current_platform.is_rocm()
+    found["imported"] = [name for name in sys.modules if name.startswith("vllm_accel.attention")]
+    found["property"] = choices_that_upstream_rejects()
+    return found | run_cases(MORE.get(arch, {}))
+
+
+@cache
+def outcomes(arch="gfx942"):
+    return on_rocm(survey, arch, arch=arch, aiter=PINNED_AITER)
+
+
+@pytest.fixture(scope="module")
+def stock():
+    return on_rocm(run_on_stock, UNHARMED | {"Eagle3": Case()}, aiter=PINNED_AITER)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_ours_is_active_and_stays_rocm(arch):
+    assert outcomes(arch)["platform"] == ("vllm_accel.platforms.rocm.RocmPlatform", True)
+    assert not outcomes(arch)["imported"]
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_no_dense_model_verifies_through_the_prefill_kernel(arch):
+    for (kind, _), case in TABLE.items():
+        outcome = outcomes(arch)[kind, bool(case.env)]
+        assert outcome.error is None
+        assert ROCM not in outcome.backends
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_it_never_picks_what_upstream_rejects(arch):
+    rejected, served = outcomes(arch)["property"]
+    assert not rejected
+    assert served > 25
+
+
+@pytest.mark.parametrize("name", UNHARMED, ids=str)
+def test_without_eagle3_nothing_changes(name, stock):
+    ours, theirs = outcomes()[name], stock[name]
+    assert ours.error is theirs.error is None
+    assert (ours.backends, ours.config) == (theirs.backends, theirs.config)
+    assert ours.compile_key == theirs.compile_key
+    assert not ours.warnings
+
+
+@pytest.mark.skipif(LINE == "0.18", reason="its default is TRITON_ATTN")
+def test_eagle3_leaves_stocks_slow_default_and_says_why(stock):
+    ours, theirs = outcomes()["dense", False], stock["Eagle3"]
+    assert (theirs.backends, ours.backends) == ((ROCM, ROCM), (TRITON, TRITON))
+    assert ours.compile_key != theirs.compile_key
+    assert ours.log == [
+        f"INFO: Using TRITON_ATTN for the {role}'s dense attention: "
+        "the default, ROCM_ATTN, verifies draft tokens through a prefill kernel."
+        for role in ("target", "draft")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arch", "name", "backends"),
+    [
+        ("gfx942", ("dense", True), on(v18=(FA, FA), others=(FA, UNIFIED))),
+        ("gfx942", "large blocks", on(v18=(FA, FA), others=(FA, UNIFIED))),
+        ("gfx942", "hybrid blocks", (TRITON, TRITON)),
+        ("gfx942", "unified off", (FA, FA)),
+        ("gfx942", "shuffled", on(v18=(TRITON, TRITON), others=(UNIFIED, UNIFIED))),
+        (
+            "gfx942",
+            "shuffled, connector",
+            on(v18=(TRITON, TRITON), v23=(TRITON, TRITON), v35=(UNIFIED, UNIFIED)),
+        ),
+        ("gfx942", "head size 80", on(v18=(TRITON, FA), others=(UNIFIED, UNIFIED))),
+        ("gfx942", "e5m2", on(v35=(ROCM, ROCM), others=(TRITON, TRITON))),
+        (
+            "gfx942",
+            ("MLA, dense draft", True),
+            on(v18=(TRITON_MLA, FA), others=(AITER_MLA, UNIFIED)),
+        ),
+        ("gfx942", "twelve heads", on(v35=(AITER_MLA, AITER_MLA), others=(TRITON_MLA, AITER_MLA))),
+        ("gfx942", "context parallel", on(v35=(AITER_MLA, None), others=(TRITON_MLA, None))),
+        ("gfx942", "Kimi recipe", (AITER_MLA, AITER_MLA)),
+        ("gfx942", "Qwen3-VL recipe", (FA, FA)),
+        ("gfx942", "HunYuan recipe", (TRITON, TRITON)),
+        ("gfx950", "Kimi recipe", (TRITON_MLA, TRITON)),
+        ("gfx950", "MiniMax recipe", on(v18=(TRITON, TRITON), others=(UNIFIED, UNIFIED))),
+        ("gfx950", "2 tokens", on(v35=(AITER_MLA,) * 2, others=(TRITON_MLA,) * 2)),
+        ("gfx950", "4 tokens", on(v35=(AITER_MLA,) * 2, others=(TRITON_MLA,) * 2)),
+        ("gfx950", "3 tokens", (AITER_MLA, AITER_MLA)),
+        ("gfx950", "7 tokens", (AITER_MLA, AITER_MLA)),
+        ("gfx90a", ("dense with sinks", True), (TRITON, TRITON)),
+        ("gfx90a", ("MLA, MLA draft", True), (TRITON_MLA, TRITON_MLA)),
+        ("gfx1201", "unified off", on(v23=(ROCM, None), others=(TRITON, None))),
+        ("gfx1201", "unified on", on(v23=(ROCM, None), others=(UNIFIED, None))),
+        ("gfx942", "flag first", (ROCM, ROCM)),
+        ("gfx942", "ours second", (ROCM, TRITON)),
+        ("gfx942", "old third", (ROCM, ROCM)),
+        ("gfx942", "draft alone", (TRITON, ROCM)),
+        ("gfx942", "MLA's flag", (TRITON_MLA, TRITON)),
+        ("gfx942", "MLA draft, named", (TRITON_MLA, TRITON_MLA)),
+        ("gfx942", "our kernels", ("AccelMLABackend", "AccelVerifyBackend")),
+        *on(v18=[], others=[("gfx942", "draft's flag", (TRITON, ROCM))]),
+        *on(v35=[("gfx942", "our flag", ("AccelVerifyBackend",) * 2)], others=[]),
+    ],
+    ids=str,
+)
+def test_choice(arch, name, backends):
+    outcome = outcomes(arch)[name]
+    assert (outcome.error, outcome.backends, outcome.warnings) == (None, backends, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "stage", "words"),
+    [
+        ("misspelt", "config", [TARGET, "Did you mean TRITON_ATTN?", "would work:"]),
+        ("misspelt draft, unused", "config", [DRAFT, "Did you mean TRITON_ATTN?"]),
+        ("unfit", "config", ["cannot serve the target", "non-MLA not supported", "TRITON_ATTN"]),
+        ("CUDA's draft", "config", ["CUDA's FlashAttention", "would work:", "TRITON_ATTN"]),
+        ("CUDA's flag", "target", ["--attention-backend", "CUDA's FlashAttention"]),
+        ("block size 1", "config", ["serve the draft", "Replace --block-size 1"]),
+    ],
+)
+def test_refused_before_weights_load(name, stage, words):
+    outcome = outcomes()[name]
+    assert outcome.failed_in == stage
+    assert all(word in outcome.error for word in words), outcome.error
+
+
+def test_a_rule_only_warns_against_an_explicit_choice():
+    outcome = outcomes()["shuffled, named"]
+    assert outcome.target == FA
+    (warning,) = outcome.warnings
+    assert "cannot verify draft tokens" in warning
+
+
+def test_the_old_variable_draws_the_same_message_as_a_warning():
+    outcome = outcomes()["old, misspelt"]
+    assert outcome.backends == (TRITON, TRITON)
+    (warning,) = outcome.warnings
+    message = warning.removeprefix(f"WARNING: {OLD}").removesuffix(" It is ignored.")
+    assert TARGET + message in outcomes()["misspelt"].error
+
+
+def test_report_mode_changes_nothing(stock):
+    reported, misspelt = outcomes()["report"], outcomes()["report, misspelt"]
+    assert reported.backends == misspelt.backends == stock["Eagle3"].backends
+    assert reported.log[0].startswith("INFO: Would use ROCM_AITER_FA for the target's")
+    assert misspelt.warnings[0].startswith("WARNING: Would refuse to start:")
+
+
+@pytest.mark.skipif(LINE != "0.18", reason="later releases look for it themselves")
+def test_aiter_switched_on_but_not_installed():
+    outcome = on_rocm(run_cases, {"case": Case(env=AITER)})["case"]
+    assert outcome.backends == (TRITON, TRITON)
+
+
+def test_an_unknown_card_gets_upstreams_choice_and_one_line():
+    outcome = on_rocm(run_cases, {"case": Case(draft=None)}, arch="gfx1030")["case"]
+    assert outcome.target == on(v18=TRITON, others=ROCM)
+    (line,) = outcome.log
+    assert "no rules for AMD gfx1030" in line
+
+
+def test_generated_table():
+    def cell(outcome):
+        names = [line.split()[2] for line in outcome.log if line.startswith("INFO")]
+        return " / ".join(dict.fromkeys(names)) + ("†" if outcome.warnings else "")
+
+    rows = [
+        [
+            with_arch("rocm", arch).name,
+            kind,
+            *(cell(outcomes(arch)[kind, on]) for on in (False, True)),
+        ]
+        for arch in ARCHS
+        for kind in KINDS
+    ]
+    table = markdown_table(["Card", "Model", "AITER off", "AITER on"], rows)
+    assert_generated_section("docs/backends.md", f"rocm-{LINE}", table)
