@@ -1,5 +1,51 @@
-"""The CPU kernels that the rest of the package calls."""
+"""The CPU kernels that the rest of the package calls, one operation at a time."""
 
-from vllm_accel.kernels.host.reference import paged_attention, store_kv
+import torch
 
-__all__ = ["paged_attention", "store_kv"]
+from vllm_accel.kernels.host import reference
+from vllm_accel.kernels.host.paged import PagedCache, RaggedBatch, Scoring
+
+try:
+    from vllm_accel.kernels.host import steps
+except ImportError as error:
+    NATIVE_ERROR: ImportError | None = error
+else:
+    NATIVE_ERROR = None
+
+FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def store_kv(key: torch.Tensor, value: torch.Tensor, cache: PagedCache, batch: RaggedBatch) -> None:
+    if NATIVE_ERROR:
+        reference.store_kv(key, value, cache, batch)
+    else:
+        steps.Program([steps.store_kv(_dense(key), _dense(value), cache, 0)])([batch])
+
+
+def paged_attention(
+    query: torch.Tensor, cache: PagedCache, batch: RaggedBatch, scoring: Scoring, out: torch.Tensor
+) -> None:
+    if NATIVE_ERROR:
+        reference.paged_attention(query, cache, batch, scoring, out)
+    else:
+        steps.Program([steps.attention(_dense(query), cache, 0, scoring, out)])([batch])
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    if NATIVE_ERROR:
+        return torch.nn.functional.linear(x, weight, bias)
+    out = x.new_empty(x.shape[0], weight.shape[0])
+    steps.Program([steps.linear(_dense(x), _dense(weight), bias, out)])()
+    return out
+
+
+# A torch operator, so that torch.compile and graph recording see it. Both operands are matrices.
+_library = torch.library.Library("vllm_accel", "FRAGMENT")
+_library.define("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+_library.impl("linear", _linear, "CPU")
+_library.impl("linear", torch.nn.functional.linear, "Meta")
+linear = torch.ops.vllm_accel.linear.default

@@ -1,0 +1,91 @@
+// out = x * weight^T + bias, on weights as torch stores them. A tile of weights is widened in
+// registers and used for several tokens, so a few tokens cost one pass over memory.
+//
+// Each output has one accumulator whatever the tile, so a token's result is the same in any batch.
+#pragma once
+
+#include "../isa.h"
+#include "vector.h"
+
+namespace accel {
+namespace {
+
+// The accumulators fill the registers: 16 of them up to AVX2, and 32 with AVX-512.
+constexpr int kTileFeatures = kLanes == 16 ? 4 : 3;
+constexpr int kTileTokens = kLanes == 16 ? 6 : 4;
+constexpr uintptr_t kPrefetchBytes = 1024;
+static_assert(kFeaturesAtOnce % kTileFeatures == 0);
+
+// Writes result[token][feature]. Only the first pass over a tile needs to prefetch.
+template <class T, int Tokens, bool Prefetch>
+void linear_tile(const LinearTask& task, const float* x, int64_t feature,
+                 float (*result)[kPadding]) {
+  const T* rows[kTileFeatures];
+  ACCEL_UNROLL
+  for (int f = 0; f < kTileFeatures; ++f) {
+    const int64_t row = min(feature + f, task.features - 1);
+    rows[f] = static_cast<const T*>(task.weight) + row * task.weight_stride;
+  }
+  const int64_t depth = task.depth, x_stride = task.x_stride;
+  Vec totals[Tokens][4] = {};
+  const auto accumulate = [&](int64_t k, int64_t left) __attribute__((always_inline)) {
+    Vec weights[kTileFeatures];
+    ACCEL_UNROLL
+    for (int f = 0; f < kTileFeatures; ++f) weights[f] = load(rows[f] + k, left);
+    ACCEL_UNROLL
+    for (int t = 0; t < Tokens; ++t) {
+      const Vec input = load(x + t * x_stride + k);
+      ACCEL_UNROLL
+      for (int f = 0; f < kTileFeatures; ++f) totals[t][f] += weights[f] * input;
+    }
+  };
+
+  // The rows are read side by side, which defeats the hardware's prefetcher. Ask for the next
+  // tile in memory order instead, at the rate that this one is used.
+  constexpr uintptr_t kStepBytes = kTileFeatures * kLanes * sizeof(T);
+  uintptr_t ahead = reinterpret_cast<uintptr_t>(rows[kTileFeatures - 1]) + kPrefetchBytes;
+  int64_t k = 0;
+  for (; k + kLanes <= depth; k += kLanes, ahead += kStepBytes) {
+    ACCEL_UNROLL
+    for (uintptr_t line = 0; Prefetch && line < kStepBytes; line += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead + line), 0, 0);
+    }
+    accumulate(k, kLanes);
+  }
+  if (k < depth) accumulate(k, depth - k);
+
+  ACCEL_UNROLL
+  for (int t = 0; t < Tokens; ++t) {
+    write(result[t] + feature, sums(totals[t][0], totals[t][1], totals[t][2], totals[t][3]));
+  }
+}
+
+template <class T, bool Prefetch, int Tokens = kTileTokens>
+void linear_tokens(const LinearTask& task, int64_t first) {
+  if constexpr (Tokens > 1) {
+    if (task.tokens - first < Tokens) return linear_tokens<T, Prefetch, Tokens - 1>(task, first);
+  }
+  float result[Tokens][kPadding] = {};
+  for (int64_t f = 0; f < task.features; f += kTileFeatures) {
+    linear_tile<T, Tokens, Prefetch>(task, task.x + first * task.x_stride, f, result);
+  }
+  for (int t = 0; t < Tokens; ++t) {
+    T* out = static_cast<T*>(task.out) + (first + t) * task.out_stride;
+    for (int64_t f = 0; f < task.features; f += kLanes) {
+      Vec value = load(result[t] + f);
+      if (task.bias) value += load(static_cast<const T*>(task.bias) + f, task.features - f);
+      store(out + f, value, task.features - f);
+    }
+  }
+}
+
+template <class T>
+void linear(const LinearTask& task) {
+  linear_tokens<T, true>(task, 0);
+  for (int64_t first = kTileTokens; first < task.tokens; first += kTileTokens) {
+    linear_tokens<T, false>(task, first);
+  }
+}
+
+}  // namespace
+}  // namespace accel

@@ -1,0 +1,59 @@
+// Steps that are too small to share among threads.
+#include <cstring>
+
+#include "step.h"
+
+namespace accel {
+
+Step pointwise(Pointwise op, Tensor a, Optional second, Tensor out) {
+  const bool binary = op == Pointwise::add || op == Pointwise::sub || op == Pointwise::mul;
+  require(binary == second.has_value(), "pointwise: wrong number of operands");
+  const Tensor b = second.value_or(a);
+  require(a.is(out.dtype, out.shape) && b.is(out.dtype, out.shape),
+          "pointwise: the operands must match out in type and shape");
+  require(out.rank() >= 2, "pointwise: the operands must have two dimensions or more");
+  const Loops& loops = loops_for(out.dtype);
+  return {[=, &loops](const Run&) {
+    const int64_t outer = out.rank() - 2;
+    for (int64_t n = 0, count = out.count(outer); n < count; ++n) {
+      const auto matrix = [&](const Tensor& t) {
+        return Matrix{t.nth(n, outer), t.strides[outer]};
+      };
+      loops.pointwise(op, matrix(a), matrix(b), matrix(out), out.shape[outer], out.shape.back());
+    }
+  }};
+}
+
+Step rms_norm(Tensor x, Optional residual, Tensor weight, float epsilon, Tensor out, Optional sum) {
+  require(residual.has_value() == sum.has_value(), "rms_norm: residual and sum go together");
+  for (const Tensor& other : {out, residual.value_or(x), sum.value_or(x)}) {
+    require(other.is(x.dtype, x.shape), "rms_norm: residual, out and sum must match x");
+  }
+  require(weight.is(x.dtype, {x.shape.back()}), "rms_norm: weight must match a row of x");
+  const Loops& loops = loops_for(x.dtype);
+  return {[=, &loops](const Run&) {
+    const int64_t outer = x.rank() - 1;
+    for (int64_t n = 0, count = x.count(outer); n < count; ++n) {
+      loops.rms_norm(x.nth(n, outer), residual ? residual->nth(n, outer) : nullptr, weight.data,
+                     out.nth(n, outer), sum ? sum->nth(n, outer) : nullptr, x.shape.back(),
+                     epsilon);
+    }
+  }};
+}
+
+Step gather_rows(Tensor table, Tensor indices, Tensor out) {
+  const bool narrow = indices.dtype == DType::int32;
+  require(indices.rank() == 1 && (narrow || indices.dtype == DType::int64),
+          "gather_rows: indices must be a vector of integers");
+  require(table.rank() == 2 && out.is(table.dtype, {indices.shape[0], table.shape[1]}),
+          "gather_rows: out must have one of the table's rows for each index");
+  return {[=](const Run&) {
+    for (int64_t n = 0; n < indices.shape[0]; ++n) {
+      const int64_t row = narrow ? *indices.at<int32_t>(n) : *indices.at<int64_t>(n);
+      require(0 <= row && row < table.shape[0], "gather_rows: an index is outside the table");
+      std::memmove(out.at(n), table.at(row), table.shape[1] * table.item_size);
+    }
+  }};
+}
+
+}  // namespace accel
