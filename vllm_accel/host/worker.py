@@ -31,9 +31,8 @@ class HostWorker(Worker):
 
     def load_model(self, **options: bool) -> None:
         super().load_model(**options)
-        for model in (self.get_model(), compat.draft_model(self.model_runner)):
-            if model is not None:
-                tuning.accelerate(model, self.vllm_config)
+        models = (self.get_model(), compat.draft_model(self.model_runner))
+        tuning.accelerate([model for model in models if model is not None], self.vllm_config)
 
     def determine_available_memory(self) -> int:
         # With room for the null block, and for the tokens that a draft looks ahead.
