@@ -23,6 +23,8 @@ KIMI_PROCESSOR = """from transformers import BaseImageProcessor
 
 
 class TextOnlyProcessor(BaseImageProcessor):
+    num_frames_per_chunk = 4
+
     def media_tokens_calculator(self, media):
         raise NotImplementedError("This checkpoint has no vision weights.")
 """

@@ -11,7 +11,7 @@ from tests.support.eagle3 import Eagle3
 from tests.support.targets import COMMON, DEPTH, GQA, MLA, VOCABULARY, WIDTH
 
 DEFAULT_IDS = (2, DEPTH // 2, DEPTH - 3)
-# Places in each answer, spaced so that steps accept three, none, one and two tokens.
+# Places in each answer, spaced so that steps differ in how many tokens they accept.
 _NOT_LEARNT = (5, 7, 10)
 
 _DRAFT = {**COMMON, "num_hidden_layers": 1, "draft_vocab_size": 192}

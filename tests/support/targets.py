@@ -1,17 +1,14 @@
 """Tiny random checkpoints of real architectures, with what transformers computes from them."""
 
-import hashlib
 import json
-import os
 import subprocess
 import sys
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from filelock import FileLock
+from tests.support.cache import built_once
 
 VOCABULARY, WIDTH, DEPTH = 256, 64, 8
 PROMPT_LENGTHS, NEW_TOKENS = (5, 19, 40), 12
@@ -162,22 +159,13 @@ class Target:
 def tiny(name):
     """The checkpoint of that name in CONFIGS. All are built once, and kept in the user's cache."""
     builder = Path(__file__).with_name("build_targets.py")
-    digest = hashlib.sha256(builder.read_bytes() + Path(__file__).read_bytes()).hexdigest()
-    folder = cache_folder() / f"targets-{digest[:12]}"
-    with FileLock(f"{folder}.lock"):
-        if not folder.exists():
-            with TemporaryDirectory(dir=folder.parent) as scratch:
-                built = Path(scratch, "built")
-                command = [_python_with_transformers_5(), "-m", "tests.support.build_targets"]
-                subprocess.run([*command, built], check=True, cwd=builder.parents[2])
-                built.rename(folder)
-    return Target(name, folder / name)
 
+    def build(folder):
+        command = [_python_with_transformers_5(), "-m", "tests.support.build_targets", folder]
+        subprocess.run(command, check=True, cwd=builder.parents[2])
 
-def cache_folder():
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vllm-accel", "rigs")
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
+    recipe = [builder.read_text(), CONFIGS, PROMPT_LENGTHS, NEW_TOKENS]
+    return Target(name, built_once("targets", recipe, build) / name)
 
 
 def _python_with_transformers_5():
