@@ -56,19 +56,20 @@ def _then_take_over(
 def _take_over_setter(model: Any, vllm_config: Any) -> None:
     from vllm.model_executor.models.interfaces import supports_eagle3
 
-    from vllm_accel.eagle3.capture import capture
+    from vllm_accel.eagle3.capture import capture, own_setter_of
 
     if not supports_eagle3(model):
         raise aux_layers.AuxLayerError(
             f"{type(model).__name__} cannot give the aux hidden states that "
             f"{vllm_config.speculative_config.method} needs. Use another speculative method."
         )
+    own_setter = own_setter_of(model)
 
     def set_layers(ids: tuple[int, ...]) -> None:
         # Some runners find ids in places that the check at configuration time leaves alone.
         layers = config.fit(ids, vllm_config)
         if layers.warning:
             logger.warning("%s", layers.warning)
-        capture(model, layers.ids)
+        capture(model, layers.ids, own_setter)
 
     model.set_aux_hidden_state_layers = set_layers

@@ -43,7 +43,9 @@ def _then_settle(verify: Callable[[Any], None], vllm_config: Any) -> None:
         logger.warning("Would refuse to start: %s", error)
         return
     requested = config.requested_ids(speculative)
-    if layers.ids == requested:
+    # The user's ids are written even where they equal the default: they must beat nested ones.
+    standing = config.declared_ids(speculative) if settings.AUX_LAYERS.text() else requested
+    if layers.ids == standing:
         return
     if only_report:
         logger.warning("Would give the draft layers %s in place of %s.", layers.ids, requested)

@@ -80,10 +80,9 @@ def _import_module_of(patch: Patch) -> str | None:
     try:
         importlib.import_module(patch.module)
     except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and f"{patch.module}.".startswith(
-            f"{error.name}."
-        ):
-            return f"{error.name} is not installed"
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        if missing and f"{patch.module}.".startswith(f"{missing}."):
+            return f"{missing} is not installed"
         return f"{patch.module} fails to import: {_one_line(error)}"
     return None
 

@@ -20,34 +20,40 @@ from vllm_accel.eagle3.conventions import find_decoder
 from vllm_accel.eagle3.taps import Taps
 from vllm_accel.patching.probes import names_used
 
+Setter = Callable[[tuple[int, ...]], None]
 
-def capture(model: Any, ids: Sequence[int]) -> None:
+
+def capture(model: Any, ids: Sequence[int], own_setter: Setter | None = None) -> None:
     """From now on the model returns `(hidden_states, [a state for each id])`."""
     undo: ExitStack = vars(model).setdefault("_undo_capture", ExitStack())
     undo.close()
-    own_setter = type(model).set_aux_hidden_state_layers
-    captures_itself = own_setter is not capture
-    if captures_itself and get_pp_group().world_size > 1:
-        own_setter(model, tuple(ids))  # Only the model and its runner can cross stages.
+    if own_setter and get_pp_group().world_size > 1:
+        own_setter(tuple(ids))  # Only the model and its runner can cross stages.
         return
 
     taps, tapped = None, set()
     if found := find_decoder(model):
         decoder, convention = found
         tapped = set(ids)
-        if captures_itself:
+        if own_setter:
             # Hand-written loops miss the two ends. Those built on the mixin do not.
             ends = set() if isinstance(decoder, EagleModelMixin) else {0, len(decoder.layers)}
             tapped &= ends
         taps = Taps(decoder, convention, tapped, undo)
 
     own = tuple(sorted(set(ids) - tapped))
-    if captures_itself:
-        own_setter(model, own)
+    if own_setter:
+        own_setter(own)
     if 0 in own:
         _copy_embeddings(model, undo)
     if tapped or not aux_layers.ascending(ids):
         _return_in_order(model, tuple(ids), own, taps, undo)
+
+
+def own_setter_of(model: Any) -> Setter | None:
+    """The model's `set_aux_hidden_state_layers`, unless that is only ours."""
+    setter = model.set_aux_hidden_state_layers
+    return None if getattr(setter, "__func__", None) is capture else setter
 
 
 class OffersAuxStates(SupportsEagle3):

@@ -53,6 +53,8 @@ def resolve(vllm_config: Any) -> AuxLayers:
 def fit(ids: tuple[int, ...], vllm_config: Any) -> AuxLayers:
     speculative = vllm_config.speculative_config
     depth = target_depth(speculative)
+    if not depth:  # vLLM's answer for a config that names its layer count in some other way
+        return AuxLayers(ids)
 
     def shrunk() -> bool:
         dummy = vllm_config.load_config.load_format == "dummy"

@@ -70,7 +70,7 @@ class Edits:
         original.__defaults__ = function.__defaults__
         original.__kwdefaults__ = function.__kwdefaults__
         functools.update_wrapper(original, function)
-        del original.__wrapped__
+        del vars(original)["__wrapped__"]
         self._plan(function, "__wrapped__", original)
         self._plan(function, "__kwdefaults__", {"_callee": functools.partial(wrapper, original)})
         self._plan(function, "__code__", _forward.__code__)
