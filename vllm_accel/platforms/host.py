@@ -28,6 +28,7 @@ class HostPlatform(Platform):
     simple_compile_backend = "eager"
     # vLLM asks Ray for a device for each worker. Ray's are only counted: `ray start --num-gpus=2`.
     ray_device_key = "GPU"
+    device_control_env_var = "CUDA_VISIBLE_DEVICES"
     ray_noset_device_env_vars: ClassVar = ["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"]
 
     _announced = False

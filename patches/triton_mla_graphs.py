@@ -1,0 +1,26 @@
+from types import ModuleType
+
+from vllm_accel.patching import Edits, Patch
+
+
+class TritonMLAGraphs(Patch):
+    """Lets TRITON_MLA start under speculation. It offers full graphs for verify batches, but then
+    asserts during their capture that each request has one token.
+
+    With its offer cut to single tokens, vLLM itself falls back to piecewise graphs, and only
+    when it speculates.
+    """
+
+    module = "vllm.v1.attention.backends.mla.triton_mla"
+    touches = ("TritonMLAMetadataBuilder._cudagraph_support",)
+    tested_on = ("0.23",)
+    upstream = "https://github.com/vllm-project/vllm/pull/47144"
+
+    def needed(self, module: ModuleType) -> bool:
+        builder = module.TritonMLABackend.get_builder_cls()
+        offer, takes = builder._cudagraph_support, builder.query_len_support
+        return offer.name == "UNIFORM_BATCH" and takes.name == "SINGLE_ONLY"
+
+    def apply(self, module: ModuleType, edits: Edits) -> None:
+        single_tokens = module.AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+        edits.replace(module.TritonMLAMetadataBuilder, "_cudagraph_support", single_tokens)
