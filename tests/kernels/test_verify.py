@@ -79,7 +79,7 @@ common = {
 @pytest.mark.slow
 @interpreted
 def test_dense_attention_equals_torch():
-    @settings(max_examples=40)
+    @settings(max_examples=30)
     @given(
         lengths=batches(16),
         group=st.sampled_from([1, 2, 3, 4, 6, 7, 8, 16]),

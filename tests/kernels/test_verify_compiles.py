@@ -1,6 +1,7 @@
 """The machine code of the verify kernels, from Triton's compiler. No card runs it."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -58,10 +59,15 @@ def test_every_amd_architecture_with_tiles_is_checked():
     assert set(LIMITS) == {arch for arch in TILES if arch.startswith("gfx")}
 
 
-@pytest.mark.parametrize("arch", LIMITS)
-def test_every_tile_fits_its_card(arch):
-    settings = [(width, tile, {}) for width, tiles in TILES[arch].items() for tile in tiles]
-    assert faults(arch, settings) == []
+def test_every_tile_fits_its_card():
+    def faults_of_all_tiles(arch):
+        return faults(
+            arch, [(width, tile, {}) for width in TILES[arch] for tile in TILES[arch][width]]
+        )
+
+    with ThreadPoolExecutor(2) as pool:
+        found = dict(zip(LIMITS, pool.map(faults_of_all_tiles, LIMITS), strict=True))
+    assert found == {arch: [] for arch in LIMITS}
 
 
 @pytest.mark.every_line

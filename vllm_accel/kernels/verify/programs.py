@@ -72,9 +72,10 @@ def _in_slices(tile: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _scores(q: tl.tensor, k: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
     if SLICES > 1:
-        return tl.sum(tl.dot(q, _in_slices(k, SLICES).permute(0, 2, 1)), 0)
+        scores = tl.sum(tl.dot(q, _in_slices(k, SLICES).permute(0, 2, 1)), 0)
     else:
-        return tl.dot(q, tl.trans(k))
+        scores = tl.dot(q, tl.trans(k))
+    return scores
 
 
 @triton.jit
@@ -83,9 +84,8 @@ def _accumulate(
 ) -> tl.tensor:
     if SLICES > 1:
         weights = weights[None, :, :].broadcast_to(SLICES, weights.shape[0], weights.shape[1])
-        return tl.dot(weights, _in_slices(v, SLICES), weighted * decay[None, :, None])
-    else:
-        return tl.dot(weights, v, weighted * decay[:, None])
+        decay = decay[None, :]
+    return tl.dot(weights, _in_slices(v, SLICES), weighted * tl.expand_dims(decay, -1))
 
 
 @triton.jit
@@ -190,7 +190,7 @@ def attend(
                 rope_at = query_rope + token * rope_token_stride + head * rope_head_stride
                 q_rope = _in_slices(_load_query(rope_at, live, ROPE, ROPE_PADDED), ROPE_SLICES)
 
-            # An online softmax in base 2. A sink is one more key, with no value, in the first piece.
+            # An online softmax in base 2. A sink is a key with no value, in the first piece.
             peak = tl.full([ROWS], FLOOR, tl.float32)
             mass = tl.zeros([ROWS], tl.float32)
             weighted = _in_slices(tl.zeros([ROWS, PADDED], tl.float32), SLICES)

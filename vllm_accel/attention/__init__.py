@@ -1,0 +1,1 @@
+"""Our Triton attention backends. vLLM imports one only when it is chosen."""
