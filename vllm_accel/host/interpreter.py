@@ -14,12 +14,15 @@ def enable() -> None:
 
 def prepare() -> None:
     """Call in a worker, before its first kernel runs."""
+    import torch
     from triton.runtime.interpreter import InterpretedFunction
     from triton.runtime.jit import JITFunction
 
     from vllm_accel.kernels.interpreter import mend_interpreter
 
     mend_interpreter()
+    # vLLM's launchers size their tiles by this on every platform but ROCm and XPU.
+    torch.cuda.get_device_capability = lambda *_: (0, 0)  # type: ignore[assignment]
 
     # torch may have imported Triton before `enable`, which leaves tl.sum and its like compiled.
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
