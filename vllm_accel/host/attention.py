@@ -51,6 +51,10 @@ class HostAttentionBackend(AttentionBackend):
         return True
 
     @classmethod
+    def supports_alibi_sqrt(cls) -> bool:
+        return True
+
+    @classmethod
     def supports_sliding_window(cls) -> bool:
         return True
 
@@ -91,10 +95,11 @@ class HostAttentionImpl(AttentionImpl):
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
         sinks: torch.Tensor | None = None,
+        use_alibi_sqrt: bool = False,
     ) -> None:
-        if alibi_slopes is not None or attn_type != AttentionType.DECODER:
+        if attn_type != AttentionType.DECODER:
             raise NotImplementedError(
-                "The host platform serves decoders without ALiBi. "
+                "The host platform serves decoders only. "
                 "Use an accelerator or vLLM's own CPU build for this model."
             )
         self.num_heads = num_heads
@@ -103,7 +108,10 @@ class HostAttentionImpl(AttentionImpl):
         self.num_kv_heads = num_kv_heads or num_heads
         self.kv_cache_dtype = kv_cache_dtype
         self.owns_cache = kv_sharing_target_layer_name is None
-        self.scoring = Scoring(scale, sliding_window or 0, logits_soft_cap or 0.0, sinks)
+        slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
+        self.scoring = Scoring(
+            scale, sliding_window or 0, logits_soft_cap or 0.0, sinks, slopes, use_alibi_sqrt
+        )
 
     def split(self, kv_cache: torch.Tensor) -> PagedCache:
         return PagedCache(kv_cache[..., : self.head_size], kv_cache[..., self.head_size :])

@@ -5,12 +5,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.functional import linear, silu
+from torch.nn.functional import gelu, linear, relu, silu
 from vllm import _custom_ops
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
+
+_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": silu,
+    "swiglustep": silu,
+    "swigluoai": lambda x: x * torch.sigmoid(1.702 * x),
+    "gelu": gelu,
+    "gelu_tanh": functools.partial(gelu, approximate="tanh"),
+    "relu2": lambda x: relu(x).square(),
+}
 
 
 @functools.cache
@@ -25,10 +34,9 @@ class HostMoEMethod(UnquantizedFusedMoEMethod):
     is_monolithic = False  # vLLM routes the tokens, and adds the shared experts.
 
     def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
-        clamped = getattr(layer, "swiglu_limit", None) is not None
-        if layer.activation.value != "silu" or clamped or self.moe.has_bias:
+        if layer.activation.value.removesuffix("_no_mul") not in _ACTIVATIONS:
             raise NotImplementedError(
-                "The host platform serves experts with plain SwiGLU and no bias. "
+                f"The host platform has no experts that use {layer.activation.value}. "
                 "Use an accelerator or vLLM's own CPU build for this model."
             )
         super().create_weights(layer, *args, **kwargs)
@@ -52,9 +60,30 @@ class HostMoEMethod(UnquantizedFusedMoEMethod):
             inputs, weights = x[tokens], topk_weights[tokens, choices, None].float()
             if layer.apply_router_weight_on_input:
                 inputs, weights = (inputs * weights).to(x.dtype), torch.ones_like(weights)
-            gate, up = linear(inputs, layer.w13_weight[expert]).chunk(2, dim=-1)
-            output.index_add_(0, tokens, linear(silu(gate) * up, layer.w2_weight[expert]) * weights)
+            output.index_add_(0, tokens, self._run_expert(layer, expert, inputs) * weights)
         return output.to(x.dtype)
+
+    def _run_expert(self, layer: Any, expert: int, x: torch.Tensor) -> torch.Tensor:
+        biased = self.moe.has_bias
+        x = linear(x, layer.w13_weight[expert], layer.w13_bias[expert] if biased else None)
+        x = _activate(layer, x)
+        return linear(x, layer.w2_weight[expert], layer.w2_bias[expert] if biased else None)
+
+
+def _activate(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    name, limit = layer.activation.value, getattr(layer, "swiglu_limit", None)
+    activation = _ACTIVATIONS[name.removesuffix("_no_mul")]
+    if name.endswith("_no_mul"):
+        return activation(x)
+    if name == "swigluoai":  # GPT-OSS interleaves gate and up, and fixes the limit.
+        return activation(x[:, ::2].clamp(max=7.0)) * (x[:, 1::2].clamp(-7.0, 7.0) + 1)
+    gate, up = x.chunk(2, dim=-1)
+    if name == "swiglustep":  # Step clamps after the activation.
+        limit = limit or 7.0
+        return activation(gate).clamp(max=limit) * up.clamp(-limit, limit)
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return activation(gate) * up
 
 
 def _route(

@@ -88,6 +88,7 @@ RULES: dict[str, Callable[[Call], Steps]] = {
     "aten::cat": _cat,
     "aten::embedding": lambda call: _gather(call.args[0], call.args[1], call.result),
     "aten::index_select": _index_select,
+    "vllm_accel::argmax": lambda call: [steps.argmax(call.args[0], call.result)],
     "vllm_accel::linear": _linear,
     "vllm_ir::rms_norm": _rms_norm,
     "vllm_ir::fused_add_rms_norm": _add_rms_norm,
@@ -102,6 +103,8 @@ def attention(call: Call, batch_layers: list[str]) -> Steps:
     layer = context.no_compile_layers[name]
     impl = layer.impl
     if type(impl) is not HostAttentionImpl or not _fit(query, key, value, out):
+        return None
+    if impl.scoring.slopes is not None:  # ALiBi runs in torch, which reads the live batch.
         return None
     batches = [id(context.attn_metadata[known]) for known in [*batch_layers, name]]
     batch = batches.index(batches[-1])

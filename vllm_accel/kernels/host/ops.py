@@ -25,7 +25,7 @@ def store_kv(key: torch.Tensor, value: torch.Tensor, cache: PagedCache, batch: R
 def paged_attention(
     query: torch.Tensor, cache: PagedCache, batch: RaggedBatch, scoring: Scoring, out: torch.Tensor
 ) -> None:
-    if NATIVE_ERROR:
+    if NATIVE_ERROR or scoring.slopes is not None:  # The C++ kernel has no ALiBi.
         reference.paged_attention(query, cache, batch, scoring, out)
     else:
         steps.Program([steps.attention(_dense(query), cache, 0, scoring, out)])([batch])
@@ -43,9 +43,20 @@ def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) ->
     return out
 
 
-# A torch operator, so that torch.compile and graph recording see it. Both operands are matrices.
+def _argmax(x: torch.Tensor) -> torch.Tensor:
+    if NATIVE_ERROR:
+        return x.argmax(-1)
+    out = torch.empty(x.shape[0], dtype=torch.int64)
+    steps.Program([steps.argmax(_dense(x), out)])()
+    return out
+
+
+# Torch operators, so that torch.compile and graph recording see them. They take matrices.
 _library = torch.library.Library("vllm_accel", "FRAGMENT")
 _library.define("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
 _library.impl("linear", _linear, "CPU")
 _library.impl("linear", torch.nn.functional.linear, "Meta")
+_library.define("argmax(Tensor x) -> Tensor")
+_library.impl("argmax", _argmax, "CPU")
 linear = torch.ops.vllm_accel.linear.default
+argmax = torch.ops.vllm_accel.argmax.default

@@ -27,3 +27,5 @@ class Scoring:
     window: int = 0  # how many tokens a query sees, itself included; 0 for all
     soft_cap: float = 0.0
     sinks: torch.Tensor | None = None  # [heads]: a logit that takes weight and gives no value
+    slopes: torch.Tensor | None = None  # [heads]: ALiBi's penalty for each token of distance
+    sqrt_distance: bool = False  # ALiBi as Step-1 has it

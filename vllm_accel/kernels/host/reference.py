@@ -51,6 +51,9 @@ def _attend(
     scores = torch.einsum("qhgd,khd->hgqk", grouped, keys.float()) * scoring.scale
     if scoring.soft_cap:
         scores = torch.tanh(scores / scoring.soft_cap) * scoring.soft_cap
+    if scoring.slopes is not None:
+        penalty = distance.clamp(min=0).sqrt() if scoring.sqrt_distance else distance
+        scores -= scoring.slopes.view(*scores.shape[:2], 1, 1) * penalty
     hidden = distance < 0
     if scoring.window:
         hidden |= distance >= scoring.window
