@@ -3,7 +3,7 @@
 
 namespace accel {
 
-extern const Isa portable, avx2, avx512;
+extern const Isa portable, avx2, avx512, avx512_bf16;
 
 namespace {
 
@@ -17,6 +17,9 @@ std::vector<const Isa*> supported() {
   found.push_back(&avx512);
 #else
   if (has_avx2 && __builtin_cpu_supports("avx512f")) found.push_back(&avx512);
+#endif
+#if defined(ACCEL_AVX512_BF16)
+  if (__builtin_cpu_supports("avx512bf16")) found.insert(found.begin(), &avx512_bf16);
 #endif
   if (has_avx2) found.push_back(&avx2);
 #endif

@@ -13,7 +13,7 @@ constexpr int64_t kPadding = 16;
 constexpr int64_t kFeaturesAtOnce = 12;
 
 struct LinearTask {
-  const float* x;  // padded
+  const float* x;  // staged
   const void* weight;
   const void* bias;  // or null
   void* out;
@@ -48,12 +48,14 @@ struct Matrix {
 // The loops for one element type.
 struct Loops {
   void (*widen)(const void* in, float* out, int64_t size);  // pads `out`
+  void (*stage)(const void* in, float* out, int64_t size);  // the same, in `linear`'s own format
   void (*linear)(const LinearTask&);
   void (*attention)(const AttentionTask&);
   void (*pointwise)(Pointwise, Matrix a, Matrix b, Matrix out, int64_t rows, int64_t size);
   // With a residual, normalises x + residual and also writes that sum.
   void (*rms_norm)(const void* x, const void* residual, const void* weight, void* out, void* sum,
                    int64_t size, float epsilon);
+  int64_t (*argmax)(const void* row, int64_t size);
 };
 
 struct Isa {

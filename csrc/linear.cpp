@@ -12,20 +12,21 @@ Step linear(Tensor x, Tensor weight, Optional bias, Tensor out) {
   const int64_t tokens = x.shape[0], depth = x.shape[1], features = weight.shape[0];
   require(weight.is(x.dtype, {features, depth}), "linear: weight must match x in type and depth");
   require(!bias || bias->is(x.dtype, {features}), "linear: bias must be [features], typed as x");
-  require(out.is(x.dtype, {tokens, features}), "linear: out must be [tokens, features], typed as x");
+  require(out.is(x.dtype, {tokens, features}),
+          "linear: out must be [tokens, features], typed as x");
   const Loops& loops = loops_for(x.dtype);
 
   // The extra line keeps rows whose size is a power of two out of one cache set.
   const int64_t stride = padded(depth) + kPadding;
   const int64_t panel = std::max<int64_t>(kPanelFloats / stride / 12, 1) * 12;
   return {[=, &loops](const Run& run) {
-    float* wide = scratch<LinearTask>(std::min(panel, tokens) * stride);
+    float* staged = scratch<LinearTask>(std::min(panel, tokens) * stride);
     for (int64_t first = 0; first < tokens; first += panel) {
       const int64_t count = std::min(panel, tokens - first);
-      for (int64_t t = 0; t < count; ++t) loops.widen(x.at(first + t), wide + t * stride, depth);
+      for (int64_t t = 0; t < count; ++t) loops.stage(x.at(first + t), staged + t * stride, depth);
       run.team.for_each(ceil_div(features, kFeaturesAtOnce), [&](int64_t index, int) {
         const int64_t feature = index * kFeaturesAtOnce;
-        loops.linear({wide, weight.at(feature), bias ? bias->at(feature) : nullptr,
+        loops.linear({staged, weight.at(feature), bias ? bias->at(feature) : nullptr,
                       out.at(first, feature), count, std::min(kFeaturesAtOnce, features - feature),
                       depth, stride, weight.strides[0], out.strides[0]});
       });

@@ -86,6 +86,7 @@ NB_MODULE(_native, m) {
   m.def("rms_norm", rms_norm, "x"_a, "residual"_a.none(), "weight"_a, "epsilon"_a, "out"_a,
         "sum"_a.none());
   m.def("gather_rows", gather_rows, "table"_a, "indices"_a, "out"_a);
+  m.def("argmax", argmax, "x"_a, "out"_a);
   m.def("instruction_sets", instruction_sets);
   m.def("choose_instruction_set", choose_instruction_set, "name"_a);
 }

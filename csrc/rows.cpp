@@ -56,4 +56,14 @@ Step gather_rows(Tensor table, Tensor indices, Tensor out) {
   }};
 }
 
+Step argmax(Tensor x, Tensor out) {
+  require(x.rank() == 2 && x.shape[1] > 0, "argmax: x must be a matrix with columns");
+  require(out.is(DType::int64, {x.shape[0]}), "argmax: out must hold an int64 for each row");
+  const Loops& loops = loops_for(x.dtype);
+  return {[=, &loops](const Run&) {
+    for (int64_t n = 0; n < x.shape[0]; ++n)
+      *out.at<int64_t>(n) = loops.argmax(x.at(n), x.shape[1]);
+  }};
+}
+
 }  // namespace accel

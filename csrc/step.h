@@ -39,6 +39,7 @@ Step attention(Tensor query, Tensor keys, Tensor values, Tensor out, size_t batc
 Step pointwise(Pointwise op, Tensor a, Optional b, Tensor out);
 Step rms_norm(Tensor x, Optional residual, Tensor weight, float epsilon, Tensor out, Optional sum);
 Step gather_rows(Tensor table, Tensor indices, Tensor out);
+Step argmax(Tensor x, Tensor out);
 
 // The instruction sets that this processor runs, best first. Steps use the one that is chosen
 // when they are made, which is the best unless a test chooses another.

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "../isa.h"
+#include "rows.h"
 #include "vector.h"
 
 namespace accel {
@@ -13,13 +14,46 @@ namespace {
 // The accumulators fill the registers: 16 of them up to AVX2, and 32 with AVX-512.
 constexpr int kTileFeatures = kLanes == 16 ? 4 : 3;
 constexpr int kTileTokens = kLanes == 16 ? 6 : 4;
-constexpr uintptr_t kPrefetchBytes = 1024;
+constexpr uintptr_t kPrefetchBytes = 4096;
+constexpr int kSecondLevelCache = 2;  // It allows more reads in flight than the first does.
 static_assert(kFeaturesAtOnce % kTileFeatures == 0);
+
+// How a vector of weights meets a vector of staged inputs. Each covers kWidth elements of a row.
+template <class T>
+struct Product {
+  static constexpr int kWidth = kLanes;
+  static void stage(const void* x, float* staged, int64_t size) { widen<T>(x, staged, size); }
+  static ACCEL_INLINE Vec weights(const T* from, int64_t left) { return load(from, left); }
+  static ACCEL_INLINE Vec add(Vec total, Vec weights, Vec inputs) {
+    return total + weights * inputs;
+  }
+};
+
+#if defined(__AVX512BF16__)
+// Each lane holds a pair, which one instruction multiplies without widening.
+template <>
+struct Product<BFloat16> {
+  static constexpr int kWidth = 2 * kLanes;
+  static void stage(const void* x, float* staged, int64_t size) {
+    for (int64_t i = 0; i < size; i += kWidth) {
+      store(staged + i / 2, weights(static_cast<const BFloat16*>(x) + i, size - i));
+    }
+  }
+  static ACCEL_INLINE Vec weights(const BFloat16* from, int64_t left) {
+    if (left >= kWidth) return read<Vec>(from);
+    return (Vec)_mm512_maskz_loadu_epi16((1u << left) - 1, from);
+  }
+  static ACCEL_INLINE Vec add(Vec total, Vec weights, Vec inputs) {
+    return _mm512_dpbf16_ps(total, (__m512bh)weights, (__m512bh)inputs);
+  }
+};
+#endif
 
 // Writes result[token][feature]. Only the first pass over a tile needs to prefetch.
 template <class T, int Tokens, bool Prefetch>
 void linear_tile(const LinearTask& task, const float* x, int64_t feature,
                  float (*result)[kPadding]) {
+  constexpr int kWidth = Product<T>::kWidth;
   const T* rows[kTileFeatures];
   ACCEL_UNROLL
   for (int f = 0; f < kTileFeatures; ++f) {
@@ -31,26 +65,28 @@ void linear_tile(const LinearTask& task, const float* x, int64_t feature,
   const auto accumulate = [&](int64_t k, int64_t left) __attribute__((always_inline)) {
     Vec weights[kTileFeatures];
     ACCEL_UNROLL
-    for (int f = 0; f < kTileFeatures; ++f) weights[f] = load(rows[f] + k, left);
+    for (int f = 0; f < kTileFeatures; ++f) weights[f] = Product<T>::weights(rows[f] + k, left);
     ACCEL_UNROLL
     for (int t = 0; t < Tokens; ++t) {
-      const Vec input = load(x + t * x_stride + k);
+      const Vec input = load(x + t * x_stride + uint64_t(k) / (kWidth / kLanes));
       ACCEL_UNROLL
-      for (int f = 0; f < kTileFeatures; ++f) totals[t][f] += weights[f] * input;
+      for (int f = 0; f < kTileFeatures; ++f) {
+        totals[t][f] = Product<T>::add(totals[t][f], weights[f], input);
+      }
     }
   };
 
   // The rows are read side by side, which defeats the hardware's prefetcher. Ask for the next
   // tile in memory order instead, at the rate that this one is used.
-  constexpr uintptr_t kStepBytes = kTileFeatures * kLanes * sizeof(T);
+  constexpr uintptr_t kStepBytes = kTileFeatures * kWidth * sizeof(T);
   uintptr_t ahead = reinterpret_cast<uintptr_t>(rows[kTileFeatures - 1]) + kPrefetchBytes;
   int64_t k = 0;
-  for (; k + kLanes <= depth; k += kLanes, ahead += kStepBytes) {
+  for (; k + kWidth <= depth; k += kWidth, ahead += kStepBytes) {
     ACCEL_UNROLL
     for (uintptr_t line = 0; Prefetch && line < kStepBytes; line += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead + line), 0, 0);
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead + line), 0, kSecondLevelCache);
     }
-    accumulate(k, kLanes);
+    accumulate(k, kWidth);
   }
   if (k < depth) accumulate(k, depth - k);
 

@@ -67,5 +67,27 @@ void rms_norm(const void* x, const void* residual, const void* weight, void* out
   }
 }
 
+// The first of the greatest elements. A NaN is never the greatest.
+template <class T>
+int64_t argmax(const void* row, int64_t size) {
+  constexpr int64_t kStretch = 512;
+  const T* x = static_cast<const T*>(row);
+  const auto at = [&](int64_t i) { return load(x + i, 1)[0]; };
+  int64_t best_start = 0;
+  float best = -kInfinity;
+  for (int64_t start = 0; start < size; start += kStretch) {
+    const int64_t end = min(start + kStretch, size);
+    Vec top = splat(-kInfinity);
+    int64_t i = start;
+    for (; i + kLanes <= end; i += kLanes) top = max(load(x + i), top);
+    for (; i < end; ++i) top = max(splat(at(i)), top);
+    if (const float value = largest(top); value > best) best = value, best_start = start;
+  }
+  for (int64_t i = best_start; i < size; ++i) {
+    if (at(i) == best) return i;
+  }
+  return 0;
+}
+
 }  // namespace
 }  // namespace accel

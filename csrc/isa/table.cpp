@@ -11,7 +11,8 @@ namespace accel {
 namespace {
 
 template <class T>
-constexpr Loops kLoops = {widen<T>, linear<T>, attention<T>, pointwise<T>, rms_norm<T>};
+constexpr Loops kLoops = {widen<T>,     Product<T>::stage, linear<T>, attention<T>,
+                          pointwise<T>, rms_norm<T>,       argmax<T>};
 
 }  // namespace
 

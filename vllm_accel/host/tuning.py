@@ -1,9 +1,10 @@
 """Puts the C++ kernels into a loaded model."""
 
 from importlib.util import find_spec
+from typing import Any
 
 import torch
-from vllm.config import CompilationMode, VllmConfig
+from vllm.config import CompilationMode
 
 from vllm_accel.host.linear import use_native_products
 from vllm_accel.kernels.host import ops
@@ -18,13 +19,16 @@ _CAN_TUNE = find_spec("vllm.triton_utils.dispatcher") is not None
 def replace_triton_kernels() -> None:
     """Keep the runner's bookkeeping and sampling out of Triton's interpreter."""
     if _CAN_TUNE:
+        from vllm.v1.worker.gpu import buffer_utils
+
         from vllm_accel.host import stand_ins
 
         stand_ins.install()
+        buffer_utils.is_uva_available = lambda: True  # There is one memory, so nothing to copy.
 
 
-def accelerate(models: list[torch.nn.Module], config: VllmConfig) -> None:
-    """Call on the target and its draft, after their weights have loaded."""
+def accelerate(runner: Any, models: list[torch.nn.Module]) -> None:
+    """Call with the target and its draft, after their weights have loaded."""
     if ops.NATIVE_ERROR:
         logger.warning(
             "vllm-accel's C++ kernels did not load (%s), so the host platform runs on torch "
@@ -32,11 +36,13 @@ def accelerate(models: list[torch.nn.Module], config: VllmConfig) -> None:
             ops.NATIVE_ERROR,
         )
         return
-    eager = config.model_config.enforce_eager
-    compiled = config.compilation_config.mode != CompilationMode.NONE
     for model in models:
         use_native_products(model)
-        if _CAN_TUNE and not eager and not compiled:
-            from vllm_accel.host.graphs.replay import with_graphs
+    compiled = runner.vllm_config.compilation_config.mode != CompilationMode.NONE
+    if _CAN_TUNE and not runner.model_config.enforce_eager and not compiled:
+        from vllm_accel.host import drafter
+        from vllm_accel.host.graphs.replay import with_graphs
 
+        for model in models:
             model.forward = with_graphs(model.forward)  # type: ignore[method-assign]
+        drafter.take_over(runner.speculator)

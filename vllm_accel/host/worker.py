@@ -32,7 +32,7 @@ class HostWorker(Worker):
     def load_model(self, **options: bool) -> None:
         super().load_model(**options)
         models = (self.get_model(), compat.draft_model(self.model_runner))
-        tuning.accelerate([model for model in models if model is not None], self.vllm_config)
+        tuning.accelerate(self.model_runner, [model for model in models if model is not None])
 
     def determine_available_memory(self) -> int:
         # With room for the null block, and for the tokens that a draft looks ahead.

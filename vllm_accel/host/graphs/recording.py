@@ -104,7 +104,9 @@ def share_memory(recording: Recording) -> Recording:
         home = homes.get(tensor.untyped_storage().data_ptr())
         if home is None:
             return tensor
-        return tensor.new_empty(0).set_(home, tensor.storage_offset(), tensor.shape, tensor.stride())
+        return tensor.new_empty(0).set_(
+            home, tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
 
     calls = [
         Call(call.op, *tree_map_only(torch.Tensor, move, (call.args, call.kwargs, call.result)))

@@ -36,7 +36,11 @@ def copy_prompt_tokens(
 
 @replaces("worker.gpu.input_batch.prepare_pos_seq_lens")
 def number_positions(
-    idx_mapping: Array, query_start_loc: Array, num_computed_tokens: Array, pos: Array, seq_lens: Array
+    idx_mapping: Array,
+    query_start_loc: Array,
+    num_computed_tokens: Array,
+    pos: Array,
+    seq_lens: Array,
 ) -> None:
     seq_lens[len(idx_mapping) :] = 0
     for request, row, start, end in spans(idx_mapping, query_start_loc):
@@ -86,7 +90,11 @@ def row_of_each_logit(
 
 @replaces("worker.gpu.input_batch.get_num_sampled_and_rejected")
 def count_rejected(
-    num_sampled: Array, seq_lens: Array, cu_num_logits: Array, idx_mapping: Array, prefill_len: Array
+    num_sampled: Array,
+    seq_lens: Array,
+    cu_num_logits: Array,
+    idx_mapping: Array,
+    prefill_len: Array,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     rejected = np.empty_like(num_sampled)
     for request, row, start, end in spans(idx_mapping, cu_num_logits):

@@ -4,6 +4,7 @@ A request's seed and a token's position fix its one random number, so a seeded r
 same tokens in any batch, with a draft or without. They are not the tokens that a GPU would give.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,21 @@ import torch
 
 from vllm_accel.host.stand_ins.inputs import spans
 from vllm_accel.host.stand_ins.registry import Array, replaces
+from vllm_accel.kernels.host import ops
 
 
-def _choose(logits: torch.Tensor, temperature: float, seed: int, position: int) -> int:
+def _chooser(
+    logits: torch.Tensor, temperature: Array, seed: Array, pos: Array
+) -> Callable[[int, int], int]:
+    """From a row of the logits and its request's row of state to a token."""
+    best = ops.argmax(logits).tolist()
+    return lambda at, row: (
+        _draw(logits[at], seed.item(row), pos.item(at)) if temperature.item(row) else best[at]
+    )
+
+
+def _draw(logits: torch.Tensor, seed: int, position: int) -> int:
     """One token from one row of logits, which the temperature has already divided."""
-    if temperature == 0:
-        return int(logits.float().numpy().argmax())
     cumulative = logits.softmax(-1, torch.float32).cumsum(-1, dtype=torch.float64).numpy()
     uniform = np.random.default_rng([seed % 2**64, position]).random()
     return min(int(cumulative.searchsorted(uniform * cumulative[-1], "right")), len(logits) - 1)
@@ -30,7 +40,7 @@ def _any_set(options: dict[str, Any], ignoring: tuple[str, ...]) -> bool:
 
 @replaces("worker.gpu.sample.greedy_argmax.greedy_argmax")
 def best_tokens(logits: torch.Tensor) -> torch.Tensor:
-    return torch.from_numpy(logits.float().numpy().argmax(-1))
+    return ops.argmax(logits)
 
 
 @replaces("worker.gpu.sample.gumbel.gumbel_sample")
@@ -46,10 +56,8 @@ def sample(
 ) -> Any:
     if apply_temperature or is_drafting or _any_set(options, ignoring=("use_fp64",)):
         return NotImplemented
-    tokens = [
-        _choose(logits[index], temperature.item(row), seed.item(row), pos.item(index))
-        for index, row in enumerate(expanded_idx_mapping.tolist())
-    ]
+    choose = _chooser(logits, temperature, seed, pos)
+    tokens = [choose(at, row) for at, row in enumerate(expanded_idx_mapping.tolist())]
     return torch.from_numpy(np.array(tokens, np.int64))
 
 
@@ -80,10 +88,10 @@ def verify(
         return NotImplemented
     sampled = np.zeros((len(idx_mapping), num_speculative_steps + 1), np.int64)
     counts = np.zeros(len(idx_mapping), np.int32)
+    choose = _chooser(target_logits, temperature, seed, pos)
     for request, row, start, end in spans(idx_mapping, cu_num_logits):
         for at in range(start, end):
-            token = _choose(target_logits[at], temperature.item(row), seed.item(row), pos.item(at))
-            sampled[request, at - start] = token
+            token = sampled[request, at - start] = choose(at, row)
             counts[request] = at - start + 1
             if at + 1 < end and token != draft_sampled.item(at + 1):
                 break

@@ -86,5 +86,9 @@ def rms_norm(
     )
 
 
+def argmax(x: Tensor, out: Tensor) -> Step:
+    return _native.argmax(_view(x), _view(out))
+
+
 def gather_rows(table: Tensor, indices: Tensor, out: Tensor) -> Step:
     return _native.gather_rows(_view(table), _view(indices), _view(out))
