@@ -1,4 +1,5 @@
 // Steps that are too small to share among threads.
+#include <array>
 #include <cstring>
 
 #include "step.h"
@@ -13,14 +14,16 @@ Step pointwise(Pointwise op, Tensor a, Optional second, Tensor out) {
           "pointwise: the operands must match out in type and shape");
   require(out.rank() >= 2, "pointwise: the operands must have two dimensions or more");
   const Loops& loops = loops_for(out.dtype);
-  return {[=, &loops](const Run&) {
-    const int64_t outer = out.rank() - 2;
-    for (int64_t n = 0, count = out.count(outer); n < count; ++n) {
-      const auto matrix = [&](const Tensor& t) {
-        return Matrix{t.nth(n, outer), t.strides[outer]};
-      };
-      loops.pointwise(op, matrix(a), matrix(b), matrix(out), out.shape[outer], out.shape.back());
-    }
+
+  // Worked out now, because the weights will have pushed the shapes out of the cache.
+  const int64_t outer = out.rank() - 2, rows = out.shape[outer], size = out.shape.back();
+  std::vector<std::array<Matrix, 3>> matrices;
+  for (int64_t n = 0, count = out.count(outer); n < count; ++n) {
+    const auto matrix = [&](const Tensor& t) { return Matrix{t.nth(n, outer), t.strides[outer]}; };
+    matrices.push_back({matrix(a), matrix(b), matrix(out)});
+  }
+  return {[=, &loops, owners = std::array{a.owner, b.owner, out.owner}](const Run&) {
+    for (const auto& [x, y, z] : matrices) loops.pointwise(op, x, y, z, rows, size);
   }};
 }
 
