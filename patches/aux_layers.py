@@ -1,10 +1,11 @@
+import logging
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from vllm_accel import settings
-from vllm_accel.eagle3 import config
-from vllm_accel.eagle3.aux_layers import AuxLayerError
+from vllm_accel.eagle3 import config, fields
+from vllm_accel.eagle3.aux_layers import AuxLayerError, Origin
 from vllm_accel.log import get_logger
 from vllm_accel.patching import Edits, Patch
 from vllm_accel.releases import LINES
@@ -13,8 +14,9 @@ logger = get_logger(__name__)
 
 
 class AuxLayers(Patch):
-    """Checks the draft's aux layers against the target's depth at configuration time, maps them
-    into a target that was shrunk on purpose, and applies `VLLM_ACCEL_AUX_LAYERS`."""
+    """Settles the draft's aux layers at configuration time: reads ids under `eagle_config`, which
+    vLLM ignores, checks them against the target's depth, maps them into a target that was shrunk
+    on purpose, and applies `VLLM_ACCEL_AUX_LAYERS`."""
 
     module = "vllm.config.vllm"
     touches = ("VllmConfig.try_verify_and_update_config",)
@@ -26,7 +28,10 @@ class AuxLayers(Patch):
         edits.wrap(module.VllmConfig, "try_verify_and_update_config", _then_settle)
 
     def required_by(self, speculative: Any) -> bool:
-        return config.uses_aux_states(speculative) and settings.AUX_LAYERS.value() is not None
+        if not config.uses_aux_states(speculative):
+            return False
+        claims = fields.claims(config.draft_fields(speculative))
+        return bool(settings.AUX_LAYERS.value() or claims.nested)
 
 
 def _then_settle(verify: Callable[[Any], None], vllm_config: Any) -> None:
@@ -42,16 +47,21 @@ def _then_settle(verify: Callable[[Any], None], vllm_config: Any) -> None:
             raise
         logger.warning("Would refuse to start: %s", error)
         return
-    requested = config.requested_ids(speculative)
-    # The user's ids are written even where they equal the default: they must beat nested ones.
-    standing = config.declared_ids(speculative) if settings.AUX_LAYERS.text() else requested
-    if layers.ids == standing:
+    if layers.ids == config.declared_ids(speculative) and layers.origin is not Origin.OVERRIDE:
         return
-    if only_report:
-        logger.warning("Would give the draft layers %s in place of %s.", layers.ids, requested)
-        return
-    if layers.warning:
-        logger.warning("%s", layers.warning)
+    if layers.origin is Origin.DEFAULT:  # Left unwritten, since a model may have its own default.
+        _say(logging.INFO, "The draft names no layers, so the target's default is a guess.")
+    elif only_report:
+        _say(logging.WARNING, f"Would give the draft layers {layers.ids}: {layers.reason}.")
     else:
-        logger.info("The draft gets layers %s, from %s.", layers.ids, settings.AUX_LAYERS.name)
-    setattr(speculative.draft_model_config.hf_config, config.IDS_KEY, list(layers.ids))
+        config.settle(speculative, layers)
+        plainly = f"The draft gets layers {layers.ids}: {layers.reason}."
+        _say(logging.WARNING if layers.warning else logging.INFO, layers.warning or plainly)
+
+
+def _say(level: int, message: str) -> None:
+    from vllm.config import get_current_vllm_config_or_none
+
+    # Models copy the config for their parts as they load, which builds it again.
+    if get_current_vllm_config_or_none() is None:
+        logger.log(level, "%s", message)

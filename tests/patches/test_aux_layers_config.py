@@ -42,6 +42,7 @@ def outcomes(folder):
         "takes no states": outcome(TOO_DEEP, "", {"eagle_config": {"use_aux_hidden_state": False}}),
         "chosen": outcome(TOO_DEEP, " 7, 1,3 "),
         "chosen over nested": outcome(None, "2,4,5", {"eagle_config": {IDS_KEY: [1, 2, 3]}}),
+        "nested": outcome(None, "", {"eagle_config": {IDS_KEY: [1, 2, 6]}}),
         "chosen badly": outcome(None, "1,2,9"),
     }
 
@@ -65,6 +66,10 @@ def test_ids_are_mapped_into_a_target_that_was_shrunk_on_purpose(found):
     assert found["cut"] == found["cut by a function"] == found["cut, no ids"] == [0, 0, 0]
 
 
+def test_nested_ids_reach_the_runner_as_inputs(found):
+    assert found["nested"] == [2, 3, 7]
+
+
 def test_the_variable_overrides_the_draft(found):
     assert (found["chosen"], found["chosen over nested"]) == ([7, 1, 3], [2, 4, 5])
     assert "VLLM_ACCEL_AUX_LAYERS names layers 1, 2 and 9" in found["chosen badly"]
@@ -75,7 +80,7 @@ def test_report_mode_logs_and_changes_nothing(tmp_path, capsys):
     assert found["too deep"] == found["dummy"] == found["chosen"] == TOO_DEEP
     log = capsys.readouterr().out
     assert "Would refuse to start: The draft asks for hidden states from layers 2, 30" in log
-    assert "Would give the draft layers (7, 1, 3) in place of (2, 30, 58)" in log
+    assert "Would give the draft layers (7, 1, 3): VLLM_ACCEL_AUX_LAYERS names them" in log
     assert "(compile-cache-key)" in log
 
 

@@ -53,7 +53,7 @@ def draft(folder, target, style="llama", ids=None, **overrides):
     if ids is not None:
         config["eagle_aux_hidden_state_layer_ids"] = list(ids)
     ids = tuple(ids or DEFAULT_IDS)
-    model = Eagle3(config, _random_weights(config, len(ids)), target.embeddings())
+    model = Eagle3(config, random_weights(config, len(ids)), target.embeddings())
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # On a busy machine, threads make these tiny products slow.
     _fit_head(model, target, ids)
@@ -64,19 +64,24 @@ def draft(folder, target, style="llama", ids=None, **overrides):
     return Draft(folder, ids)
 
 
-def _random_weights(config, state_count):
-    inner = config["intermediate_size"]
+def random_weights(config, state_count):
+    """All but the head and the embeddings."""
+    width, inner = config["hidden_size"], config["intermediate_size"]
     layer = {
-        "hidden_norm": [WIDTH],
-        "input_layernorm": [WIDTH],
-        "post_attention_layernorm": [WIDTH],
-        "mlp.gate_proj": [inner, WIDTH],
-        "mlp.up_proj": [inner, WIDTH],
-        "mlp.down_proj": [WIDTH, inner],
+        "hidden_norm": [width],
+        "input_layernorm": [width],
+        "post_attention_layernorm": [width],
+        "mlp.gate_proj": [inner, width],
+        "mlp.up_proj": [inner, width],
+        "mlp.down_proj": [width, inner],
         **{f"self_attn.{name}": shape for name, shape in _attention_shapes(config).items()},
     }
     shapes = {f"midlayer.{name}": shape for name, shape in layer.items()}
-    shapes |= {"fc": [WIDTH, state_count * WIDTH], "norm": [WIDTH]}
+    shapes |= {"fc": [width, state_count * WIDTH], "norm": [width]}
+    if config.get("norm_before_fc"):
+        shapes["input_norm"] = [state_count * WIDTH]
+    if config.get("fc_norm"):
+        shapes |= {f"fc_norm.{index}": [WIDTH] for index in range(state_count)}
     seeded = torch.Generator().manual_seed(1)
     weights = {
         f"{name}.weight": torch.normal(float("norm" in name), 0.1, shape, generator=seeded)
@@ -90,27 +95,27 @@ def _random_weights(config, state_count):
 
 
 def _attention_shapes(config):
-    heads = config["num_attention_heads"]
+    width, heads = config["hidden_size"], config["num_attention_heads"]
     if "kv_lora_rank" not in config:
         query, key = (
             count * config["head_dim"] for count in (heads, config["num_key_value_heads"])
         )
         return {
-            "q_proj": [query, 2 * WIDTH],
-            "k_proj": [key, 2 * WIDTH],
-            "v_proj": [key, 2 * WIDTH],
-            "o_proj": [WIDTH, query],
+            "q_proj": [query, 2 * width],
+            "k_proj": [key, 2 * width],
+            "v_proj": [key, 2 * width],
+            "o_proj": [width, query],
         }
     query_rank, rank = config["q_lora_rank"], config["kv_lora_rank"]
     plain, rotary, value = (config[f"{part}_head_dim"] for part in ("qk_nope", "qk_rope", "v"))
     return {
-        "q_a_proj": [query_rank, 2 * WIDTH],
+        "q_a_proj": [query_rank, 2 * width],
         "q_a_layernorm": [query_rank],
         "q_b_proj": [heads * (plain + rotary), query_rank],
-        "kv_a_proj_with_mqa": [rank + rotary, 2 * WIDTH],
+        "kv_a_proj_with_mqa": [rank + rotary, 2 * width],
         "kv_a_layernorm": [rank],
         "kv_b_proj": [heads * (plain + value), rank],
-        "o_proj": [WIDTH, heads * value],
+        "o_proj": [width, heads * value],
     }
 
 

@@ -18,7 +18,8 @@ class Eagle3:
     @classmethod
     def load(cls, folder, target):
         config = json.loads((folder / "config.json").read_text())
-        return cls(config, load_file(folder / "model.safetensors"), target.embeddings())
+        weights = load_file(folder / "model.safetensors")
+        return cls(config, weights, weights.get("embed_tokens.weight", target.embeddings()))
 
     def propose(self, tokens, states, count):
         """Logits over the target's vocabulary, [count, vocabulary], for what follows `tokens`.
@@ -30,7 +31,7 @@ class Eagle3:
             output = self.step(tokens, hidden)[-1:]
             rows.append(self._logits(output[0]))
             tokens.append(rows[-1].argmax().item())
-            hidden = torch.cat([hidden, output])
+            hidden = torch.cat([hidden, self.handed_on(output)])
         return torch.stack(rows)
 
     def speculate(self, tokens, states, prompt_length, count):
@@ -44,12 +45,25 @@ class Eagle3:
             known += accepted + 1
 
     def combine(self, states):
+        if "fc.weight" not in self.weights:  # It takes the target's final state alone.
+            return states.flatten(1)
+        if self.config.get("norm_before_fc"):
+            states = self.norm("input_norm", states.flatten(1)).view_as(states)
+        if self.config.get("fc_norm"):
+            each = [self.norm(f"fc_norm.{i}", state) for i, state in enumerate(states.unbind(1))]
+            states = torch.stack(each, dim=1)
         return self._linear("fc", states.flatten(1))
+
+    def handed_on(self, output):
+        """The state that the next step starts from."""
+        return self.norm("norm", output) if self.config.get("norm_output") else output
 
     def step(self, tokens, hidden):
         """The layer's output at each position, from the state there and the token after it."""
         embedded = self.norm("midlayer.input_layernorm", self.embeddings[tokens[1:]])
-        both = torch.cat([embedded, self.norm("midlayer.hidden_norm", hidden)], dim=-1)
+        normed = self.norm("midlayer.hidden_norm", hidden)
+        both = torch.cat([embedded, normed], dim=-1)
+        hidden = normed if self.config.get("norm_before_residual") else hidden
         attend = self._latent_attention if "kv_lora_rank" in self.config else self._attention
         hidden = hidden + self._linear("midlayer.self_attn.o_proj", attend(both))
         normed = self.norm("midlayer.post_attention_layernorm", hidden)
@@ -78,6 +92,9 @@ class Eagle3:
             self._linear(f"midlayer.self_attn.{part}_proj", x).unflatten(1, (-1, size))
             for part in "qkv"
         )
+        if "midlayer.self_attn.q_norm.weight" in self.weights:
+            query = self.norm("midlayer.self_attn.q_norm", query)
+            key = self.norm("midlayer.self_attn.k_norm", key)
         query, key = (self._rotate(*each.chunk(2, dim=-1)) for each in (query, key))
         return _causal(query, key, value, size**-0.5)
 
@@ -98,8 +115,9 @@ class Eagle3:
                 (key, shared[:, None].expand(-1, heads, -1)),
             )
         )
-        yarn = config["rope_scaling"]
-        sharpening = (1 + 0.1 * yarn["mscale_all_dim"] * math.log(yarn["factor"])) ** 2
+        sharpening = 1
+        if yarn := config["rope_scaling"]:
+            sharpening = (1 + 0.1 * yarn["mscale_all_dim"] * math.log(yarn["factor"])) ** 2
         return _causal(query, key, value, sharpening * query.shape[-1] ** -0.5)
 
     def _rotate(self, real, imaginary):

@@ -7,7 +7,8 @@ from importlib.metadata import version
 
 # Each names a module here with `add_arguments(parser)` and `run(arguments) -> exit status`.
 # They import torch and vLLM only inside `run`, so that --help answers at once.
-COMMANDS = ("doctor",)
+# One that sets TAKES_VLLM_FLAGS gets the flags that it does not know in `arguments.vllm_flags`.
+COMMANDS = ("demo", "doctor", "calibrate", "tune")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,10 +20,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in COMMANDS:
         module = importlib.import_module(f"vllm_accel.cli.{name}")
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
         module.add_arguments(command)
-        command.set_defaults(run=module.run)
-    arguments = parser.parse_args(argv)
+        command.set_defaults(run=module.run, passes_on=hasattr(module, "TAKES_VLLM_FLAGS"))
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown and not arguments.passes_on:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    arguments.vllm_flags = unknown
     try:
         return arguments.run(arguments)
     except KeyboardInterrupt:

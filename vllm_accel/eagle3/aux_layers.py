@@ -5,7 +5,8 @@ target's depth is what leaves its last layer, before the final norm.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum
 from itertools import pairwise
 
 from vllm_accel import settings
@@ -15,10 +16,69 @@ class AuxLayerError(ValueError):
     """The target cannot give the states that are asked for."""
 
 
+class Origin(Enum):
+    DECLARED = "declared"
+    NESTED_INPUT = "nested-input"
+    NESTED_OUTPUT = "nested-output"
+    DEFAULT = "default"
+    OVERRIDE = "override"
+    MAPPED = "mapped"
+
+
 @dataclass(frozen=True)
 class AuxLayers:
     ids: tuple[int, ...]
     warning: str | None = None
+    origin: Origin = Origin.DECLARED
+    reason: str = "its config names them"
+    """Completes "The draft gets these layers: ..."."""
+    guessed: bool = False
+
+
+@dataclass(frozen=True)
+class Claims:
+    """The ids in a draft's config. Either may be empty."""
+
+    ids: tuple[int, ...] = ()
+    """From the top level, where they mean inputs."""
+    nested: tuple[int, ...] = ()
+    """From `eagle_config`, where some trainers mean inputs and others outputs."""
+
+
+def interpret(claims: Claims, depth: int) -> AuxLayers:
+    """The inputs that the draft most likely wants, in range or not."""
+    if claims.ids:
+        return AuxLayers(claims.ids)
+    if not claims.nested:
+        reason = "its config names none, and these are the trainers' default"
+        return AuxLayers(default_ids(depth), None, Origin.DEFAULT, reason, guessed=True)
+    nested, as_inputs = claims.nested, _outputs_as_inputs(claims.nested)
+    if depth in nested:
+        outputs, guessed, why = False, False, f"no layer {depth} has an output"
+    elif default_ids(depth) in (nested, as_inputs):
+        outputs, guessed, why = as_inputs == default_ids(depth), False, "that is the default"
+    else:
+        outputs, guessed = nested[0] == 1, True
+        why = f"the first is {'1' if outputs else 'not 1'}, which is only a hint"
+    reason = (
+        f"eagle_config names {name_layers(nested)}, taken as "
+        f"{'outputs' if outputs else 'inputs'} because {why}"
+    )
+    origin = Origin.NESTED_OUTPUT if outputs else Origin.NESTED_INPUT
+    return AuxLayers(as_inputs if outputs else nested, None, origin, reason, guessed)
+
+
+def choose(
+    claims: Claims, depth: int, count: int, chosen: Sequence[int] | None, shrunk: Callable[[], bool]
+) -> AuxLayers:
+    """The layers for a draft that takes `count` states, with the user's `chosen` first."""
+    if chosen:
+        return override(chosen, depth, count)
+    if claims.ids and claims.nested:
+        _expect_agreement(claims)
+    wanted = interpret(claims, depth)
+    fitted = fit(wanted.ids, depth, shrunk)
+    return fitted if fitted.warning else replace(wanted, ids=fitted.ids)
 
 
 def default_ids(depth: int) -> tuple[int, ...]:
@@ -50,7 +110,10 @@ def fit(ids: Sequence[int], depth: int, shrunk: Callable[[], bool]) -> AuxLayers
     return AuxLayers(
         fitting,
         f"{problem} The target has dummy weights or was cut short, so the draft gets "
-        f"{_layers(fitting)} instead. Expect few of its tokens to be accepted.",
+        f"{name_layers(fitting)} instead. Expect few of its tokens to be accepted.",
+        Origin.MAPPED,
+        "the target lacks the layers that it asks for",
+        guessed=True,
     )
 
 
@@ -59,14 +122,27 @@ def override(ids: Sequence[int], depth: int, count: int) -> AuxLayers:
     name, example = settings.AUX_LAYERS.name, _assignment(_spread(count, depth))
     if len(ids) != count:
         raise AuxLayerError(
-            f"{name} names {_layers(ids)}, but the draft takes {count} hidden states. "
+            f"{name} names {name_layers(ids)}, but the draft takes {count} hidden states. "
             f"Name that many, such as {example}."
         )
     if not _in_range(ids, depth):
         raise AuxLayerError(
             f"{name} names {_mismatch(ids, depth)} Use ids from 0 to {depth}, such as {example}."
         )
-    return AuxLayers(tuple(ids))
+    return AuxLayers(tuple(ids), None, Origin.OVERRIDE, f"{name} names them")
+
+
+def _expect_agreement(claims: Claims) -> None:
+    if claims.ids not in (claims.nested, _outputs_as_inputs(claims.nested)):
+        raise AuxLayerError(
+            f"The draft's config names {name_layers(claims.ids)} at its top level, but "
+            f"{name_layers(claims.nested)} under eagle_config. Remove the wrong list, or choose "
+            f"one, as in {_assignment(claims.ids)}."
+        )
+
+
+def _outputs_as_inputs(ids: Sequence[int]) -> tuple[int, ...]:
+    return tuple(each + 1 for each in ids)
 
 
 def _in_range(ids: Sequence[int], depth: int) -> bool:
@@ -81,10 +157,10 @@ def _spread(count: int, depth: int) -> tuple[int, ...]:
 
 
 def _mismatch(ids: Sequence[int], depth: int) -> str:
-    return f"{_layers(ids)}, but the target has {depth} layer{'s' if depth != 1 else ''}."
+    return f"{name_layers(ids)}, but the target has {depth} layer{'s' if depth != 1 else ''}."
 
 
-def _layers(ids: Sequence[int]) -> str:
+def name_layers(ids: Sequence[int]) -> str:
     *others, last = map(repr, ids)
     return f"layers {', '.join(others)} and {last}" if others else f"layer {last}"
 

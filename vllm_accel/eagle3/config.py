@@ -1,12 +1,16 @@
 """Reads what aux-layer resolution needs from vLLM's configs."""
 
+from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 from vllm_accel import settings
-from vllm_accel.eagle3 import aux_layers
-from vllm_accel.eagle3.aux_layers import AuxLayerError, AuxLayers
+from vllm_accel.eagle3 import aux_layers, fields
+from vllm_accel.eagle3.aux_layers import AuxLayerError, AuxLayers, Origin
+from vllm_accel.eagle3.fields import IDS_KEY as IDS_KEY
 
-IDS_KEY = "eagle_aux_hidden_state_layer_ids"
+# Once we have rewritten the ids, only this tells other processes where they came from.
+_SETTLED_KEY = "vllm_accel_aux_layers"
 
 
 def uses_aux_states(speculative: Any) -> bool:
@@ -15,18 +19,28 @@ def uses_aux_states(speculative: Any) -> bool:
         speculative is not None
         and speculative.method in ("eagle3", "extract_hidden_states")
         and speculative.draft_model_config is not None
-        and _nested(speculative).get("use_aux_hidden_state", True)
+        and fields.uses_aux_states(draft_fields(speculative))
     )
+
+
+def draft_fields(speculative: Any) -> dict[str, Any]:
+    """The draft's config as vLLM holds it. Empty where speculation uses no model."""
+    draft = speculative.draft_model_config
+    return vars(draft.hf_config) if draft is not None else {}
+
+
+def draft_is_latent(speculative: Any) -> bool:
+    return fields.architecture(draft_fields(speculative)) in fields.LATENT
 
 
 def declared_ids(speculative: Any) -> tuple[int, ...]:
     """The draft's top-level ids, which every one of vLLM's runners puts first. May be empty."""
-    ids = getattr(speculative.draft_model_config.hf_config, IDS_KEY, None)
-    return tuple(ids) if isinstance(ids, list | tuple) else ()
+    return fields.claims(draft_fields(speculative)).ids
 
 
 def requested_ids(speculative: Any) -> tuple[int, ...]:
-    return declared_ids(speculative) or aux_layers.default_ids(target_depth(speculative))
+    claims = fields.claims(draft_fields(speculative))
+    return aux_layers.interpret(claims, target_depth(speculative)).ids
 
 
 def target_depth(speculative: Any) -> int:
@@ -36,11 +50,15 @@ def target_depth(speculative: Any) -> int:
 def resolve(vllm_config: Any) -> AuxLayers:
     """The layers that this engine's draft should get. Raises AuxLayerError."""
     speculative = vllm_config.speculative_config
-    chosen = settings.AUX_LAYERS.value()
-    if chosen and speculative.method == "eagle3":
-        layers = aux_layers.override(chosen, target_depth(speculative), _state_count(speculative))
-    else:
-        layers = fit(requested_ids(speculative), vllm_config)
+    draft, depth = draft_fields(speculative), target_depth(speculative)
+    if settled := draft.get(_SETTLED_KEY):
+        return AuxLayers(**settled | {"origin": Origin(settled["origin"])})
+    if not depth:  # vLLM's answer for a config that names its layer count in some other way
+        return AuxLayers(settings.AUX_LAYERS.value() or requested_ids(speculative))
+    chosen = settings.AUX_LAYERS.value() if speculative.method == "eagle3" else None
+    layers = aux_layers.choose(
+        fields.claims(draft), depth, fields.state_count(draft), chosen, _shrunk(vllm_config)
+    )
     pipelined = vllm_config.parallel_config.pipeline_parallel_size > 1
     if pipelined and not aux_layers.ascending(layers.ids):
         raise AuxLayerError(
@@ -50,17 +68,24 @@ def resolve(vllm_config: Any) -> AuxLayers:
     return layers
 
 
+def settle(speculative: Any, layers: AuxLayers) -> None:
+    """Put the ids where every runner looks first."""
+    draft = speculative.draft_model_config.hf_config
+    setattr(draft, IDS_KEY, list(layers.ids))
+    setattr(draft, _SETTLED_KEY, asdict(layers) | {"origin": layers.origin.value})
+
+
 def fit(ids: tuple[int, ...], vllm_config: Any) -> AuxLayers:
+    depth = target_depth(vllm_config.speculative_config)
+    return aux_layers.fit(ids, depth, _shrunk(vllm_config)) if depth else AuxLayers(ids)
+
+
+def _shrunk(vllm_config: Any) -> Callable[[], bool]:
     speculative = vllm_config.speculative_config
-    depth = target_depth(speculative)
-    if not depth:  # vLLM's answer for a config that names its layer count in some other way
-        return AuxLayers(ids)
-
-    def shrunk() -> bool:
-        dummy = vllm_config.load_config.load_format == "dummy"
-        return dummy or depth < _depth_before_overrides(speculative.target_model_config)
-
-    return aux_layers.fit(ids, depth, shrunk)
+    return lambda: (
+        vllm_config.load_config.load_format == "dummy"
+        or target_depth(speculative) < _depth_before_overrides(speculative.target_model_config)
+    )
 
 
 def _depth_before_overrides(target: Any) -> int:
@@ -77,14 +102,3 @@ def _depth_before_overrides(target: Any) -> int:
         target.config_format,
     )
     return getattr(saved.get_text_config(), "num_hidden_layers", 0)
-
-
-def _state_count(speculative: Any) -> int:
-    draft = speculative.draft_model_config.hf_config
-    ids = declared_ids(speculative) or _nested(speculative).get(IDS_KEY) or ()
-    return getattr(draft, "num_aux_hidden_states", None) or len(ids) or 3
-
-
-def _nested(speculative: Any) -> dict[str, Any]:
-    nested = getattr(speculative.draft_model_config.hf_config, "eagle_config", None)
-    return nested if isinstance(nested, dict) else {}

@@ -1,0 +1,23 @@
+from types import ModuleType
+from typing import Any
+
+from vllm_accel.eagle3 import config, eagle31
+from vllm_accel.patching import Edits, Patch
+
+
+class LlamaDraftEagle31(Patch):
+    """Gives a Llama-style draft `fc_norm`, `norm_output` and any number of aux states."""
+
+    module = "vllm.model_executor.models.llama_eagle3"
+    touches = ("Eagle3LlamaForCausalLM.__init__", "Eagle3LlamaForCausalLM.forward")
+    tested_on = ("0.18",)
+    upstream = "https://github.com/vllm-project/vllm/pull/46488"
+
+    def needed(self, module: ModuleType) -> bool:
+        return eagle31.lacking(module.Eagle3LlamaForCausalLM)
+
+    def apply(self, module: ModuleType, edits: Edits) -> None:
+        eagle31.add_to(module.Eagle3LlamaForCausalLM, edits)
+
+    def required_by(self, speculative: Any) -> bool:
+        return eagle31.used_by(speculative) and not config.draft_is_latent(speculative)

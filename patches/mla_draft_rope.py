@@ -1,0 +1,38 @@
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from vllm_accel.eagle3 import config
+from vllm_accel.patching import Edits, Patch, probes
+
+ATTENTION = "DeepseekV2MLAAttention"
+
+
+class MLADraftRope(Patch):
+    """Leaves an MLA draft the RoPE that its config names. vLLM rebuilds it from `rope_scaling`,
+    which silently loses the base of plain RoPE, or under transformers 5 takes it for YaRN."""
+
+    module = "vllm.model_executor.models.deepseek_eagle3"
+    touches = (ATTENTION,)
+    tested_on = ("0.18", "0.23")
+    upstream = "https://github.com/vllm-project/vllm/pull/51092"
+
+    def needed(self, module: ModuleType) -> bool:
+        layer = module.DeepseekV2Eagle3DecoderLayer
+        return "deepseek_yarn" in probes.constants_used(layer.__init__)
+
+    def apply(self, module: ModuleType, edits: Edits) -> None:
+        attention = getattr(module, ATTENTION)
+        probes.expect_parameters(attention, "vllm_config", "config")
+        edits.replace(module, ATTENTION, lambda **kwargs: _with_own_rope(attention, **kwargs))
+
+    def required_by(self, speculative: Any) -> bool:
+        rope = config.draft_fields(speculative).get("rope_parameters") or {}
+        return config.draft_is_latent(speculative) and rope.get("rope_type") == "default"
+
+
+def _with_own_rope(attention: Callable[..., Any], **kwargs: Any) -> Any:
+    draft = config.draft_fields(kwargs["vllm_config"].speculative_config)
+    if rope := draft.get("rope_parameters"):
+        kwargs["config"].rope_parameters = dict(rope)  # vLLM made this config for the one layer.
+    return attention(**kwargs)

@@ -1,0 +1,34 @@
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from vllm_accel.patching import Edits, Patch, probes
+
+MAP = "draft_id_to_target_id"
+
+
+class WholeVocabularyMap(Patch):
+    """Loads a draft that has a `d2t` although its vocabulary is not pruned, as the original EAGLE
+    writes them. vLLM makes room for the map only in a pruned draft, and then fails on the tensor.
+    """
+
+    module = "vllm.model_executor.models.utils"
+    touches = ("process_eagle_weight",)
+    tested_on = ("0.35",)
+    upstream = "https://github.com/SafeAILab/EAGLE/issues/222"
+
+    def apply(self, module: ModuleType, edits: Edits) -> None:
+        # Every draft class calls it for each tensor before loading, by a name that it has imported.
+        notice = probes.defined_in(module, module.process_eagle_weight)
+        probes.expect_parameters(notice, "model", "name")
+        edits.wrap_in_place(notice, _then_make_room)
+
+
+def _then_make_room(notice: Callable[[Any, str], None], model: Any, name: str) -> None:
+    notice(model, name)
+    if name == MAP and getattr(model, MAP, False) is None:
+        import torch
+
+        device = next(model.parameters()).device
+        offsets = torch.zeros(model.config.draft_vocab_size, dtype=torch.long, device=device)
+        setattr(model, MAP, torch.nn.Parameter(offsets, requires_grad=False))

@@ -1,0 +1,169 @@
+"""One tiny draft for each way in which drafts are published, with that trainer's habits.
+
+Each is a plain-torch model first, and is then saved. The reference never reads what was saved.
+"""
+
+import json
+from dataclasses import dataclass
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.drafts import DEFAULT_IDS, STYLES, random_weights
+from tests.support.eagle3 import Eagle3
+from tests.support.targets import DEPTH, VOCABULARY, WIDTH, tiny
+
+IDS = "eagle_aux_hidden_state_layer_ids"
+LLAMA = STYLES["llama"]
+EAGLE_3_1 = {"fc_norm": True, "norm_output": True}
+MODELOPT = {"use_last_layernorm": True, "next_layer_regular": True, "parallel_draft_step": 1}
+
+
+@dataclass
+class Published:
+    dialect: str
+    model: Eagle3
+    ids: tuple
+    """The inputs that it was made for. None of them, if it takes the final state."""
+    target: str = "llama"
+
+    def states(self, prompt):
+        target = tiny(self.target)
+        if self.ids:
+            return target.states(prompt, self.ids)
+        weight = load_file(target.path / "model.safetensors")["model.norm.weight"]
+        return torch.rms_norm(target.states(prompt, [DEPTH]), [WIDTH], weight, 1e-5)
+
+
+def eagle(folder):
+    """A pickle. Its config has the target's depth, and it has a map though nothing is pruned."""
+    model = _model(LLAMA | {"draft_vocab_size": VOCABULARY})
+    whole = {"d2t": torch.zeros(VOCABULARY).long(), "t2d": torch.ones(VOCABULARY).bool()}
+    torch.save(model.weights | whole, folder / "pytorch_model.bin")
+    write(folder, model.config | {"architectures": ["LlamaForCausalLM"], "num_hidden_layers": 40})
+    return Published("EAGLE", model, DEFAULT_IDS)
+
+
+def specforge(folder):
+    """In shards, saved by transformers 5, and then edited on Windows."""
+    model = _model(LLAMA)
+    files = {name: f"model-{len(name) % 2}.safetensors" for name in model.weights}
+    for file in set(files.values()):
+        save_file({n: t for n, t in model.weights.items() if files[n] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    config = _without(model.config, "rope_theta") | {
+        "rope_parameters": {"rope_type": "default", "rope_theta": LLAMA["rope_theta"]},
+        "eagle_config": {IDS: ["2", "3", "6"], "use_aux_hidden_state": "true"},
+        "hidden_size": str(WIDTH),
+    }
+    (folder / "config.json").write_text(json.dumps(config, indent=2), "utf-8-sig", newline="\r\n")
+    return Published("SpecForge", model, (2, 3, 6))
+
+
+def speculators(folder, qk_norms=False):
+    """Eagle 3.1 with four states, and narrower than its target."""
+    ids, flags = (1, 3, 6, 8), EAGLE_3_1 | {"norm_before_residual": True, "norm_before_fc": True}
+    layer = _without(LLAMA, "architectures", "draft_vocab_size") | {"hidden_size": 32}
+    own = {"embed_tokens.weight": _random(VOCABULARY, 32)}
+    if qk_norms:
+        layer["model_type"] = "qwen3"
+        own |= {f"midlayer.self_attn.{part}_norm.weight": 1 + _random(32) for part in "qk"}
+    model = _model(LLAMA | layer | flags, len(ids), own)
+    config = {
+        "architectures": ["Eagle3Speculator"],
+        "speculators_model_type": "eagle3",
+        "speculators_config": {
+            "algorithm": "eagle3",
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": 3}],
+            "verifier": {"name_or_path": "some/target", "architectures": []},
+        },
+        "transformer_layer_config": layer,
+        "draft_vocab_size": LLAMA["draft_vocab_size"],
+        "target_hidden_size": None,
+        IDS: ids,
+    }
+    write(folder, config | flags, _numbered(model.weights))
+    return Published("speculators", model, ids)
+
+
+def speculators_qwen3(folder):
+    return speculators(folder, qk_norms=True)
+
+
+def angelslim(folder):
+    """Its config claims a tied head, QK norms and another head size."""
+    model = _model(STYLES["angelslim"], target="hunyuan-dense")
+    write(folder, model.config | {"head_dim": 16}, model.weights)
+    return Published("AngelSlim", model, DEFAULT_IDS, "hunyuan-dense")
+
+
+def modelopt(folder):
+    """Its ids mean outputs, a flag is nested, and the head is the target's."""
+    model = _model(LLAMA | {"draft_vocab_size": VOCABULARY, "norm_before_fc": True}, own=_head())
+    nested = MODELOPT | {IDS: [1, 2, 6], "norm_before_fc": True}
+    config = _without(model.config, "norm_before_fc") | {"eagle_config": nested}
+    write(folder, config, _numbered(_without(model.weights, "lm_head.weight")))
+    return Published("ModelOpt", model, (2, 3, 7))
+
+
+def modelopt_final_state(folder):
+    model = _model(LLAMA)
+    del model.weights["fc.weight"]
+    nested = MODELOPT | {IDS: [], "use_aux_hidden_state": False}
+    write(folder, model.config | {"eagle_config": nested}, _numbered(model.weights))
+    return Published("ModelOpt", model, ())
+
+
+def torchspec(folder):
+    """MLA with plain RoPE and two states, under the model type that vLLM takes for an MTP head."""
+    model = _model(STYLES["mla-v2"] | EAGLE_3_1 | {"rope_scaling": None}, 2, target="deepseek-v3")
+    changes = {"model_type": "deepseek_v3", "eagle_config": {IDS: [3, DEPTH]}}
+    write(folder, model.config | changes, _numbered(model.weights))
+    return Published("TorchSpec", model, (3, DEPTH), "deepseek-v3")
+
+
+ALL = (
+    *(eagle, specforge, speculators, speculators_qwen3, angelslim),
+    *(modelopt, modelopt_final_state, torchspec),
+)
+
+
+def plain(folder, config=None, tensors=None, state_count=3):
+    """SpecForge's usual draft, with those entries changed. None removes a tensor."""
+    weights = _weights(LLAMA, state_count) | (tensors or {})
+    kept = {name: tensor for name, tensor in weights.items() if tensor is not None}
+    return write(folder, LLAMA | (config or {}), kept)
+
+
+def write(folder, config, weights=None):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    if weights:
+        save_file(weights, folder / "model.safetensors")
+    return str(folder)
+
+
+def _model(config, state_count=3, own=None, target="llama"):
+    weights = _weights(config, state_count) | (own or {})
+    return Eagle3(config, weights, weights.get("embed_tokens.weight", tiny(target).embeddings()))
+
+
+def _weights(config, state_count):
+    head = _random(config["draft_vocab_size"], config["hidden_size"])
+    return random_weights(config, state_count) | {"lm_head.weight": head}
+
+
+def _head():
+    return {"lm_head.weight": load_file(tiny("llama").path / "model.safetensors")["lm_head.weight"]}
+
+
+def _random(*shape):
+    return torch.normal(0.0, 0.1, shape, generator=torch.Generator().manual_seed(3))
+
+
+def _numbered(weights):
+    return {name.replace("midlayer", "layers.0"): tensor for name, tensor in weights.items()}
+
+
+def _without(mapping, *keys):
+    return {key: value for key, value in mapping.items() if key not in keys}

@@ -1,0 +1,139 @@
+"""Finds a checkpoint by its name, where vLLM would: a folder, a cache, or the hub that it uses."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from vllm_accel.checkpoint.errors import CheckpointError, Uninspectable, Unreachable
+from vllm_accel.checkpoint.json_files import CONFIG
+from vllm_accel.checkpoint.sources import Folder, Source
+
+TIME_LIMIT_SECONDS = 15
+READ_AHEAD_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Access:
+    """The settings of vLLM's that decide which files a name stands for."""
+
+    revision: str | None = None
+    download_dir: str | None = None
+    token: str | bool | None = None
+    may_download: bool = False
+    """Whether weights may be fetched from a hub that cannot send a part of a file."""
+
+
+def locate(name: str, access: Access) -> Source:
+    """Raises Uninspectable."""
+    # os.path, because pathlib raises on a name that is too long or may not be searched.
+    if not os.path.isdir(name) or "VLLM_MODEL_REDIRECT_PATH" in os.environ:  # noqa: PTH112
+        from vllm.transformers_utils.utils import maybe_model_redirect
+
+        name = maybe_model_redirect(name)
+    if os.path.isdir(name):  # noqa: PTH112
+        # Offline, vLLM has already turned a name into its snapshot in the cache.
+        return Folder.at(name, Path(name), cache=Path(name).parent.name == "snapshots")
+    if "://" in name:
+        raise Uninspectable(f"{name} is in object storage, which only vLLM's loader reads.")
+    if os.path.isfile(name):  # noqa: PTH113
+        raise Uninspectable(f"{name} is one file, not a folder with a {CONFIG}.")
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise Unreachable(f"There is no folder {name}.")
+
+    from vllm import envs
+
+    return _on_modelscope(name, access) if envs.VLLM_USE_MODELSCOPE else _on_the_hub(name, access)
+
+
+@dataclass(frozen=True)
+class Repository(Source):
+    commit: str
+    access: Access
+
+    @contextmanager
+    def open(self, file: str) -> Iterator[BinaryIO]:
+        from huggingface_hub import HfFileSystem, try_to_load_from_cache
+
+        for cache in (self.access.download_dir, None):
+            cached = try_to_load_from_cache(self.name, file, cache, self.commit)
+            if isinstance(cached, str):
+                with _explained(self.name), Path(cached).open("rb") as stream:
+                    yield stream
+                return
+        files = HfFileSystem(token=self.access.token)
+        path = f"{self.name}@{self.commit}/{file}"
+        with _explained(self.name), files.open(path, block_size=READ_AHEAD_BYTES) as stream:
+            yield stream
+
+
+def _on_the_hub(name: str, access: Access) -> Source:
+    from huggingface_hub import HfApi
+
+    try:
+        with _explained(name):
+            found = HfApi(token=access.token).model_info(
+                name, revision=access.revision, files_metadata=True, timeout=TIME_LIMIT_SECONDS
+            )
+    except Unreachable:
+        if cached := _cached(name, access):
+            return cached
+        raise
+    sizes = {file.rfilename: file.size or 0 for file in found.siblings or ()}
+    return Repository(name, sizes, found.sha or access.revision or "main", access)
+
+
+def _cached(name: str, access: Access) -> Folder | None:
+    from vllm.transformers_utils.repo_utils import try_get_local_file
+
+    config = try_get_local_file(name, CONFIG, access.revision)
+    return Folder.at(name, config.parent, cache=True) if isinstance(config, Path) else None
+
+
+def _on_modelscope(name: str, access: Access) -> Folder:
+    from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
+
+    patterns = None if access.may_download else ["*.json"]
+    try:
+        folder = maybe_download_from_modelscope(name, access.revision, allow_patterns=patterns)
+    except Exception as error:  # ModelScope has errors of its own, and passes on others'.
+        raise Unreachable(f"ModelScope did not give {name}: {_first_line(error)}") from None
+    return Folder.at(name, Path(folder), cache=True)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    """Turn the hub client's errors, which differ between its releases, into Unreachable."""
+    from huggingface_hub import constants, errors
+
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        causes = {
+            errors.GatedRepoError: (
+                f"{name} is gated. Accept its terms on its page, then run `hf auth login`."
+            ),
+            errors.RepositoryNotFoundError: (
+                f"{name} is neither a folder nor a repository that the hub shows you. "
+                "Check the name; for a private one, run `hf auth login`."
+            ),
+            errors.RevisionNotFoundError: f"{name} has no such revision.",
+            errors.HFValidationError: f"{name!r} is neither a folder nor a repository's name.",
+            errors.OfflineModeIsEnabled: f"{name} is not in the cache, and HF_HUB_OFFLINE is set.",
+            errors.HfHubHTTPError: f"The hub did not give {name}: {_first_line(error)}",
+        }
+        chain = (error, error.__cause__)
+        known = (why for kind, why in causes.items() if any(isinstance(e, kind) for e in chain))
+        no_network = (
+            f"{name} is not in the cache, and {constants.ENDPOINT} does not answer "
+            f"({type(error).__name__}). Check the network, or name a folder."
+        )
+        raise Unreachable(next(known, no_network)) from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -1,0 +1,55 @@
+"""JSON that comes with a checkpoint, read within limits."""
+
+import json
+from typing import Any
+
+from vllm_accel.checkpoint.errors import CheckpointError, Uninspectable, Unreachable, expect_content
+from vllm_accel.checkpoint.sources import Source
+
+CONFIG = "config.json"
+MAX_CONFIG_BYTES = 16 << 20
+MAX_TABLE_BYTES = 100_000_000  # for a header or an index: the safetensors library's own limit
+MAX_NESTING = 64
+
+
+def read_config(source: Source) -> dict[str, Any]:
+    if CONFIG in source.sizes:
+        return read_object(source, CONFIG, MAX_CONFIG_BYTES)
+    if "params.json" in source.sizes:
+        raise Uninspectable(f"{source.name} is in Mistral's own format.")
+    raise Unreachable(f"{source.name} has no {CONFIG}. Name the folder that holds it.")
+
+
+def read_object(source: Source, file: str, limit: int) -> dict[str, Any]:
+    where = source.where(file)
+    expect_within(where, source.sizes[file], limit)
+    with source.open(file) as stream:
+        text = stream.read(source.sizes[file])
+    expect_content(where, text)
+    return parse_object(where, text)
+
+
+def expect_within(where: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise CheckpointError(
+            f"{where} takes {size:,} bytes, and the limit is {limit:,}. Is it the right file?"
+        )
+
+
+def parse_object(where: str, text: bytes) -> dict[str, Any]:
+    too_deep = CheckpointError(f"{where} is nested more than {MAX_NESTING} levels deep.")
+    try:
+        value = json.loads(text)  # from bytes, so that it copes with a BOM and with UTF-16
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise CheckpointError(f"{where} is not valid JSON ({error}). Is it cut short?") from None
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{where} holds a {type(value).__name__}, not a JSON object.")
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        members = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [each for group in members for each in group if isinstance(each, dict | list)]
+    if level:
+        raise too_deep
+    return value

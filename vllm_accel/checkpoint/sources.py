@@ -1,0 +1,49 @@
+"""The files of one checkpoint."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from vllm_accel.checkpoint.errors import Unreachable
+
+
+@dataclass(frozen=True)
+class Source(ABC):
+    name: str
+    sizes: dict[str, int]
+    """Of each file, by its path in the checkpoint."""
+
+    def where(self, file: str) -> str:
+        return f"{self.name.rstrip('/')}/{file}"
+
+    @abstractmethod
+    def open(self, file: str) -> AbstractContextManager[BinaryIO]:
+        """A stream that can seek, and fetches only what is read. Raises Unreachable."""
+
+
+@dataclass(frozen=True)
+class Folder(Source):
+    path: Path
+    cache: bool
+    """Whether it holds only what has so far been downloaded from a hub."""
+
+    @classmethod
+    def at(cls, name: str, path: Path, cache: bool = False) -> "Folder":
+        try:
+            with os.scandir(path) as entries:
+                sizes = {each.name: each.stat().st_size for each in entries if each.is_file()}
+        except OSError as error:
+            raise Unreachable(f"{name} cannot be listed: {error.strerror}.") from None
+        return cls(name, sizes, path, cache)
+
+    @contextmanager
+    def open(self, file: str) -> Iterator[BinaryIO]:
+        try:
+            with (self.path / file).open("rb") as stream:
+                yield stream
+        except OSError as error:
+            raise Unreachable(f"{self.where(file)} cannot be read: {error.strerror}.") from None
