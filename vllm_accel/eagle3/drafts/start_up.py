@@ -20,16 +20,20 @@ from vllm_accel.log import get_logger
 logger = get_logger(__name__)
 
 
-class DraftError(ValueError):
-    """The draft cannot serve this target."""
-
-
 @dataclass(frozen=True)
 class Review:
     draft: Draft
     findings: list[fit.Finding]
     config: dict[str, Any] | None
     """For vLLM to read in place of the draft's config.json. None leaves that as it is."""
+
+    @property
+    def problems(self) -> list[str]:
+        return [each.text for each in self.findings if isinstance(each, fit.Problem)]
+
+    @property
+    def doubts(self) -> list[str]:
+        return [each.text for each in self.findings if isinstance(each, fit.Doubt)]
 
 
 _being_configured: ContextVar[Review | None] = ContextVar("draft", default=None)
@@ -88,20 +92,19 @@ def create_speculative_config(
     if _being_configured.get():  # `vllm-accel check` has made the review, and reports it itself.
         return proceed()
     only_report = settings.MODE.value() == "report"
-    reviewed, problems = None, []
+    reviewed = None
     try:
         if draft := read_named_by(engine_args, may_download=not only_report):
             reviewed = review(draft, target_model_config)
-            problems = [each.text for each in reviewed.findings if isinstance(each, fit.Problem)]
             _announce(reviewed, only_report)
+            if reviewed.problems:
+                raise CheckpointError("\n".join(reviewed.problems))
     except Uninspectable as error:
         logger.info("The draft is not checked. %s", error)
     except CheckpointError as error:
-        problems = [str(error)]
-    if problems and not only_report:
-        raise DraftError("\n".join(problems))
-    for problem in problems:
-        logger.warning("Would refuse to start: %s", problem)
+        if not only_report:
+            raise
+        logger.warning("Would refuse to start: %s", error)
     with translating(None if only_report else reviewed):
         return proceed()
 
@@ -131,6 +134,5 @@ def _announce(reviewed: Review, only_report: bool) -> None:
     if draft.corrections:
         verb = "would overrule" if only_report else "overrule"
         logger.info("The draft's tensors %s its config: %s.", verb, ", ".join(draft.corrections))
-    for finding in reviewed.findings:
-        if isinstance(finding, fit.Doubt):
-            logger.warning("%s", finding.text)
+    for doubt in reviewed.doubts:
+        logger.warning("%s", doubt)
