@@ -3,18 +3,16 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from vllm_accel.eagle3 import aux_layers, config
-from vllm_accel.log import get_logger
+from vllm_accel.eagle3 import aux_layers, config, targets
 from vllm_accel.patching import Edits, Patch, probes
 from vllm_accel.patching.registry import registry
 from vllm_accel.releases import LINES
 
-logger = get_logger(__name__)
-
 
 class AuxCapture(Patch):
-    """Gives the draft one state for each id, in the draft's order: repeated ids, unsorted ids,
-    layer 0 and the last boundary included.
+    """Makes any decoder in the [support table](models.md) an Eagle3 target, and gives the draft
+    one state for each id, in the draft's order: repeated ids, unsorted ids, layer 0 and the last
+    boundary included.
 
     It works on the model that the worker has just built. By then vllm-ascend has replaced the
     class's setter, and neither has a weight been loaded nor a graph traced.
@@ -29,15 +27,18 @@ class AuxCapture(Patch):
         initialize = probes.defined_in(module, module.initialize_model)
         probes.expect_parameters(initialize, "vllm_config")
         # In place, because every loader has imported it by name.
-        edits.wrap_in_place(initialize, functools.partial(_then_take_over, module.get_model_cls))
+        edits.wrap_in_place(initialize, functools.partial(_then_attach, module.get_model_cls))
 
     def required_by(self, speculative: Any) -> bool:
-        return config.uses_aux_states(speculative) and not aux_layers.plain(
-            config.requested_ids(speculative), config.target_depth(speculative)
+        return config.uses_aux_states(speculative) and (
+            targets.is_tapped(speculative.target_model_config.architecture)
+            or not aux_layers.plain(
+                config.requested_ids(speculative), config.target_depth(speculative)
+            )
         )
 
 
-def _then_take_over(
+def _then_attach(
     class_of: Callable[[Any], type], initialize: Callable[..., Any], vllm_config: Any, **kwargs: Any
 ) -> Any:
     model = initialize(vllm_config, **kwargs)
@@ -49,27 +50,7 @@ def _then_take_over(
     if config.uses_aux_states(speculative) and type(model) is class_of(
         speculative.target_model_config
     ):
-        _take_over_setter(model, vllm_config)
+        from vllm_accel.eagle3.interface import attach
+
+        attach(model, vllm_config)
     return model
-
-
-def _take_over_setter(model: Any, vllm_config: Any) -> None:
-    from vllm.model_executor.models.interfaces import supports_eagle3
-
-    from vllm_accel.eagle3.capture import capture, own_setter_of
-
-    if not supports_eagle3(model):
-        raise aux_layers.AuxLayerError(
-            f"{type(model).__name__} cannot give the aux hidden states that "
-            f"{vllm_config.speculative_config.method} needs. Use another speculative method."
-        )
-    own_setter = own_setter_of(model)
-
-    def set_layers(ids: tuple[int, ...]) -> None:
-        # Some runners find ids in places that the check at configuration time leaves alone.
-        layers = config.fit(ids, vllm_config)
-        if layers.warning:
-            logger.warning("%s", layers.warning)
-        capture(model, layers.ids, own_setter)
-
-    model.set_aux_hidden_state_layers = set_layers

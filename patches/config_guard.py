@@ -2,6 +2,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from vllm_accel.eagle3 import targets
 from vllm_accel.patching import Edits, Patch
 from vllm_accel.patching.registry import registry
 from vllm_accel.releases import LINES
@@ -23,4 +24,5 @@ class ConfigGuard(Patch):
 def _then_confirm(post_init: Callable[[Any], Any], speculative: Any) -> Any:
     result = post_init(speculative)
     registry().confirm(speculative)
+    targets.check_pipeline(speculative)
     return result

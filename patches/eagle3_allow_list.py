@@ -4,7 +4,7 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from vllm_accel.eagle3.targets import gives_aux_states
+from vllm_accel.eagle3 import targets
 from vllm_accel.patching import Edits, Misfit, Patch, probes
 
 LISTED_TYPE = "llama"
@@ -56,7 +56,7 @@ def _wrongly_refused(listed: tuple[str, ...], speculative: Any) -> bool:
         speculative.method in ("eagle3", "extract_hidden_states")
         and target is not None
         and not any(name in target.hf_text_config.model_type for name in listed)
-        and gives_aux_states(target.architecture)
+        and targets.refusal(target.architecture) is None
     )
 
 

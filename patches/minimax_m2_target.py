@@ -2,7 +2,7 @@ from types import ModuleType
 from typing import Any
 
 from vllm_accel.eagle3.config import uses_aux_states
-from vllm_accel.patching import Edits, Patch, probes
+from vllm_accel.patching import Edits, Patch
 
 
 class MiniMaxM2Target(Patch):
@@ -24,8 +24,6 @@ class MiniMaxM2Target(Patch):
     def apply(self, module: ModuleType, edits: Edits) -> None:
         from vllm_accel.eagle3.capture import OffersAuxStates
 
-        # The taps depend on what a layer does with its residual.
-        probes.expect_fingerprint(module.MiniMaxM2DecoderLayer.forward, "47ab2652e8b7")
         model_class = module.MiniMaxM2ForCausalLM
         edits.replace(model_class, "__bases__", (*model_class.__bases__, OffersAuxStates))
 

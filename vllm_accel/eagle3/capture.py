@@ -1,8 +1,8 @@
 """Makes a target return one aux state for each id, in the order asked.
 
-A model's own capture does all that it can, since it knows how its tokens are sharded. Taps fill
-the gaps, and a wrapper around the outer, uncompiled forward puts the states in order. They leave
-as the result of the model call, which is all that a replayed graph keeps.
+A model's own capture does all that it can, since it knows how its tokens are sharded. Taps do the
+rest, and a wrapper around the outer, uncompiled forward puts the states in order. They leave as
+the result of the model call, which is all that a replayed graph keeps.
 """
 
 import functools
@@ -14,46 +14,62 @@ from torch import Tensor
 from vllm.distributed import get_pp_group
 from vllm.model_executor.models.interfaces import EagleModelMixin, SupportsEagle3
 
-from vllm_accel.eagle3 import aux_layers
+from vllm_accel.eagle3 import aux_layers, pipeline
 from vllm_accel.eagle3.aux_layers import AuxLayerError
-from vllm_accel.eagle3.conventions import find_decoder
+from vllm_accel.eagle3.decoder import Decoder, Setter, declared_setter, find_decoder, inner_setter
 from vllm_accel.eagle3.taps import Taps
 from vllm_accel.patching.probes import names_used
 
-Setter = Callable[[tuple[int, ...]], None]
+
+def own_capture(model: Any) -> Setter | None:
+    """What switches on the model's own capture, or None where taps do all the work.
+
+    Raises AuxLayerError if neither can be vouched for.
+    """
+    decoder, declared = find_decoder(model), declared_setter(model)
+    can_tap = decoder is not None and not decoder.unreadable and not decoder.shards_tokens
+    if get_pp_group().world_size > 1:
+        if declared and pipeline.carries_own_states(model):
+            return declared
+        if can_tap and pipeline.RUNNER_RELAYS:
+            return None
+        raise AuxLayerError(
+            f"{type(model).__name__} cannot pass aux hidden states between pipeline stages here. "
+            "Use --pipeline-parallel-size 1."
+        )
+    if decoder and can_tap:
+        return declared if decoder.capturing_loop else None
+    if setter := declared or inner_setter(model, decoder):
+        return setter
+    raise AuxLayerError(
+        f"{type(model).__name__} cannot give aux hidden states: {_obstacle(decoder)}. "
+        "Use another speculative method."
+    )
 
 
-def capture(model: Any, ids: Sequence[int], own_setter: Setter | None = None) -> None:
+def capture(model: Any, ids: Sequence[int]) -> None:
     """From now on the model returns `(hidden_states, [a state for each id])`."""
     undo: ExitStack = vars(model).setdefault("_undo_capture", ExitStack())
     undo.close()
-    if own_setter and get_pp_group().world_size > 1:
-        own_setter(tuple(ids))  # Only the model and its runner can cross stages.
+    decoder, own_setter = find_decoder(model), own_capture(model)
+    if get_pp_group().world_size > 1:
+        if own_setter:
+            own_setter(tuple(ids))
+        else:
+            assert decoder is not None
+            _wrap_forward(model, pipeline.tap_stage(model, decoder, ids, undo), undo)
         return
 
-    taps, tapped = None, set()
-    if found := find_decoder(model):
-        decoder, convention = found
-        tapped = set(ids)
-        if own_setter:
-            # Hand-written loops miss the two ends. Those built on the mixin do not.
-            ends = set() if isinstance(decoder, EagleModelMixin) else {0, len(decoder.layers)}
-            tapped &= ends
-        taps = Taps(decoder, convention, tapped, undo)
-
+    tapped = set(ids) & _missed_by_own_capture(decoder) if own_setter else set(ids)
     own = tuple(sorted(set(ids) - tapped))
     if own_setter:
         own_setter(own)
     if 0 in own:
         _copy_embeddings(model, undo)
     if tapped or not aux_layers.ascending(ids):
-        _return_in_order(model, tuple(ids), own, taps, undo)
-
-
-def own_setter_of(model: Any) -> Setter | None:
-    """The model's `set_aux_hidden_state_layers`, unless that is only ours."""
-    setter = model.set_aux_hidden_state_layers
-    return None if getattr(setter, "__func__", None) is capture else setter
+        taps = Taps(decoder, tapped, undo) if decoder and tapped else None
+        in_order = functools.partial(_in_order, type(model).__name__, tuple(ids), own, taps)
+        _wrap_forward(model, in_order, undo)
 
 
 class OffersAuxStates(SupportsEagle3):
@@ -62,27 +78,43 @@ class OffersAuxStates(SupportsEagle3):
     set_aux_hidden_state_layers = capture
 
 
-def _return_in_order(
-    model: Any, ids: tuple[int, ...], own: tuple[int, ...], taps: Taps | None, undo: ExitStack
-) -> None:
-    name = type(model).__name__
+def _obstacle(decoder: Decoder | None) -> str:
+    if decoder is None:
+        return "it has no single list of decoder layers"
+    if decoder.unreadable:
+        return f"what {' and '.join(decoder.unreadable)} returns is not verified in this release"
+    return "its layers are sequence-parallel, and do not gather them"
+
+
+def _missed_by_own_capture(decoder: Decoder | None) -> set[int]:
+    """Hand-written loops miss the two ends. Those built on the mixin do not."""
+    if decoder is None or decoder.unreadable or isinstance(decoder.module, EagleModelMixin):
+        return set()
+    # The releases that shard tokens between layers gather the last state themselves.
+    return {0} if decoder.shards_tokens else {0, len(decoder.layers)}
+
+
+def _in_order(
+    name: str, ids: tuple[int, ...], own: tuple[int, ...], taps: Taps | None, output: Any
+) -> tuple[Tensor, list[Tensor]]:
+    hidden_states, given = output if isinstance(output, tuple) else (output, [])
+    if len(given) != len(own):
+        raise AuxLayerError(f"{name} gave {len(given)} hidden states for layers {own}.")
+    states = dict(zip(own, given, strict=True)) | (taps.take() if taps else {})
+    return hidden_states, [states[each] for each in ids]
+
+
+def _wrap_forward(model: Any, finish: Callable[[Any], Any], undo: ExitStack) -> None:
     if not getattr(model, "do_not_compile", True):
         raise AuxLayerError(
-            f"{name} is compiled as a whole, so it cannot give the states of layers {ids} "
-            "in that order. Use --enforce-eager."
+            f"{type(model).__name__} is compiled as a whole, so these hidden states cannot "
+            "leave it. Use --enforce-eager."
         )
     forward = model.forward
 
     @functools.wraps(forward)
-    def forward_with_states(*args: Any, **kwargs: Any) -> tuple[Tensor, list[Tensor]]:
-        if taps:
-            taps.clear()
-        output = forward(*args, **kwargs)
-        hidden_states, given = output if isinstance(output, tuple) else (output, [])
-        if len(given) != len(own):
-            raise AuxLayerError(f"{name} gave {len(given)} hidden states for layers {own}.")
-        states = dict(zip(own, given, strict=True)) | (taps.states() if taps else {})
-        return hidden_states, [states[each] for each in ids]
+    def forward_with_states(*args: Any, **kwargs: Any) -> Any:
+        return finish(forward(*args, **kwargs))
 
     _shadow(model, "forward", forward_with_states, undo)
 

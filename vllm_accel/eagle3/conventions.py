@@ -1,35 +1,64 @@
 """How to read the residual stream out of each kind of decoder layer.
 
-A tuple's length does not tell: some layers return a residual that is already added. So a layer
-class is listed here only once its states have been compared with transformers'.
+A tuple's length does not tell: some layers return a residual that is already added. So a layer is
+read only if the census has established its convention, for the very code that it now has.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
+
+from vllm_accel.eagle3 import census
+from vllm_accel.patching.probes import fingerprint
 
 Convention = Callable[[Any], Tensor]
 """From what a layer returns to the stream, as a new tensor: fused norms overwrite their inputs."""
+
+
+def whole_stream(output: Tensor) -> Tensor:
+    return output.clone()
 
 
 def separate_residual(output: Sequence[Tensor]) -> Tensor:
     return output[0] + output[1]
 
 
-# By full name, since transformers has classes with the same short names and other conventions.
+def added_residual(output: Sequence[Tensor]) -> Tensor:
+    return output[0].clone()
+
+
 CONVENTIONS: dict[str, Convention] = {
-    "vllm.model_executor.models.deepseek_v2.DeepseekV2DecoderLayer": separate_residual,
-    "vllm.model_executor.models.minimax_m2.MiniMaxM2DecoderLayer": separate_residual,
+    "whole": whole_stream,
+    "separate": separate_residual,
+    "added": added_residual,
 }
 
 
-def find_decoder(model: nn.Module) -> tuple[Any, Convention] | None:
-    """The module whose `layers` we know how to read, wherever a wrapper keeps it."""
-    for module in model.modules():
-        layers = getattr(module, "layers", None)
-        if isinstance(layers, nn.ModuleList) and len(layers) > 0:
-            kind = type(layers[0])
-            if convention := CONVENTIONS.get(f"{kind.__module__}.{kind.__qualname__}"):
-                return module, convention
-    return None
+def convention_of(layer_class: type) -> Convention | None:
+    return CONVENTIONS.get(established().get(identity(layer_class), ""))
+
+
+def identity(layer_class: Any) -> str:
+    """The class's full name, and a digest of what its forward does with a residual."""
+    return f"{layer_class.__module__}.{layer_class.__name__}@{_digest(layer_class.forward)}"
+
+
+@functools.cache
+def established() -> dict[str, str]:
+    """From all lines together, since a release between two of them has the layers of either."""
+    return {
+        layer: convention
+        for release in census.releases().values()
+        for record in release.architectures.values()
+        for layer, convention in record.layers.items()
+    }
+
+
+@functools.cache
+def _digest(forward: Callable[..., Any]) -> str:
+    try:
+        return fingerprint(forward, mentioning="residual")
+    except (OSError, TypeError, SyntaxError, AssertionError):  # It has no source of its own.
+        return "unknown"

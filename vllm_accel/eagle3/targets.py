@@ -1,33 +1,77 @@
-"""Whether a target architecture can give aux hidden states, asked before any model is built."""
+"""What is known of a target architecture before any model is built.
 
-import functools
-import sys
+A vendor may register a class of its own under the same name, and a wrapper takes any decoder. So
+the last word is `capture.own_capture`'s, on the built model and before its weights load.
+"""
+
 from typing import Any
 
-# These spare the start of a process. MiMo inherits the interface, but its loop captures nothing.
-KNOWN = {"MiniMaxM2ForCausalLM": True, "HunYuanMoEV1ForCausalLM": True, "MiMoForCausalLM": False}
+from vllm_accel import settings
+from vllm_accel.eagle3 import census
+from vllm_accel.eagle3.aux_layers import AuxLayerError
+from vllm_accel.eagle3.config import uses_aux_states
+from vllm_accel.log import get_logger
+from vllm_accel.releases import LINES, working_release
+
+logger = get_logger(__name__)
 
 
-@functools.cache
-def gives_aux_states(architecture: str) -> bool:
-    from vllm.model_executor.models import registry
+def refusal(architecture: str) -> str | None:
+    """Why this architecture cannot give aux states. None if it can, or only the model can tell."""
+    record = _record(architecture)
+    if record is None or record.status is not census.Status.REFUSED:
+        return None
+    serving = [
+        line
+        for line, release in census.releases().items()
+        if (other := release.architectures.get(architecture))
+        and other.status is not census.Status.REFUSED
+    ]
+    or_upgrade = f", or {working_release(serving)}" if serving else ""
+    return (
+        f"{architecture} cannot give aux hidden states: {record.reason}. "
+        f"Use another speculative method{or_upgrade}."
+    )
 
-    entry = registry.ModelRegistry.models.get(architecture)
-    if entry is None or architecture in KNOWN:
-        return KNOWN.get(architecture, False)
-    if not hasattr(entry, "module_name") or entry.module_name in sys.modules:
-        return _has_working_interface(entry)
-    # Importing a model here could initialise the device, or run ahead of a vendor's own patches.
-    return registry._run_in_subprocess(functools.partial(_has_working_interface, entry))
+
+def is_tapped(architecture: str) -> bool:
+    record = _record(architecture)
+    return record is not None and record.tapped
 
 
-def _has_working_interface(entry: Any) -> bool:
-    from vllm.model_executor.models.interfaces import supports_eagle3
+def pipeline_refusal(architecture: str, ascend: bool) -> str | None:
+    """Why this target's states cannot cross pipeline stages, where that is certain."""
+    release, record = census.installed(), _record(architecture)
+    if release is None:
+        return None
+    way_out = "Use --pipeline-parallel-size 1"
+    if not release.pipelines:
+        # vllm-ascend 0.23 adds a relay, for the models that capture their own states.
+        if ascend and release.vllm.startswith("0.23.") and not is_tapped(architecture):
+            return None
+        return (
+            f"vLLM {release.vllm} does not pass aux hidden states between pipeline stages. "
+            f"{way_out}, or {working_release(LINES)}."
+        )
+    if record is not None and record.pipeline is False and not ascend:
+        return f"{architecture} cannot pass aux hidden states between pipeline stages. {way_out}."
+    return None
 
-    model_class = entry.load_model_cls()
-    if hasattr(model_class, "check_version"):  # vLLM's Transformers backend
-        try:
-            model_class.check_version("5.2.0", "Eagle3")
-        except ImportError:
-            return False
-    return supports_eagle3(model_class)
+
+def check_pipeline(speculative: Any) -> None:
+    """Raises AuxLayerError if this SpeculativeConfig has stages that its states cannot cross."""
+    parallel = speculative.target_parallel_config
+    if parallel is None or parallel.pipeline_parallel_size == 1 or not uses_aux_states(speculative):
+        return
+    from vllm.platforms import current_platform
+
+    ascend = current_platform.device_type == "npu"
+    if why := pipeline_refusal(speculative.target_model_config.architecture, ascend):
+        if settings.MODE.value() != "report":
+            raise AuxLayerError(why)
+        logger.warning("Would refuse to start: %s", why)
+
+
+def _record(architecture: str) -> census.Record | None:
+    release = census.installed()
+    return release.architectures.get(architecture) if release else None

@@ -20,6 +20,7 @@ def stand_in_for_device() -> None:
     if not _TWO_RUNNERS:
         import vllm.v1.worker.cpu.shm  # noqa: F401  (vLLM's own stand-ins, installed on import)
 
+        torch.cuda.Event = _InOrder  # type: ignore[assignment,misc]  # Theirs has no `query`.
         return
 
     from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
@@ -51,6 +52,8 @@ def stand_in_for_device() -> None:
 
 def model_runner(worker: Any) -> Any:
     """The runner that vLLM would give this worker on a GPU."""
+    if worker.vllm_config.kv_transfer_config is not None:
+        _unpin_hidden_states_connector()
     if not _TWO_RUNNERS:
         from vllm.v1.worker.cpu.model_runner import CPUModelRunner as Runner
 
@@ -108,6 +111,9 @@ class _InOrder(nullcontext[None]):
     def wait(self, *_: Any) -> None:
         pass
 
+    def query(self) -> bool:
+        return True
+
     record = synchronize = wait_event = wait_stream = wait
 
 
@@ -145,3 +151,12 @@ def _unpinned(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **kwargs)
 
     return unpinned
+
+
+def _unpin_hidden_states_connector() -> None:
+    """It saves what `extract_hidden_states` keeps, and pins memory without asking the platform."""
+    from vllm.distributed.kv_transfer.kv_connector.v1 import example_hidden_states_connector
+
+    connector = example_hidden_states_connector.ExampleHiddenStatesConnector
+    name = "save_kv_layer" if _TWO_RUNNERS else "_submit_async_write"
+    setattr(connector, name, _unpinned(getattr(connector, name)))

@@ -1,0 +1,32 @@
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from vllm_accel.patching import Edits, Patch, probes
+
+
+class AuxPipeline(Patch):
+    """Lets aux states cross pipeline stages for the targets that have not opted in to vLLM's relay,
+    MiniMax-M2 and DeepSeek-V3 among them.
+
+    Older releases have no relay to join, and are refused at configuration time.
+    """
+
+    module = "vllm.model_executor.models.interfaces"
+    touches = ("get_eagle_decoder",)
+    tested_on = ("0.35",)
+    upstream = "https://github.com/vllm-project/vllm/pull/45985"
+
+    def needed(self, module: ModuleType) -> bool:
+        return hasattr(module, "get_eagle_decoder")
+
+    def apply(self, module: ModuleType, edits: Edits) -> None:
+        probes.expect_parameters(
+            module.EagleModelMixin.pack_local_aux_hidden_states, "aux_hidden_states"
+        )
+        # In place, because the runner has imported it by name.
+        edits.wrap_in_place(probes.defined_in(module, module.get_eagle_decoder), _our_stage_first)
+
+
+def _our_stage_first(get_eagle_decoder: Callable[[Any], Any], model: Any) -> Any:
+    return getattr(model, "aux_stage", None) or get_eagle_decoder(model)
