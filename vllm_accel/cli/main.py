@@ -8,7 +8,7 @@ from importlib.metadata import version
 # Each names a module here with `add_arguments(parser)` and `run(arguments) -> exit status`.
 # They import torch and vLLM only inside `run`, so that --help answers at once.
 # One that sets TAKES_VLLM_FLAGS gets the flags that it does not know in `arguments.vllm_flags`.
-COMMANDS = ("demo", "doctor", "calibrate", "tune")
+COMMANDS = ("demo", "doctor", "check", "calibrate", "tune")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -17,6 +17,11 @@ def apply_defaults(config: "VllmConfig") -> None:
 
 def enforce_limits(config: "VllmConfig") -> None:
     """Turn off what needs a device."""
+    if config.lora_config is not None:
+        raise ValueError(
+            "The host platform has no LoRA kernels. Merge the adapter into the model, "
+            "or use an accelerator."
+        )
     config.scheduler_config.async_scheduling = False
     config.parallel_config.disable_custom_all_reduce = True
     config.compilation_config.cudagraph_capture_sizes = []
