@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vllm_accel.eagle3 import aux_layers
-from vllm_accel.eagle3.aux_layers import AuxLayerError
+from vllm_accel.eagle3.aux_layers import AuxLayerError, Claims
 
 IDS = st.lists(st.integers(-3, 70), min_size=1, max_size=6).map(tuple)
 DEPTHS = st.integers(1, 64)
@@ -51,3 +51,36 @@ def test_ids_that_are_not_whole_numbers_are_refused(ids):
 def test_a_wrong_override_is_refused(ids, cause):
     with pytest.raises(AuxLayerError, match=f"VLLM_ACCEL_AUX_LAYERS.*{cause}"):
         aux_layers.override(ids, 8, count=3)
+
+
+@pytest.mark.parametrize(
+    ("nested", "depth", "inputs", "guessed"),
+    [
+        ((2, 3, 6), 8, (2, 3, 6), True),
+        ((1, 46, 90), 94, (2, 47, 91), False),  # SpecForge's Qwen3-235B
+        ((2, 30, 58), 61, (2, 30, 58), False),  # AQ-MedAI's Kimi
+        ((24, 30, 36), 36, (24, 30, 36), False),  # NVIDIA's gpt-oss v3
+        ((1, 17, 36), 36, (1, 17, 36), False),
+        ((1, 21, 40), 43, (2, 22, 41), True),  # DeepSeek-V4-Flash
+        ((4, 20, 40), 45, (4, 20, 40), True),  # Step 3.5
+    ],
+)
+def test_nested_ids_are_read_by_the_evidence(nested, depth, inputs, guessed):
+    layers = aux_layers.interpret(Claims(nested=nested), depth)
+    assert (layers.ids, layers.guessed) == (inputs, guessed)
+    assert f"taken as {'inputs' if inputs == nested else 'outputs'} because" in layers.reason
+
+
+def test_top_level_ids_mean_inputs_and_absent_ones_are_a_guess():
+    assert aux_layers.interpret(Claims((1, 46, 90)), 94) == aux_layers.AuxLayers((1, 46, 90))
+    default = aux_layers.interpret(Claims(), 80)
+    assert (default.ids, default.guessed) == ((2, 40, 77), True)
+
+
+def test_two_lists_must_name_the_same_layers_unless_the_user_chooses():
+    def choose(nested, chosen=None):
+        return aux_layers.choose(Claims((2, 4, 6), nested), 8, 3, chosen, lambda: False).ids
+
+    assert choose((2, 4, 6)) == choose((1, 3, 5)) == choose((1, 2, 3), (2, 4, 6)) == (2, 4, 6)
+    with pytest.raises(AuxLayerError, match="2, 4 and 6 at its top level, but layers 1, 2 and 3"):
+        choose((1, 2, 3))
