@@ -86,6 +86,14 @@ def default_ids(depth: int) -> tuple[int, ...]:
     return (2, depth // 2, depth - 3)
 
 
+def spread(count: int, depth: int) -> tuple[int, ...]:
+    """A default for any number of states."""
+    default = default_ids(depth)
+    if count == len(default) and plain(default, depth):
+        return default
+    return tuple(depth * place // (count + 1) for place in range(1, count + 1))
+
+
 def ascending(ids: Sequence[int]) -> bool:
     """Whether the draft's order is the one in which a model meets these layers, each once."""
     return all(earlier < later for earlier, later in pairwise(ids))
@@ -101,7 +109,7 @@ def fit(ids: Sequence[int], depth: int, shrunk: Callable[[], bool]) -> AuxLayers
     if _in_range(ids, depth):
         return AuxLayers(tuple(int(each) for each in ids))
     problem = f"The draft asks for hidden states from {_mismatch(ids, depth)}"
-    fitting = _spread(len(ids), depth)
+    fitting = spread(len(ids), depth)
     if not shrunk():
         raise AuxLayerError(
             f"{problem} It was probably trained for another model. "
@@ -119,7 +127,7 @@ def fit(ids: Sequence[int], depth: int, shrunk: Callable[[], bool]) -> AuxLayers
 
 def override(ids: Sequence[int], depth: int, count: int) -> AuxLayers:
     """The user's ids, for a draft that takes `count` states."""
-    name, example = settings.AUX_LAYERS.name, _assignment(_spread(count, depth))
+    name, example = settings.AUX_LAYERS.name, _assignment(spread(count, depth))
     if len(ids) != count:
         raise AuxLayerError(
             f"{name} names {name_layers(ids)}, but the draft takes {count} hidden states. "
@@ -147,13 +155,6 @@ def _outputs_as_inputs(ids: Sequence[int]) -> tuple[int, ...]:
 
 def _in_range(ids: Sequence[int], depth: int) -> bool:
     return all(each in range(depth + 1) for each in ids)
-
-
-def _spread(count: int, depth: int) -> tuple[int, ...]:
-    default = default_ids(depth)
-    if count == len(default) and plain(default, depth):
-        return default
-    return tuple(depth * place // (count + 1) for place in range(1, count + 1))
 
 
 def _mismatch(ids: Sequence[int], depth: int) -> str:
