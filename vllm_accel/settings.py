@@ -101,6 +101,10 @@ AUX_LAYERS = LayerIds(
     "Layers such as `2,30,58` whose inputs go to the draft, in place of the draft's own ids.",
 )
 DISABLE_PATCHES = Names("VLLM_ACCEL_DISABLE_PATCHES", "Patches to leave out, by name, or `all`.")
+TUNING_DIR = Variable(
+    "VLLM_ACCEL_TUNING_DIR",
+    "The folder for the results of `vllm-accel tune`; by default `accel` in vLLM's cache folder.",
+)
 
 VARIABLES: tuple[Variable, ...] = (
     MODE,
@@ -110,6 +114,7 @@ VARIABLES: tuple[Variable, ...] = (
     LEGACY_ATTENTION_BACKEND,
     AUX_LAYERS,
     DISABLE_PATCHES,
+    TUNING_DIR,
 )
 
 

@@ -35,6 +35,7 @@ class Query:
             sinks=getattr(shape, "has_sink", False),
             sliding_window=getattr(shape, "has_sliding_window", False),
             causal=not getattr(shape, "use_non_causal", False),
+            head_size=shape.head_size,
         )
 
 

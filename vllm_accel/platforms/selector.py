@@ -4,15 +4,17 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from vllm_accel import settings
 from vllm_accel.devices.catalog import Device
 from vllm_accel.log import get_logger
-from vllm_accel.platforms import describe, wishes
+from vllm_accel.platforms import describe, measured, own_backends, wishes
 from vllm_accel.platforms.describe import Query
 from vllm_accel.selection.facts import Aiter, Candidate, Engine, Force, Request, Wish
-from vllm_accel.selection.plan import Choice, SelectionError, choose, plan
+from vllm_accel.selection.measured import Measured
+from vllm_accel.selection.plan import Choice, SelectionError, choose, contenders, plan
 
 logger = get_logger(__name__)
 
@@ -25,6 +27,7 @@ class Selector(ABC):
 
     def __init__(self) -> None:
         self._said: set[str] = set()
+        self._measured: Measured | None = None
 
     @property
     @abstractmethod
@@ -73,7 +76,7 @@ class Selector(ABC):
         try:
             for role in self._roles_to_check(config):
                 with set_current_vllm_config(config):
-                    self._warn(self._choose(config, describe.expected_query(config, role)))
+                    self._warn(self.choose(config, describe.expected_query(config, role)))
         except SelectionError as error:
             self.refuse(str(error))
 
@@ -83,7 +86,7 @@ class Selector(ABC):
 
         query = Query(describe.role_being_built(), flag, shape, heads)
         try:
-            choice = self._choose(get_current_vllm_config_or_none(), query)
+            choice = self.choose(get_current_vllm_config_or_none(), query)
         except SelectionError as error:
             self.refuse(str(error))
             return self.upstream(query)
@@ -94,6 +97,30 @@ class Selector(ABC):
             return self.upstream(query)
         self.say(logging.INFO, f"Using {what}: {choice.reason}.")
         return self.enact(choice.backend, query)
+
+    def contenders(self, config: Any, draft_length: int) -> dict[str, list[str]]:
+        """For `vllm-accel tune`: each backend of the target, with the draft's that fit beside it.
+
+        The first of each is what would be chosen without a measurement. Raises SelectionError.
+        """
+        from vllm.config import set_current_vllm_config
+
+        engine = self.engine(config)
+        engine = replace(engine, eagle3=draft_length > 0, verify_length=draft_length + 1)
+        ours = [name for name in own_backends.TRITON if name in self.paths()]
+        with set_current_vllm_config(config):
+            target, draft = (
+                self._request(config, describe.expected_query(config, role), ours)
+                for role in ("target", "draft")
+            )
+        if not draft_length:
+            return {each.name: [] for each in contenders(engine, "target", target)}
+        drafts = contenders(engine, "draft", draft)
+        drafts = [each for each in drafts if each.automatic] or drafts
+        return {
+            each.name: [other.name for other in contenders(engine, "draft", draft, [each])]
+            for each in contenders(engine, "target", target, drafts)
+        }
 
     def enact(self, backend: str, query: Query) -> str:
         return self.paths()[backend]
@@ -124,12 +151,14 @@ class Selector(ABC):
         if misspelt or (engine.eagle3 and (named or engine.block_size)):
             yield "draft"
 
-    def _choose(self, config: Any, query: Query) -> Choice:
-        engine, own = self.engine(config), self._request(config, query)
+    def choose(self, config: Any, query: Query) -> Choice:
+        if query.role == "target":  # While the draft loads, the config may describe the draft.
+            self._measured = measured.find(config)
+        engine, own = self.engine(config), self._request_with_winner(config, query)
         if engine.eagle3 and self.block_sizes_differ:
             is_target = query.role == "target"
             other = describe.expected_query(config, "draft" if is_target else "target")
-            partner = self._request(config, other)
+            partner = self._request_with_winner(config, other)
             # The other model's layer is only our guess, and must not be what stops start-up.
             with suppress(SelectionError):
                 if is_target:
@@ -137,9 +166,17 @@ class Selector(ABC):
                 return plan(engine, partner, own).draft
         return choose(engine, query.role, own)
 
-    def _request(self, config: Any, query: Query) -> Request:
+    def _request_with_winner(self, config: Any, query: Query) -> Request:
+        engine = self.engine(config)
+        if self._measured is None or not engine.eagle3:
+            return self._request(config, query)
+        winner = self._measured.nearest(engine.verify_length - 1)
+        name = winner.backend if query.role == "target" else winner.draft_backend
+        return replace(self._request(config, query, [name] if name else []), measured=name)
+
+    def _request(self, config: Any, query: Query, also: Collection[str] = ()) -> Request:
         named = self._wishes(config, query.role, query.flag)
-        candidates = self.candidates(query, [wish.name for wish in named])
+        candidates = self.candidates(query, [*(wish.name for wish in named), *also])
         return Request(query.layer, tuple(candidates), named, tuple(self.paths()))
 
     def _wishes(self, config: Any, role: str, flag: Any) -> tuple[Wish, ...]:

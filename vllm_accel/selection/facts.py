@@ -26,6 +26,7 @@ class Layer:
     sinks: bool = False
     sliding_window: bool = False
     causal: bool = True
+    head_size: int | None = None
 
     @property
     def fp8_cache(self) -> bool:
@@ -107,3 +108,5 @@ class Request:
     """In order of precedence."""
     names: tuple[str, ...] = ()
     """Every name that means something on this platform."""
+    measured: str | None = None
+    """The backend that `vllm-accel tune` found fastest. It ranks after every wish."""

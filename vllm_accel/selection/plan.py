@@ -52,8 +52,15 @@ def choose(
     }
     if wish:
         choice = Choice(wish.name, f"{wish.source} names it")
+    elif request.measured in _sound(request, faults):
+        choice = Choice(str(request.measured), "`vllm-accel tune` measured it fastest here")
     else:
         choice = _by_the_rules(engine, role, request, faults)
+        if request.measured:
+            name = request.measured[:LONGEST_NAME_SHOWN]
+            warnings.append(
+                f"`vllm-accel tune` chose {name!r}, which does not suit this {role}. It is ignored."
+            )
     warnings += [f"{choice.backend} {fault}." for fault in faults[choice.backend]]
     objections = {
         each.name: "; ".join(each.rejections) or _drawback(each.name, engine, faults)
@@ -62,6 +69,25 @@ def choose(
     }
     passed_over = tuple((name, why) for name, why in objections.items() if why)
     return replace(choice, warnings=tuple(warnings), passed_over=passed_over)
+
+
+def contenders(
+    engine: Engine, role: str, request: Request, partners: Sequence[Candidate] = ()
+) -> list[Candidate]:
+    """The backends worth timing: the one that would be chosen, then the others with no fault.
+
+    A backend that the user has named stands alone. Raises SelectionError.
+    """
+    chosen = _named(request, choose(engine, role, request, partners).backend)
+    if _granted(role, request, engine)[0]:
+        return chosen
+    return chosen + [
+        each
+        for each in request.candidates
+        if each not in chosen
+        and not each.rejections
+        and not any(_faults(each, request, engine, role, partners))
+    ]
 
 
 def _by_the_rules(
@@ -163,6 +189,10 @@ def _drawback(name: str, engine: Engine, faults: dict[str, list[str]]) -> str:
 
 def _usable(request: Request) -> list[Candidate]:
     return [each for each in request.candidates if each.automatic and not each.rejections]
+
+
+def _sound(request: Request, faults: dict[str, list[str]]) -> list[str]:
+    return [each.name for each in request.candidates if not (each.rejections or faults[each.name])]
 
 
 def _named(request: Request, name: str) -> list[Candidate]:
