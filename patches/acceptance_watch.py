@@ -1,0 +1,45 @@
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from vllm_accel.log import get_logger
+from vllm_accel.patching import Edits, Patch, probes
+from vllm_accel.releases import LINES
+
+logger = get_logger(__name__)
+
+
+class AcceptanceWatch(Patch):
+    """Judges an Eagle3 draft's acceptance from vLLM's own statistics, exports the verdict on
+    /metrics, and warns once if the draft does not pay.
+
+    It is no stat-logger plugin, because the presence of one overrides --disable-log-stats.
+    """
+
+    module = "vllm.v1.metrics.loggers"
+    touches = ("StatLoggerManager.__init__",)
+    tested_on = LINES
+    upstream = "https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/v1/spec_decode/metrics.py"
+    observes = True
+
+    def apply(self, module: ModuleType, edits: Edits) -> None:
+        probes.expect_parameters(module.StatLoggerManager.__init__, "vllm_config")
+        edits.wrap(module.StatLoggerManager, "__init__", _then_watch)
+
+
+def _then_watch(
+    initialize: Callable[..., None], manager: Any, vllm_config: Any, *args: Any, **kwargs: Any
+) -> None:
+    initialize(manager, vllm_config, *args, **kwargs)
+    if getattr(vllm_config.speculative_config, "method", None) != "eagle3":
+        return
+    try:
+        from vllm_accel.tuning.watch import Watch
+
+        # The Prometheus logger's own kind of gauge: Ray Serve brings another.
+        exporter = next(each for each in manager.stat_loggers if hasattr(each, "_gauge_cls"))
+        watch = Watch(vllm_config, manager.engine_indexes, exporter._gauge_cls)
+    except Exception as error:  # A server that works must not fail for want of a watch.
+        logger.warning("vllm-accel cannot watch the draft's acceptance on this vLLM: %r", error)
+    else:
+        manager.stat_loggers.append(watch)
