@@ -1,0 +1,171 @@
+"""Time attention backends and draft lengths on this machine, and print the best command."""
+
+import argparse
+import json
+import os
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from vllm_accel.cli import measuring
+
+if TYPE_CHECKING:
+    from vllm_accel.tuning.tune.session import Tuning
+    from vllm_accel.tuning.tune.standings import Row
+
+TAKES_VLLM_FLAGS = True
+BAR_WIDTH = 40
+LARGEST_NUMBER = 10_000_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    measuring.add_arguments(parser)
+    parser.add_argument(
+        "--draft-lengths",
+        type=_numbers,
+        default=(1, 2, 3, 5),
+        metavar="K,K,...",
+        help="values of num_speculative_tokens to time, beside none (default: 1,2,3,5)",
+    )
+    parser.add_argument(
+        "--concurrency",
+        type=_numbers,
+        metavar="N,N,...",
+        help="numbers of requests at once (default: 1,4,16,64; on a CPU 1,4,16)",
+    )
+    parser.add_argument(
+        "--input-len",
+        type=_number,
+        metavar="TOKENS",
+        help="the context at which steps are timed (default: 2048; on a CPU 128)",
+    )
+    parser.add_argument(
+        "--timeout",
+        type=_number,
+        default=3600,
+        metavar="SECONDS",
+        help="for one trial, the engine's start included (default: 3600)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from vllm_accel import settings
+    from vllm_accel.serve_command import UsageError, serve_command, user_variables
+    from vllm_accel.tuning.prompt_files import PromptFileError
+    from vllm_accel.tuning.tune.processes import ProcessFailure
+    from vllm_accel.tuning.tune.records import Task
+    from vllm_accel.tuning.tune.session import tune
+
+    variables, flags = user_variables(os.environ), tuple(arguments.vllm_flags)
+    sizes = arguments.draft_lengths, arguments.concurrency, arguments.input_len
+    try:
+        task = Task(arguments.target, arguments.draft, flags, measuring.prompts(arguments), *sizes)
+        with measuring.progress_bar(counted=True) as show:
+            tuning = tune(task, variables, arguments.timeout, show)
+    except (UsageError, PromptFileError) as error:
+        return measuring.fail(error, 2)
+    except ProcessFailure as error:
+        return measuring.fail(f"vLLM cannot be configured: {error}", 1)
+    except OSError as error:
+        way_out = f"Name another folder in {settings.TUNING_DIR.name}."
+        return measuring.fail(f"{error.filename} cannot be written: {error.strerror}. {way_out}", 1)
+    except KeyboardInterrupt:
+        return measuring.fail("Interrupted. The same command resumes from this trial.", 130)
+
+    command = None
+    if tuning.best:
+        survey, setting = tuning.survey, tuning.best.setting
+        variables |= survey.variables(setting)
+        command = serve_command(task.target, flags, survey.speculative_config(setting), variables)
+    if arguments.json:
+        print(json.dumps(_as_json(tuning, command), indent=2))
+    else:
+        _print(tuning, command)
+    # Without one working trial of the draft, "do not speculate" is no measurement.
+    return 0 if tuning.stored else 1
+
+
+def _as_json(tuning: "Tuning", command: str | None) -> dict[str, Any]:
+    def flat(row: "Row") -> dict[str, Any]:
+        fields = asdict(row)
+        return fields.pop("setting") | fields
+
+    return {
+        "best": flat(tuning.best) if tuning.best else None,
+        "command": command,
+        "trials": [flat(row) for row in tuning.rows],
+        "stored": str(tuning.stored) if tuning.stored else None,
+    }
+
+
+def _print(tuning: "Tuning", command: str | None) -> None:
+    from vllm_accel.tuning.tune import standings
+
+    console, best = measuring.console(), tuning.best
+    if best:
+        console.print(f"Decoded tokens a second, at {tuning.survey.input_len} tokens of context:")
+        headings = ["Backend", "Draft length", "Acceptance length"]
+        headings += [f"{n} at once" for n in best.speed_up] + ["Speed-up"]
+        rows = [_cells(row) for row in tuning.rows if not row.dropped]
+        console.print(measuring.table(headings, rows, words=2))
+    lines = [
+        f"Dropped {row.setting.backends}, draft length {row.setting.drafting}: {row.dropped}"
+        for row in tuning.rows
+        if row.dropped
+    ]
+    lines += [f"The trials' logs are in {tuning.logs}"] if lines else []
+    if best and (left_out := sorted(set(tuning.survey.concurrencies) - set(best.speed_up))):
+        lines.append(f"The KV cache does not hold {left_out[0]} such requests at once.")
+    speculating = [row for row in tuning.rows if row.setting.draft_length]
+    if leader := standings.best(speculating):
+        lines += ["", *_chart(best if best and best.setting.draft_length else leader)]
+    if fixed := standings.best(row for row in speculating if row.break_even):
+        needed = ", ".join(f"{length:.2f} at {n}" for n, length in fixed.break_even.items())
+        lines.append(
+            f"\nWith draft length {fixed.setting.drafting}, speculation breaks even at an "
+            f"acceptance length of {needed} at once. This draft has {fixed.acceptance_length:.2f}."
+        )
+    lines += [f"Stored in {tuning.stored}"] if tuning.stored else []
+    lines += ["", _conclusion(best, leader), *filter(None, [command])]
+    console.print("\n".join(lines), soft_wrap=True)
+
+
+def _cells(row: "Row") -> list[str]:
+    accepted = f"{row.acceptance_length:.2f}" if row.acceptance_length else ""
+    rates = [f"{rate:,.0f}" for rate in row.tokens_per_second.values()]
+    return [row.setting.backends, row.setting.drafting, accepted, *rates, f"{row.score:.2f}x"]
+
+
+def _chart(row: "Row") -> list[str]:
+    """In ASCII, which every terminal and log can show."""
+    scale = BAR_WIDTH / max(1, *row.speed_up.values())
+    even = round(scale)
+    lines = [
+        f"Speed-up by concurrency, with {row.setting.backends} and draft length "
+        f"{row.setting.drafting} (| is no speculation):"
+    ]
+    for concurrency, speed_up in row.speed_up.items():
+        bar = ("#" * round(speed_up * scale)).ljust(BAR_WIDTH)
+        lines.append(f"{concurrency:>6}  {bar[:even]}|{bar[even:]}  {speed_up:.2f}x")
+    return lines
+
+
+def _conclusion(best: "Row | None", leader: "Row | None") -> str:
+    if best is None:
+        return "The target did not run with any backend."
+    if leader is None:
+        return "No trial with the draft worked. `vllm-accel check` may say why. Without it:"
+    if not best.setting.draft_length:
+        return f"Do not speculate: at best this draft gives {leader.score:.2f}x the speed."
+    return f"The best setting gives {best.score:.2f}x the speed of no speculation:"
+
+
+def _number(text: str) -> int:
+    if not (text.strip().isdecimal() and len(text) < 20 and 0 < int(text) <= LARGEST_NUMBER):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to {LARGEST_NUMBER:,}")
+    return int(text)
+
+
+def _numbers(text: str) -> tuple[int, ...]:
+    """No speculation is always timed, so a 0 among the draft lengths asks for nothing more."""
+    items = [each for each in text.replace(",", " ").split() if each != "0"]
+    return tuple(sorted({_number(each) for each in items or [text]}))

@@ -1,0 +1,1 @@
+"""Finds the layers that a draft was trained on, by measuring."""

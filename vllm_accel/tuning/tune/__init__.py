@@ -1,0 +1,1 @@
+"""Times backends and draft lengths on the card that is there."""

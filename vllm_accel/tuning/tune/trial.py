@@ -1,0 +1,102 @@
+"""One trial: starts an engine with one setting, records its answers and times its steps.
+
+Throughput is acceptance length x concurrency / step time. Measured apart, each is steady: the
+first over every prompt, and the second as the median step of a full batch.
+"""
+
+import statistics
+import time
+from collections.abc import Sequence
+from itertools import chain, cycle, islice
+from typing import Any
+
+from vllm_accel.tuning import engines, workload
+from vllm_accel.tuning.tune.agreement import NEAR_TIE_NATS, RIVALS
+from vllm_accel.tuning.tune.records import Outcome, Setting, Survey, Task
+
+HOPELESS = 20
+"""So many times the step of the first trial. No draft wins that back."""
+ROUNDS = 3
+FEWEST_STEPS, MOST_STEPS, ENOUGH_SECONDS = 3, 32, 0.7
+LONG_PROMPTS, LONG_ANSWER_LEN = 3, 16
+
+
+def trial(task: Task, survey: Survey, setting: Setting, usual_step: float | None) -> Outcome:
+    """`usual_step` is the first trial's `lone_step_seconds`."""
+    arguments = engines.arguments(task.target, task.flags)
+    arguments.speculative_config = survey.speculative_config(setting)
+    engine = engines.start(arguments)
+    room = engine.model_config.max_model_len
+    prompts = workload.tokenize(task.prompts, engine.get_tokenizer(), room - survey.answer_len)
+
+    # The quickest, because a first step may compile a kernel.
+    lone_step = min(_steps(engine, [prompts[0][:4]], room, most=FEWEST_STEPS))
+    if usual_step and lone_step > HOPELESS * usual_step:
+        return Outcome(f"a step takes {lone_step / usual_step:,.0f} times as long", hopeless=True)
+
+    contexts = _contexts(prompts, max(*survey.concurrencies, LONG_PROMPTS), survey.input_len)
+    logprobs = None if setting.draft_length else RIVALS
+    answers = engines.complete(engine, prompts, survey.answer_len, logprobs=logprobs)
+    # Kernels split a long context, and a small batch, in ways that these would never show.
+    long_len = min(LONG_ANSWER_LEN, survey.answer_len)
+    long_answers = engines.complete(engine, contexts[:LONG_PROMPTS], long_len, logprobs=logprobs)
+    steps = sum(each.steps for each in answers)
+    step_seconds = _step_seconds(engine, contexts, survey.concurrencies, room)
+    if not step_seconds:
+        return Outcome("the KV cache cannot hold so many requests: lower --concurrency")
+    return Outcome(
+        lone_step_seconds=lone_step,
+        step_seconds=step_seconds,
+        acceptance_length=sum(len(each.tokens) - 1 for each in answers) / steps if steps else 1.0,
+        answers=[each.tokens for each in answers + long_answers],
+        near_ties=[list(map(_near_ties, each.logprobs)) for each in answers + long_answers],
+    )
+
+
+def _near_ties(logprobs: dict[int, float]) -> list[int]:
+    floor = max(logprobs.values()) - NEAR_TIE_NATS
+    return [token for token, logprob in logprobs.items() if logprob >= floor]
+
+
+def _contexts(prompts: Sequence[list[int]], count: int, length: int) -> list[list[int]]:
+    """Real text, each from a different start, so that no two share a cached prefix."""
+    text = list(chain.from_iterable(prompts))
+    starts = [len(text) * place // count for place in range(count)]
+    return [
+        [text[place // len(text) % len(text)], *islice(cycle(text), start, start + length - 1)]
+        for place, start in enumerate(starts)
+    ]
+
+
+def _step_seconds(
+    engine: Any, contexts: list[list[int]], concurrencies: Sequence[int], room: int
+) -> dict[int, float]:
+    """In rounds, so that a passing disturbance touches only some steps of each concurrency."""
+    samples: dict[int, list[float]] = {each: [] for each in concurrencies}
+    for _ in range(ROUNDS):
+        for concurrency, all_rounds in samples.items():
+            all_rounds += _steps(engine, contexts[:concurrency], room, MOST_STEPS)
+    return {
+        concurrency: statistics.median(taken)
+        for concurrency, taken in samples.items()
+        if len(taken) >= FEWEST_STEPS
+    }
+
+
+def _steps(engine: Any, prompts: Sequence[list[int]], room: int, most: int) -> list[float]:
+    """The times in which every request advanced once, while they were all decoding."""
+    taken: list[float] = []
+    # The first requests decode for as long as the others take to prefill.
+    longest = min(room - len(prompts[0]), 4096)
+    with engines.running(engine, prompts, longest, ignore_eos=True) as names:
+        waiting, since = set(names), None
+        while len(taken) < most and (len(taken) <= FEWEST_STEPS or sum(taken) < ENOUGH_SECONDS):
+            outputs = engine.step()
+            if any(output.finished for output in outputs):
+                break
+            waiting -= {output.request_id for output in outputs}
+            if not waiting:
+                now = time.perf_counter()
+                taken += [] if since is None else [now - since]
+                waiting, since = set(names), now
+    return taken
