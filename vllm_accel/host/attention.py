@@ -63,6 +63,10 @@ class HostAttentionBackend(AttentionBackend):
         return True
 
 
+class HostMetadata(RaggedBatch):
+    """Takes the attributes that vLLM adds to metadata, as it does for Llama 4's chunks."""
+
+
 class HostMetadataBuilder(AttentionMetadataBuilder):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)  # abstract in vLLM, although it has a body
@@ -76,7 +80,7 @@ class HostMetadataBuilder(AttentionMetadataBuilder):
         common = common_attn_metadata
         if common.causal is not True:
             raise NotImplementedError("The host platform has causal attention only.")
-        return RaggedBatch(
+        return HostMetadata(
             common.query_start_loc, common.seq_lens, common.block_table_tensor, common.slot_mapping
         )
 
@@ -96,10 +100,11 @@ class HostAttentionImpl(AttentionImpl):
         kv_sharing_target_layer_name: str | None = None,
         sinks: torch.Tensor | None = None,
         use_alibi_sqrt: bool = False,
+        chunk_lookback: int = -1,
     ) -> None:
-        if attn_type != AttentionType.DECODER:
+        if attn_type != AttentionType.DECODER or chunk_lookback >= 0:
             raise NotImplementedError(
-                "The host platform serves decoders only. "
+                "The host platform serves decoders with full or sliding attention. "
                 "Use an accelerator or vLLM's own CPU build for this model."
             )
         self.num_heads = num_heads

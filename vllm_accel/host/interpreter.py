@@ -15,14 +15,24 @@ def enable() -> None:
 def prepare() -> None:
     """Call in a worker, before its first kernel runs."""
     import torch
+    import triton.language as tl
+    from triton.language.extra import libdevice
     from triton.runtime.interpreter import InterpretedFunction
     from triton.runtime.jit import JITFunction
+    from vllm.v1.sample.ops import topk_topp_sampler
 
     from vllm_accel.kernels.interpreter import mend_interpreter
 
     mend_interpreter()
     # vLLM's launchers size their tiles by this on every platform but ROCm and XPU.
     torch.cuda.get_device_capability = lambda *_: (0, 0)  # type: ignore[assignment]
+
+    topk_topp_sampler.HAS_TRITON = False  # That kernel fails here, and vLLM has a torch form.
+    # In the interpreter a vendor's maths library returns None.
+    for name in ("exp", "exp2", "log", "log2", "sqrt", "rsqrt"):
+        setattr(libdevice, name, lambda x, name=name: getattr(tl, name)(x))
+    libdevice.log1p = lambda x: tl.log(1 + x)
+    libdevice.tanh = lambda x: 2 / (1 + tl.exp(-2 * x)) - 1
 
     # torch may have imported Triton before `enable`, which leaves tl.sum and its like compiled.
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
