@@ -47,10 +47,9 @@ def _then_settle(verify: Callable[[Any], None], vllm_config: Any) -> None:
             raise
         logger.warning("Would refuse to start: %s", error)
         return
-    if layers.ids == config.declared_ids(speculative) and layers.origin is not Origin.OVERRIDE:
-        return
-    if layers.origin is Origin.DEFAULT:  # Left unwritten, since a model may have its own default.
-        _say(logging.INFO, "The draft names no layers, so the target's default is a guess.")
+    if not config.differs(speculative, layers):
+        if layers.origin is Origin.DEFAULT:
+            _say(logging.INFO, "The draft names no layers, so the target's default is a guess.")
     elif only_report:
         _say(logging.WARNING, f"Would give the draft layers {layers.ids}: {layers.reason}.")
     else:

@@ -4,7 +4,7 @@ Each is a plain-torch model first, and is then saved. The reference never reads 
 """
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -26,6 +26,13 @@ class Published:
     ids: tuple
     """The inputs that it was made for. None of them, if it takes the final state."""
     target: str = "llama"
+
+    def reference(self):
+        """With the target's head and embeddings, where it has none of its own."""
+        targets = load_file(tiny(self.target).path / "model.safetensors")
+        weights = {"lm_head.weight": targets.get("lm_head.weight")} | self.model.weights
+        embeddings = weights.get("embed_tokens.weight", targets["model.embed_tokens.weight"])
+        return replace(self.model, weights=weights, embeddings=embeddings)
 
     def states(self, prompt):
         target = tiny(self.target)
@@ -92,17 +99,18 @@ def speculators_qwen3(folder):
 
 def angelslim(folder):
     """Its config claims a tied head, QK norms and another head size."""
-    model = _model(STYLES["angelslim"], target="hunyuan-dense")
+    model = _model(STYLES["angelslim"])
     write(folder, model.config | {"head_dim": 16}, model.weights)
     return Published("AngelSlim", model, DEFAULT_IDS, "hunyuan-dense")
 
 
 def modelopt(folder):
     """Its ids mean outputs, a flag is nested, and the head is the target's."""
-    model = _model(LLAMA | {"draft_vocab_size": VOCABULARY, "norm_before_fc": True}, own=_head())
+    model = _model(LLAMA | {"draft_vocab_size": VOCABULARY, "norm_before_fc": True})
+    del model.weights["lm_head.weight"]
     nested = MODELOPT | {IDS: [1, 2, 6], "norm_before_fc": True}
     config = _without(model.config, "norm_before_fc") | {"eagle_config": nested}
-    write(folder, config, _numbered(_without(model.weights, "lm_head.weight")))
+    write(folder, config, _numbered(model.weights))
     return Published("ModelOpt", model, (2, 3, 7))
 
 
@@ -116,15 +124,16 @@ def modelopt_final_state(folder):
 
 def torchspec(folder):
     """MLA with plain RoPE and two states, under the model type that vLLM takes for an MTP head."""
-    model = _model(STYLES["mla-v2"] | EAGLE_3_1 | {"rope_scaling": None}, 2, target="deepseek-v3")
+    model = _model(STYLES["mla-v2"] | EAGLE_3_1 | {"rope_scaling": None}, state_count=2)
     changes = {"model_type": "deepseek_v3", "eagle_config": {IDS: [3, DEPTH]}}
     write(folder, model.config | changes, _numbered(model.weights))
     return Published("TorchSpec", model, (3, DEPTH), "deepseek-v3")
 
 
+# The one with a MoE target is first: only a process's first engine makes vLLM's group of experts.
 ALL = (
-    *(eagle, specforge, speculators, speculators_qwen3, angelslim),
-    *(modelopt, modelopt_final_state, torchspec),
+    *(torchspec, eagle, specforge, speculators, speculators_qwen3),
+    *(angelslim, modelopt, modelopt_final_state),
 )
 
 
@@ -143,18 +152,13 @@ def write(folder, config, weights=None):
     return str(folder)
 
 
-def _model(config, state_count=3, own=None, target="llama"):
-    weights = _weights(config, state_count) | (own or {})
-    return Eagle3(config, weights, weights.get("embed_tokens.weight", tiny(target).embeddings()))
+def _model(config, state_count=3, own=None):
+    return Eagle3(config, _weights(config, state_count) | (own or {}), embeddings=None)
 
 
 def _weights(config, state_count):
     head = _random(config["draft_vocab_size"], config["hidden_size"])
     return random_weights(config, state_count) | {"lm_head.weight": head}
-
-
-def _head():
-    return {"lm_head.weight": load_file(tiny("llama").path / "model.safetensors")["lm_head.weight"]}
 
 
 def _random(*shape):

@@ -69,5 +69,5 @@ def test_draft_logits_equal_plain_torch(served, name):
     known = len(target.prompts[PROMPT]) + 1
     tokens, states = target.tokens(PROMPT)[:known], draft.states(PROMPT)[: known - 1]
     assert answer == target.answers[PROMPT][:2]
-    expected = draft.model.propose(tokens, states, TOKENS)
+    expected = draft.reference().propose(tokens, states, TOKENS)
     torch.testing.assert_close(torch.tensor(logits), expected, rtol=0, atol=2e-4)

@@ -68,6 +68,13 @@ def resolve(vllm_config: Any) -> AuxLayers:
     return layers
 
 
+def differs(speculative: Any, layers: AuxLayers) -> bool:
+    """Whether `settle` has work to do. A default stays unwritten: a model may have its own."""
+    if layers.origin is Origin.OVERRIDE:
+        return _SETTLED_KEY not in draft_fields(speculative)
+    return layers.origin is not Origin.DEFAULT and layers.ids != declared_ids(speculative)
+
+
 def settle(speculative: Any, layers: AuxLayers) -> None:
     """Put the ids where every runner looks first."""
     draft = speculative.draft_model_config.hf_config

@@ -1,0 +1,84 @@
+"""A stand-in for the Hugging Face Hub on loopback, which serves the folders under a root."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "c" * 40
+_API = re.compile(r"/api/models/(?P<repo>[^/]+/[^/]+)(/(?P<verb>[^/]+)/[^/]+)?/?")
+_FILE = re.compile(r"/(?P<repo>[^/]+/[^/]+)/resolve/[^/]+/(?P<file>.+)")
+
+
+class Hub(ThreadingHTTPServer):
+    """Repositories of the owner `gated` list their files, and hand out none."""
+
+    def __init__(self, root):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.root, self.bytes_sent = root, 0
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        path = unquote(urlsplit(self.path).path)
+        found = _API.fullmatch(path) or _FILE.fullmatch(path)
+        folder = self.server.root / found["repo"] if found else None
+        if not folder or not folder.is_dir():
+            self._send(404, {"X-Error-Code": "RepoNotFound"})
+        elif found.re is _API:
+            self._send(200, {}, json.dumps(_listing(found, folder)).encode())
+        elif found["repo"].startswith("gated/"):
+            self._send(403, {"X-Error-Code": "GatedRepo"})
+        elif not (folder / found["file"]).is_file():
+            self._send(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+        else:
+            self._send_file(folder / found["file"])
+
+    do_HEAD = do_POST = do_GET
+
+    def _send_file(self, file):
+        size, wanted = file.stat().st_size, re.findall(r"\d+", self.headers.get("Range", ""))
+        first, last = map(int, wanted) if wanted else (0, size - 1)
+        headers = {"ETag": f'"{_oid(file)}"', "X-Repo-Commit": COMMIT}
+        if self.command == "HEAD":
+            self._send(200, headers, length=size)
+        elif last - first > 8 << 20:
+            self.server.bytes_sent += last - first
+            self._send(400, {})  # The files are holes of many GiB: counting the request is enough.
+        else:
+            with file.open("rb") as stream:
+                stream.seek(first)
+                self._send(206 if wanted else 200, headers, stream.read(last - first + 1))
+
+    def _send(self, status, headers, body=b"", length=None):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": length or len(body)}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+            self.server.bytes_sent += len(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def _listing(found, folder):
+    files = {file: file.stat().st_size for file in folder.iterdir()}
+    if found["verb"] in ("tree", "paths-info"):
+        return [{"type": "file", "path": f.name, "size": files[f], "oid": _oid(f)} for f in files]
+    siblings = [{"rfilename": file.name, "size": size} for file, size in files.items()]
+    return {"id": found["repo"], "sha": COMMIT, "siblings": siblings}
+
+
+def _oid(file):
+    return hashlib.sha1(bytes(file)).hexdigest()

@@ -1,0 +1,80 @@
+"""Say whether a target and an Eagle3 draft will serve, without a card or the weights."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from importlib.util import find_spec
+
+from vllm_accel import serve_command, settings
+from vllm_accel.devices import catalog
+from vllm_accel.diagnostics.check.report import Memory, Report
+
+TAKES_VLLM_FLAGS = True
+_QUIET = {"VLLM_LOGGING_LEVEL": "CRITICAL", "TRANSFORMERS_VERBOSITY": "error"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s TARGET --draft DRAFT [--device NAME] [--json] [flags of `vllm serve`]"
+    parser.add_argument("target", metavar="TARGET", help="the model: a folder or a hub name")
+    parser.add_argument("--draft", required=True, help="its Eagle3 draft: a folder or a hub name")
+    parser.add_argument(
+        "--device", metavar="NAME", help="a card, such as mi300x or 910b (default: this machine)"
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from vllm_accel.diagnostics.check.examine import examine
+
+    if not find_spec("vllm"):
+        print("check needs vLLM. On a laptop: pip install 'vllm-accel[host]'", file=sys.stderr)
+        return 1
+    variables = serve_command.user_variables(os.environ)
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
+    try:
+        device = catalog.find(arguments.device) if arguments.device else None
+        print("Loading vLLM to build its config...", file=sys.stderr)
+        with redirect_stdout(sys.stderr):  # vLLM logs there
+            report = examine(
+                arguments.target, arguments.draft, device, arguments.vllm_flags, variables
+            )
+    except (catalog.UnknownDevice, serve_command.UsageError, settings.SettingError) as error:
+        print(f"vllm-accel check: error: {error}", file=sys.stderr)
+        return 2
+    print(json.dumps(asdict(report), indent=2) if arguments.json else "\n".join(_lines(report)))
+    return 1 if report.problems else 0
+
+
+def _lines(report: Report) -> Iterator[str]:
+    yield f"Device:      {report.device}, with vLLM {report.vllm}"
+    if report.dialect:
+        yield f"Draft:       in the format of {report.dialect}"
+    if layers := report.aux_layers:
+        ids = ", ".join(map(str, layers.ids)) or "none"
+        yield f"Aux layers:  {ids}{' (a guess)' if layers.guessed else ''}: {layers.reason}"
+    for role, backend in report.backends.items():
+        yield f"{'Backends:' if role == 'target' else '':13}{role} {backend.name}: {backend.reason}"
+        yield from (f"{'':15}not {name}: {why}" for name, why in backend.passed_over.items())
+    if report.aux_layers:
+        yield f"Patches:     {', '.join(report.patches) or 'none needed'}"
+    if report.memory:
+        yield f"Memory:      {_memory(report.memory)}"
+    yield ""
+    yield from (f"Note: {note}" for note in report.notes)
+    yield from (f"Problem: {problem}" for problem in report.problems)
+    yield "\nOnce that is put right:" if report.problems else "No problems found. To serve:"
+    yield report.command
+
+
+def _memory(memory: Memory) -> str:
+    available = f", of {memory.available_gib}" if memory.available_gib else ""
+    return (
+        f"{memory.weights_gib} GiB of weights + {memory.kv_cache_gib} of KV cache for "
+        f"{memory.tokens:,} tokens + {memory.reserve_gib} in reserve{available} on each device "
+        f"(an estimate from the {memory.basis})"
+    )

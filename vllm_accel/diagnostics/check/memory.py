@@ -1,0 +1,95 @@
+"""Whether the weights and one request of full length fit on a device. It is an estimate."""
+
+import bisect
+import math
+from dataclasses import dataclass, replace
+
+GIB = 1 << 30
+RESERVE = 2 * GIB  # for activations, graphs and the collective library
+LENGTH_STEP = 1024
+TENSOR_PARALLEL_SIZES = (2, 4, 8, 16, 32, 64)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """In bytes, as loaded."""
+
+    dense: float = 0
+    experts: float = 0
+    expert_count: int = 0
+
+
+@dataclass(frozen=True)
+class Cache:
+    """What one model's attention layers keep."""
+
+    full_layers: int = 0
+    windowed_layers: int = 0
+    window: int = 0
+    heads: int = 1
+    head_bytes: float = 0
+    """For one token in one layer, keys and values together."""
+
+    def page(self, ranks: int) -> float:
+        """A rank that gets less than a head keeps a whole one."""
+        return math.ceil(self.heads / ranks) * self.head_bytes
+
+    def size(self, tokens: int, ranks: int) -> float:
+        kept = self.full_layers * tokens + self.windowed_layers * min(tokens, self.window)
+        return kept * self.page(ranks)
+
+
+@dataclass(frozen=True)
+class Deployment:
+    weights: Weights
+    cache: Cache
+    query_heads: int
+    length: int
+    draft_bytes: float = 0
+    draft_cache: Cache = Cache()
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    replicas: int = 1
+    """Data and prefill context parallelism: each has all the dense weights, but not all experts."""
+    decode_context_parallel: int = 1
+    expert_parallel: bool = False
+    redundant_experts: int = 0
+    offloaded: float = 0
+    cache_bytes: int | None = None
+    """Where the user has fixed the cache's size."""
+
+    def weights_on_a_device(self) -> float:
+        # With or without expert parallelism, vLLM spreads the experts over all replicas' ranks.
+        ranks, count = self.tensor_parallel * self.replicas, self.weights.expert_count
+        share = 1 / ranks
+        if self.expert_parallel and count:
+            share = math.ceil((count + self.redundant_experts) / ranks) / count
+        target = self.weights.dense / self.tensor_parallel + self.weights.experts * share
+        on_the_device = max(0, target / self.pipeline_parallel - self.offloaded)
+        return on_the_device + self.draft_bytes / self.tensor_parallel
+
+    def cache_on_a_device(self) -> float:
+        ranks = self.tensor_parallel
+        target = self.cache.size(self.length, ranks) / self.pipeline_parallel
+        return (target + self.draft_cache.size(self.length, ranks)) / self.decode_context_parallel
+
+    def fits(self, budget: float) -> bool:
+        room = budget - RESERVE - self.weights_on_a_device()
+        if self.cache_bytes is None:
+            return self.cache_on_a_device() <= room
+        return self.cache_on_a_device() <= self.cache_bytes <= room
+
+    def longest_length(self, budget: float) -> int | None:
+        lengths = range(LENGTH_STEP, self.length, LENGTH_STEP)
+        fitting = bisect.bisect(
+            lengths, False, key=lambda length: not replace(self, length=length).fits(budget)
+        )
+        return lengths[fitting - 1] if fitting else None
+
+    def smallest_tensor_parallel_size(self, budget: float) -> int | None:
+        sizes = (
+            size
+            for size in TENSOR_PARALLEL_SIZES
+            if size > self.tensor_parallel and self.query_heads % size == 0
+        )
+        return next((n for n in sizes if replace(self, tensor_parallel=n).fits(budget)), None)
