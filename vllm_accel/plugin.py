@@ -28,7 +28,7 @@ def general_plugin() -> None:
     from vllm_accel.patching.registry import registry
 
     if releases.line_of(vllm.__version__) is None:
-        logger.info(
+        logger.warning(
             "vllm-accel is untested on vLLM %s, and applies only the patches that fit its code. "
             "`vllm-accel doctor` lists them.",
             vllm.__version__,

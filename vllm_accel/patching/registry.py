@@ -107,7 +107,8 @@ class Registry:
                     raise Misfit(f"{edit} belongs to the patch {owner}")
         touched = ", ".join(patch.touches)
         if self._only_report and not patch.observes:
-            logger.info("Would patch %s (%s). %s", touched, patch.name, patch.why)
+            # vLLM 0.35 shows nothing below a warning until it has built a config.
+            logger.warning("Would patch %s (%s). %s", touched, patch.name, patch.why)
             return State.DISABLED, f"{settings.MODE.name} is report"
         edits.commit()
         self._edits[patch.name] = edits
