@@ -1,5 +1,7 @@
 """The rules alone, on releases and libraries that no rig has."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -68,6 +70,16 @@ def test_a_fault_holds_only_within_its_scope(settings, layer, vetoed):
     choice = choose(engine(**settings), "target", mla(**layer))
     assert choice.backend == (TRITON_MLA if vetoed else AITER_MLA)
     assert ("https://" in choice.reason) == vetoed
+
+
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("release", ["0.1.10.post2", "0.1.12"])
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_the_assembly_kernel_is_kept_to_its_head_size(head_size, release, shuffled):
+    plain = engine(aiter=release, tokens=0)
+    settings = replace(plain, aiter=replace(plain.aiter, shuffled_cache=shuffled))
+    found = known_faults("ROCM_AITER_FA", settings, Layer(head_size=head_size))
+    assert bool(found) == (shuffled and head_size != 128 and release != "0.1.12")
 
 
 def test_a_faulty_backend_with_no_alternative_is_used_with_a_warning():

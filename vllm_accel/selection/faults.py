@@ -87,6 +87,13 @@ FAULTS = (
         vllm=Span(began="0.23"),
     ),
     Fault(
+        AITER_FA,
+        "is right only for a head size of 128 with VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT=1",
+        f"{AITER}/pull/2273",
+        lambda engine, layer: engine.aiter.shuffled_cache and layer.head_size not in (None, 128),
+        aiter=Span(fixed="0.1.12"),
+    ),
+    Fault(
         AITER_UNIFIED,
         "can overflow RDNA4's LDS, so it waits for VLLM_ROCM_USE_AITER_UNIFIED_ATTENTION=1",
         f"{VLLM}/issues/56021",
