@@ -102,6 +102,14 @@ class AscendSelector(Selector):
                 "(https://github.com/vllm-project/vllm-ascend/issues/16637). "
                 "Compare it with a fixed num_speculative_tokens.",
             )
+        if engine.eagle3 and _mla_layers_differ_in_rope(config):
+            self.say(
+                logging.WARNING,
+                "The draft's RoPE parameters differ from the target's, but vllm-ascend keeps one "
+                "rotary table for all MLA layers, so one of the two models gets the other's "
+                "(https://github.com/vllm-project/vllm-ascend/issues/6612). "
+                "Use a Llama-style draft, or an MLA draft with the target's parameters.",
+            )
 
     def _objections(self, name: str, query: Query) -> tuple[str, ...]:
         from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -123,6 +131,17 @@ class AscendSelector(Selector):
 def _varies_draft_length_under_full_graphs(config: Any) -> bool:
     schedule = getattr(config.speculative_config, "num_speculative_tokens_per_batch_size", None)
     return bool(schedule) and config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+
+
+def _mla_layers_differ_in_rope(config: Any) -> bool:
+    def rope(model: Any) -> dict[str, float]:
+        # The numbers alone, because one kind of scaling goes by several names.
+        parameters = getattr(model.hf_text_config, "rope_parameters", None) or {}
+        return {name: each for name, each in parameters.items() if isinstance(each, int | float)}
+
+    speculative = config.speculative_config
+    both = all(describe.expected_query(config, role).shape.use_mla for role in ("target", "draft"))
+    return both and rope(speculative.target_model_config) != rope(speculative.draft_model_config)
 
 
 selector = AscendSelector()
