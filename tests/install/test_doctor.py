@@ -53,6 +53,7 @@ def test_official_images_pass_with_or_without_their_card(machine, name):
     [
         ("910b", OFFICIAL_IMAGES["ascend-0.18"] + " torch=2.10.0", "torch is 2.10.0, but"),
         ("910b", OFFICIAL_IMAGES["ascend-0.18"] + " CANN=8.5.10", "CANN is 8.5.10, but"),
+        ("910b", OFFICIAL_IMAGES["ascend-0.23"] + " vllm-ascend=0.35.0rc1", "vllm-ascend is 0.35"),
         ("910b", "vllm=0.35.0 torch=2.14.0", "vllm-ascend is not installed"),
         ("910b", "vllm=0.19.1 torch=2.10.0", "vllm-ascend is not installed"),
         ("mi300x", "vllm=0.18.0 torch=2.10.0", "No ROCm build of torch"),
@@ -74,6 +75,13 @@ def test_a_release_between_the_lines_is_untested_but_no_problem(machine):
     report = machine(OFFICIAL_IMAGES["rocm-0.23"] + " vllm=0.19.0+rocm721", "mi355x")
     assert not report.problems
     assert "0.19.0+rocm721 is untested" in report.notes[0]
+
+
+def test_a_local_suffix_and_a_stale_plugin_version_are_no_problem(machine):
+    versions = " vllm=0.25.1+empty vllm-ascend=0.19.1rc2.dev1265"
+    report = machine(OFFICIAL_IMAGES["ascend-0.23"] + versions, "910b")
+    assert not report.problems
+    assert "0.25.1+empty is untested" in report.notes[0]
 
 
 def test_other_peoples_text_is_printed_as_text(machine, capsys):

@@ -2,19 +2,22 @@
 
 import importlib
 from contextlib import nullcontext
-from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
 
-from tests.patches.configs import LINE, eagle3, engine_config, patch_states, refusal
+from tests.patches.configs import LINE, STOCK, eagle3, engine_config, patch_states, refusal
 from tests.rigs.ascend import on_ascend
 from tests.rigs.ascend_worker import start_worker
 from tests.support.targets import tiny
 
-pytestmark = [pytest.mark.slow, pytest.mark.every_line]
-only_0_18 = pytest.mark.skipif(LINE != "0.18", reason="vllm-ascend fixed this in later releases")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.every_line,
+    pytest.mark.skipif(LINE != "0.18", reason="vllm-ascend fixed these in later releases"),
+]
 RUNNER = "vllm_ascend.worker.model_runner_v1"
+DRAFTS_IDS = [1, 3, 6]
 
 
 def load_ours():
@@ -53,14 +56,13 @@ def configure(target, speculative):
     return engine_config(target, speculative, dtype="bfloat16", enforce_eager=True)
 
 
-@only_0_18
 @pytest.mark.parametrize(
     "order",
     [(load_ours, load_theirs), (load_theirs, load_ours)],
     ids=["ours first", "theirs first"],
 )
-def test_minimax_and_its_draft_in_either_order(tmp_path, order):
-    minimax, hunyuan = tiny("minimax-m2"), tiny("hunyuan-moe")
+def test_minimax_its_draft_and_the_drafts_ids_in_either_order(tmp_path, order):
+    minimax, hunyuan, llama = tiny("minimax-m2"), tiny("hunyuan-moe"), tiny("llama")
 
     def check():
         from vllm.model_executor.models import interfaces
@@ -77,35 +79,19 @@ def test_minimax_and_its_draft_in_either_order(tmp_path, order):
         assert "is not a valid argument" in refusal(
             configure, minimax, draft | {"tensor_parallel_size": 1}
         )
-        return patch_states()
+        ids = ids_after_loading(configure(llama, eagle3(tmp_path / "ids", DRAFTS_IDS)))
+        return patch_states(), ids
 
-    states = on_ascend(check)
+    states, ids = on_ascend(check)
+    assert list(ids) == DRAFTS_IDS
     assert not {"declined", "displaced"} & set(states.values()), states
     assert states["eagle3-allow-list"] == states["minimax-m2-draft"] == "applied"
 
 
-@only_0_18
-@pytest.mark.parametrize(
-    ("disabled", "expected"), [("ascend-aux-layers", (2, 4, 5)), ("", (1, 3, 6))]
-)
-def test_the_runner_takes_the_drafts_ids_only_with_the_patch(tmp_path, disabled, expected):
+def test_without_the_patches_the_runner_ignores_the_drafts_ids(tmp_path):
     llama = tiny("llama")
 
     def check():
-        return ids_after_loading(configure(llama, eagle3(tmp_path, [1, 3, 6])))
+        return ids_after_loading(configure(llama, eagle3(tmp_path, DRAFTS_IDS)))
 
-    assert on_ascend(check, env={"VLLM_ACCEL_DISABLE_PATCHES": disabled}) == expected
-
-
-@pytest.mark.skipif(LINE == "0.18", reason="it is needed there")
-def test_the_runner_patch_retires_and_none_is_displaced():
-    def check():
-        load_ours()
-        load_theirs()
-        if find_spec(RUNNER):
-            importlib.import_module(RUNNER)
-        return patch_states()
-
-    states = on_ascend(check)
-    assert states["ascend-aux-layers"] == {"0.23": "not needed", "0.35": "waiting"}[LINE]
-    assert not {"declined", "displaced"} & set(states.values()), states
+    assert on_ascend(check, env=STOCK) == (2, 4, 5)

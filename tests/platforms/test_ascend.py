@@ -1,15 +1,25 @@
 """Our platform beside the real vllm-ascend and torch_npu."""
 
+import importlib
+import json
+import shutil
 import tempfile
-from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
+from tests.patches.configs import eagle3, engine_config, patch_states
+from tests.platforms import recipes
 from tests.rigs.ascend import CHIPS, on_ascend
 from tests.rigs.cases import LINE, Case, platform_name, run_cases, run_on_stock
+from tests.rigs.rig import once
+from tests.support import drafts
 from tests.support.generated import assert_generated_section, markdown_table
-from tests.support.targets import tiny
+from tests.support.targets import WIDTH, Target, tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
 
@@ -21,36 +31,22 @@ TARGET, DRAFT, OLD = (
     "VLLM_ATTENTION_BACKEND",
 )
 HALF = {"dtype": "float16"}
-GRAPHS = {"compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"}}
-BOUND = {"additional_config": {"enable_cpu_binding": True}}
-EXPERTS = {"enable_expert_parallel": True}
+OTHER_ROPE = {"rope_theta": 50000.0}
 
 KINDS = {
     "dense": Case(args=HALF),
     "MLA": Case("mla", args=HALF),
     "sparse": Case("mla", args=HALF, layer={"use_sparse": True}),
 }
-# The vendor's published commands, on checkpoints that are not quantised.
 UNHARMED = {
     "plain": Case(draft=None),
     "plain MLA": Case("mla", None),
     "a block size that the vendor corrects": Case(args={"block_size": 16}),
     "a flag that the vendor ignores": Case(draft=None, args={"attention_backend": "TRITON_ATTN"}),
     "fifteen tokens": Case(tokens=15),
-    "MiniMax with data parallelism": Case(
-        "minimax",
-        speculative={"enforce_eager": True},
-        args={"tensor_parallel_size": 4, "data_parallel_size": 4, **EXPERTS, **GRAPHS, **BOUND},
-    ),
-    "MiniMax on eight cards": Case(
-        "minimax", args={"tensor_parallel_size": 8, **EXPERTS, **GRAPHS, **BOUND}
-    ),
-    "Kimi with a dense draft": Case(
-        "mla",
-        args={"tensor_parallel_size": 8, "enable_prefix_caching": False, **EXPERTS, **GRAPHS},
-    ),
-    "Qwen3, eager": Case(args={"tensor_parallel_size": 2, "enforce_eager": True}),
-    "FLASH_ATTN by flag": Case(draft=None, args={"attention_backend": "FLASH_ATTN"}),
+    "a dense draft with its own RoPE": Case("mla", draft_shape=OTHER_ROPE),
+    "an MLA draft": Case("mla", "mla", shape=OTHER_ROPE, draft_shape=OTHER_ROPE),
+    **recipes.ON_ASCEND,
 }
 CASES = {
     **UNHARMED,
@@ -59,6 +55,7 @@ CASES = {
         draft=None, tokens=16, speculative={"method": "ngram", "prompt_lookup_max": 3}
     ),
     "sixteen, reported": Case(tokens=16, env={"VLLM_ACCEL_MODE": "report"}),
+    "an MLA draft with its own RoPE": Case("mla", "mla", draft_shape=OTHER_ROPE),
     "named": Case("mla", env={TARGET: " ascend_mla ", DRAFT: "Ascend"}),
     "misspelt": Case(env={TARGET: "ASCNED"}),
     "unfit": Case(env={TARGET: "ASCEND_MLA"}),
@@ -71,26 +68,58 @@ if LINE == "0.35":
         "flag": Case(args={"attention_backend": "ASCEND"}, env={TARGET: "ASCEND_MLA"}),
         "schedule": Case(
             speculative={"num_speculative_tokens_per_batch_size": [[1, 8, 3], [9, 32, 0]]},
-            args=GRAPHS,
+            args=recipes.graphs(),
         ),
     }
 MORE = {
     "A2": CASES,
     "310P": {"bfloat16": Case(), "MLA draft": Case(draft="mla", args=HALF)},
     "A5": {
-        "Qwen3": (
-            qwen := Case(shape={"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]})
-        ),
-        "Qwen3, named": Case(shape=qwen.shape, env={TARGET: "ASCEND"}),
+        "Qwen3": Case(shape=recipes.QWEN3),
+        "Qwen3, named": Case(shape=recipes.QWEN3, env={TARGET: "ASCEND"}),
     },
 }
+# Each chip needs a process, so each also finds the plugins in another way:
+# whether ours comes first, and VLLM_PLUGINS.
+DISCOVERY = {
+    "A2": (True, None),
+    "310P": (False, None),
+    "A3": (True, "accel"),
+    "A5": (False, "ascend,accel"),
+}
 STEPS = [("PrefillNoCache", [126, 40]), ("DecodeOnly", [1, 1]), ("SpecDecoding", [4, 4])]
+ROTATION = torch.eye(WIDTH).roll(1, dims=0)
+RUNNER = "vllm_ascend.worker.model_runner_v1"
 IDS = (5, 0, 2, 2, 8)  # unsorted and repeated, with the first and the last boundary
 
 
-@cache
+def survey(chip, ours_first):
+    from importlib import metadata
+
+    discover = metadata.entry_points
+
+    def in_order(**query):
+        found = discover(**query)
+        if query.get("group") != "vllm.platform_plugins":
+            return found
+        return sorted(found, key=lambda entry: (entry.name == "accel") != ours_first)
+
+    metadata.entry_points = in_order
+    found = run_cases(KINDS | MORE.get(chip, {}))
+    from vllm.platforms import current_platform
+
+    return found | {"platform": (platform_name(), current_platform.device_type)}
+
+
 def outcomes(chip="A2"):
-    return on_ascend(run_cases, KINDS | MORE.get(chip, {}), chip=chip)
+    return surveyed_once(chip)
+
+
+@once
+def surveyed_once(chip):
+    ours_first, allowed = DISCOVERY[chip]
+    env = {"VLLM_PLUGINS": allowed} if allowed else {}
+    return on_ascend(survey, chip, ours_first, chip=chip, env=env)
 
 
 @pytest.fixture(scope="module")
@@ -98,48 +127,48 @@ def stock():
     return on_ascend(run_on_stock, UNHARMED)
 
 
-def work(targets):
-    from tests.patches.configs import eagle3, engine_config
+def work(targets, rotated, rotated_draft):
     from tests.rigs import ascend_worker, cases
 
     with tempfile.TemporaryDirectory() as folder:
         draft = eagle3(Path(folder, "draft"), list(IDS))
         configs = {each.name: engine_config(each, draft, enforce_eager=True) for each in targets}
+        quarot = engine_config(rotated, rotated_draft, enforce_eager=True, **HALF)
         dense = cases.engine_config(Case(args=HALF | {"enforce_eager": True}), Path(folder))
         ascend_worker.start_worker(dense)
+        if find_spec(RUNNER):
+            importlib.import_module(RUNNER)
         backend = cases.backend_of(dense, "target")
-        states = {
-            name: ascend_worker.captured_and_expected(config, IDS)
-            for name, config in configs.items()
-        }
-        return states, ascend_worker.attention_errors(dense, backend, STEPS)
+        return SimpleNamespace(
+            states={
+                name: ascend_worker.captured_and_expected(config, IDS)
+                for name, config in configs.items()
+            },
+            errors=ascend_worker.attention_errors(dense, backend, STEPS),
+            projection=ascend_worker.loaded_projection(quarot, ROTATION),
+            patches=patch_states(),
+        )
 
 
 @pytest.fixture(scope="module")
-def worker():
-    return on_ascend(work, [tiny("minimax-m2"), tiny("deepseek-v3")])
+def stock_draft(tmp_path_factory):
+    return drafts.draft(tmp_path_factory.mktemp("draft"), tiny("llama"))
 
 
-def platform_after_discovery(ours_first):
-    from importlib import metadata
-
-    discover = metadata.entry_points
-    metadata.entry_points = lambda **query: sorted(
-        discover(**query), key=lambda entry: (entry.name == "accel") != ours_first
-    )
-    name = platform_name()
-    from vllm.platforms import current_platform
-
-    return name, current_platform.device_type
+@pytest.fixture(scope="module")
+def worker(tmp_path_factory, stock_draft):
+    folder = shutil.copytree(tiny("llama").path, tmp_path_factory.mktemp("rotated") / "llama")
+    (folder / "quant_model_description.json").write_text(json.dumps(recipes.ROTATION))
+    targets = [tiny("minimax-m2"), tiny("deepseek-v3")]
+    return on_ascend(work, targets, Target("llama", folder), stock_draft.speculative_config())
 
 
-@pytest.mark.parametrize("allowed", [None, "ascend,accel", "accel"])
-@pytest.mark.parametrize("ours_first", [True, False])
-def test_ours_is_the_active_platform(allowed, ours_first):
-    env = {"VLLM_PLUGINS": allowed} if allowed else {}
-    assert on_ascend(platform_after_discovery, ours_first, env=env) == (OURS, "npu")
+@pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: str(DISCOVERY[chip]))
+def test_ours_is_the_active_platform(chip):
+    assert outcomes(chip)["platform"] == (OURS, "npu")
 
 
+@pytest.mark.skipif(LINE != "0.35", reason="this comes before any of the vendor's code")
 @pytest.mark.parametrize("variable", ["VLLM_ACCEL_MODE", "VLLM_ACCEL_PLATFORM"])
 def test_off_leaves_the_vendors_platform(variable):
     assert on_ascend(platform_name, env={variable: "off"}) == "vllm_ascend.platform.NPUPlatform"
@@ -151,7 +180,7 @@ def test_what_works_on_stock_is_unchanged(name, stock):
     assert ours.error is theirs.error is None
     assert (ours.backends, ours.config) == (theirs.backends, theirs.config)
     assert ours.compile_key == theirs.compile_key
-    assert not ours.warnings
+    assert ours.warnings == theirs.warnings
 
 
 def test_the_default_is_the_vendors_and_is_logged():
@@ -213,17 +242,34 @@ def test_a_varying_draft_length_under_full_graphs_draws_a_warning():
     assert "can miss their captured graphs" in outcomes()["schedule"].warnings[0]
 
 
+def test_mla_layers_that_would_share_a_wrong_rotary_table_draw_a_warning():
+    outcome = outcomes()["an MLA draft with its own RoPE"]
+    assert outcome.backends == (MLA, MLA)
+    (warning,) = outcome.warnings
+    assert "one rotary table for all MLA layers" in warning
+
+
 @pytest.mark.parametrize("name", ["minimax-m2", "deepseek-v3"])
 def test_capture_is_right_after_the_workers_patches(name, worker):
-    import torch
-
-    captured, expected = map(torch.tensor, worker[0][name])
+    captured, expected = map(torch.tensor, worker.states[name])
     torch.testing.assert_close(captured, expected, atol=2e-3, rtol=2e-3)
 
 
 @pytest.mark.parametrize("step", [kind for kind, _ in STEPS])
 def test_the_dense_backend_equals_plain_attention(step, worker):
-    assert worker[1][step] < 4e-3
+    assert worker.errors[step] < 4e-3
+
+
+def test_the_vendor_rotates_the_draft_of_a_quarot_target_once(worker, stock_draft):
+    saved = load_file(stock_draft.path / "model.safetensors")["fc.weight"]
+    rotated = saved @ torch.block_diag(*[ROTATION] * 3)
+    torch.testing.assert_close(torch.tensor(worker.projection).half(), rotated.half())
+
+
+def test_the_workers_patches_displace_none_of_ours(worker):
+    assert not {"declined", "displaced"} & set(worker.patches.values()), worker.patches
+    expected = {"0.18": "applied", "0.23": "not needed", "0.35": "waiting"}[LINE]
+    assert worker.patches["ascend-aux-layers"] == expected
 
 
 def test_generated_table():

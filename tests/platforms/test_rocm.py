@@ -2,15 +2,17 @@
 
 import tempfile
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.platforms import recipes
+from tests.platforms.recipes import AITER, SHUFFLED, ranks
 from tests.rigs import cases
 from tests.rigs.cases import LINE, Case, run_cases, run_on_stock
+from tests.rigs.rig import once
 from tests.rigs.rocm import ARCHS, on_rocm
 from tests.support.generated import assert_generated_section, markdown_table
 from vllm_accel.devices.catalog import with_arch
@@ -27,8 +29,6 @@ TARGET, DRAFT, OLD = (
     "VLLM_ATTENTION_BACKEND",
 )
 PINNED_AITER = pinned_set("rocm", LINE).pins["amd-aiter"][0]
-AITER = {"VLLM_ROCM_USE_AITER": "1"}
-SHUFFLED = AITER | {"VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT": "1"}
 SWITCH = "VLLM_ROCM_USE_AITER_UNIFIED_ATTENTION"
 SINKS = {"has_sink": True, "has_sliding_window": True}
 VARIED = ("use_mla", "has_sink", "has_sliding_window", "use_kv_connector", "use_dcp")
@@ -38,10 +38,6 @@ CONNECTOR = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
 def on(**by_line):
     """The value for the installed line, from keywords such as v18, or else from `others`."""
     return by_line.get(f"v{LINE[2:]}", by_line.get("others"))
-
-
-def ranks(count, **args):
-    return {"tensor_parallel_size": count, **args}
 
 
 KINDS = {
@@ -64,12 +60,14 @@ UNHARMED = {
 MORE = {
     "gfx942": {
         **UNHARMED,
+        **recipes.ON_ROCM["gfx942"],
         "large blocks": Case(args={"block_size": 128}, env=AITER),
         "hybrid blocks": Case(args={"block_size": 1056}),
         "unified off": Case(env=AITER | {SWITCH: "0"}),
         "shuffled": Case(env=SHUFFLED),
         "shuffled, connector": Case(args={"kv_transfer_config": CONNECTOR}, env=SHUFFLED),
         "shuffled, named": Case(env=SHUFFLED | {TARGET: "ROCM_AITER_FA"}),
+        "shuffled, head size 64": Case(draft=None, shape={"head_dim": 64}, env=SHUFFLED),
         "head size 80": Case(shape={"head_dim": 80}, env=AITER),
         "e5m2": Case(args={"kv_cache_dtype": "fp8_e5m2"}),
         "twelve heads": Case(
@@ -78,11 +76,6 @@ MORE = {
         "context parallel": Case(
             "mla", None, args=ranks(8, decode_context_parallel_size=2), env=AITER
         ),
-        "Kimi recipe": Case("mla", "mla", args=ranks(8, block_size=1), env=AITER),
-        "Qwen3-VL recipe": Case(
-            tokens=4, args=ranks(8, attention_backend="ROCM_AITER_FA"), env=AITER
-        ),
-        "HunYuan recipe": Case(tokens=2, speculative={"draft_tensor_parallel_size": 1}),
         "block size 1": Case("mla", args={"block_size": 1}, env=AITER),
         "CUDA's flag": Case(args={"attention_backend": "FLASH_ATTN"}),
         "CUDA's draft": Case(env={DRAFT: "FLASH_ATTN"}),
@@ -102,13 +95,7 @@ MORE = {
     },
     "gfx950": {
         **{f"{k} tokens": Case("mla", "mla", k, ranks(4), env=AITER) for k in (2, 3, 4, 7)},
-        "Kimi recipe": Case("mla", args=ranks(4)),
-        "MiniMax recipe": Case(
-            "minimax",
-            args=ranks(4, enable_expert_parallel=True),
-            speculative={"draft_tensor_parallel_size": 1},
-            env=SHUFFLED,
-        ),
+        **recipes.ON_ROCM["gfx950"],
     },
     "gfx1201": {
         "unified off": Case(draft=None, env=AITER | {SWITCH: "0"}),
@@ -119,6 +106,7 @@ if LINE != "0.18":
     MORE["gfx942"]["draft's flag"] = Case(
         speculative={"attention_backend": "ROCM_ATTN"}, env={DRAFT: "TRITON_ATTN"}
     )
+    MORE["gfx942"]["CUDA's draft flag"] = Case(speculative={"attention_backend": "FLASH_ATTN"})
 if LINE == "0.35":
     MORE["gfx942"]["our flag"] = Case(args={"attention_backend": "ACCEL_VERIFY"})
 
@@ -163,6 +151,18 @@ def choices_that_upstream_rejects():
     return rejected, len(served)
 
 
+def mla_graph_offers():
+    """For each of vLLM's MLA backends: the graphs that it offers, and the queries that it takes."""
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    names = ("TRITON_MLA", "ROCM_AITER_MLA", "ROCM_AITER_TRITON_MLA")
+    builders = {name: AttentionBackendEnum[name].get_class().get_builder_cls() for name in names}
+    return {
+        name: (builder._cudagraph_support.name, builder.query_len_support.name)
+        for name, builder in builders.items()
+    }
+
+
 def survey(arch):
     import sys
 
@@ -171,12 +171,17 @@ def survey(arch):
 
     found["platform"] = cases.platform_name(), current_platform.is_rocm()
     found["imported"] = [name for name in sys.modules if name.startswith("vllm_accel.attention")]
+    found["MLA graphs"] = mla_graph_offers()
     found["property"] = choices_that_upstream_rejects()
     return found | run_cases(MORE.get(arch, {}))
 
 
-@cache
 def outcomes(arch="gfx942"):
+    return surveyed_once(arch)
+
+
+@once
+def surveyed_once(arch):
     return on_rocm(survey, arch, arch=arch, aiter=PINNED_AITER)
 
 
@@ -204,6 +209,11 @@ def test_it_never_picks_what_upstream_rejects(arch):
     rejected, served = outcomes(arch)["property"]
     assert not rejected
     assert served > 25
+
+
+def test_no_mla_backend_offers_a_verify_graph_that_its_decode_only_assertion_refuses():
+    offers = outcomes()["MLA graphs"]
+    assert ("UNIFORM_BATCH", "SINGLE_ONLY") not in offers.values(), offers
 
 
 @pytest.mark.parametrize("name", UNHARMED, ids=str)
@@ -240,6 +250,7 @@ def test_eagle3_leaves_stocks_slow_default_and_says_why(stock):
             "shuffled, connector",
             on(v18=(TRITON, TRITON), v23=(TRITON, TRITON), v35=(UNIFIED, UNIFIED)),
         ),
+        ("gfx942", "shuffled, head size 64", on(v18=(TRITON, None), others=(ROCM, None))),
         ("gfx942", "head size 80", on(v18=(TRITON, FA), others=(UNIFIED, UNIFIED))),
         ("gfx942", "e5m2", on(v35=(ROCM, ROCM), others=(TRITON, TRITON))),
         (
@@ -247,12 +258,17 @@ def test_eagle3_leaves_stocks_slow_default_and_says_why(stock):
             ("MLA, dense draft", True),
             on(v18=(TRITON_MLA, FA), others=(AITER_MLA, UNIFIED)),
         ),
-        ("gfx942", "twelve heads", on(v35=(AITER_MLA, AITER_MLA), others=(TRITON_MLA, AITER_MLA))),
+        (  # On 0.18 AITER's MLA takes only blocks of one, so the draft must follow the target.
+            "gfx942",
+            "twelve heads",
+            on(v18=(TRITON_MLA,) * 2, v23=(TRITON_MLA, AITER_MLA), v35=(AITER_MLA,) * 2),
+        ),
         ("gfx942", "context parallel", on(v35=(AITER_MLA, None), others=(TRITON_MLA, None))),
         ("gfx942", "Kimi recipe", (AITER_MLA, AITER_MLA)),
         ("gfx942", "Qwen3-VL recipe", (FA, FA)),
         ("gfx942", "HunYuan recipe", (TRITON, TRITON)),
         ("gfx950", "Kimi recipe", (TRITON_MLA, TRITON)),
+        ("gfx950", "Kimi recipe, fp8 draft", (TRITON_MLA, TRITON)),
         ("gfx950", "MiniMax recipe", on(v18=(TRITON, TRITON), others=(UNIFIED, UNIFIED))),
         ("gfx950", "2 tokens", on(v35=(AITER_MLA,) * 2, others=(TRITON_MLA,) * 2)),
         ("gfx950", "4 tokens", on(v35=(AITER_MLA,) * 2, others=(TRITON_MLA,) * 2)),
@@ -288,6 +304,7 @@ def test_choice(arch, name, backends):
         ("CUDA's draft", "config", ["CUDA's FlashAttention", "would work:", "TRITON_ATTN"]),
         ("CUDA's flag", "target", ["--attention-backend", "CUDA's FlashAttention"]),
         ("block size 1", "config", ["serve the draft", "Replace --block-size 1"]),
+        *on(v18=[], others=[("CUDA's draft flag", "config", ["CUDA's Flash", "would work:"])]),
     ],
 )
 def test_refused_before_weights_load(name, stage, words):
@@ -324,9 +341,10 @@ def test_aiter_switched_on_but_not_installed():
     assert outcome.backends == (TRITON, TRITON)
 
 
+@pytest.mark.skipif(LINE != "0.35", reason="the rule is the same on every line")
 def test_an_unknown_card_gets_upstreams_choice_and_one_line():
     outcome = on_rocm(run_cases, {"case": Case(draft=None)}, arch="gfx1030")["case"]
-    assert outcome.target == on(v18=TRITON, others=ROCM)
+    assert outcome.target == ROCM
     (line,) = outcome.log
     assert "no rules for AMD gfx1030" in line
 

@@ -45,11 +45,18 @@ MODELS = {
         **_DENSE,
         "model_type": "minimax_m2",
         "architectures": ["MiniMaxM2ForCausalLM"],
+        "auto_map": {"AutoConfig": "configuration.MiniMaxM2Config"},
         "num_attention_heads": 48,
         "num_local_experts": 64,
         "num_experts_per_tok": 8,
     },
 }
+# Published checkpoints bring this class with them, and transformers 4 lacks it.
+_MINIMAX_CONFIG = """from transformers import PretrainedConfig
+
+class MiniMaxM2Config(PretrainedConfig):
+    model_type = "minimax_m2"
+"""
 DRAFTS = {
     "dense": {**MODELS["dense"], "architectures": ["LlamaForCausalLMEagle3"]},
     "mla": {**_MLA, "model_type": "kimi_k2", "architectures": ["Eagle3DeepseekV2ForCausalLM"]},
@@ -67,6 +74,9 @@ class Case:
     env: dict = field(default_factory=dict)
     shape: dict = field(default_factory=dict)
     """Changes to the target's config.json."""
+    draft_shape: dict = field(default_factory=dict)
+    files: dict = field(default_factory=dict)
+    """Further JSON files of the target's, by name."""
     layer: dict = field(default_factory=dict)
     """What the target's layer tells vLLM's selector and its config does not, such as sinks."""
 
@@ -120,12 +130,17 @@ def engine_config(case, folder):
 
     speculative = dict(case.speculative)
     if case.draft:
-        path = _write(folder / "draft", {**DRAFTS[case.draft], "num_hidden_layers": 1})
+        shape = {**DRAFTS[case.draft], "num_hidden_layers": 1, **case.draft_shape}
+        path = _write(folder / "draft", {"config.json": shape})
         speculative = {"method": "eagle3", "model": path, **speculative}
     if speculative:
         speculative["num_speculative_tokens"] = case.tokens
-    target = _write(folder / "target", {**MODELS[case.target], **case.shape})
+    shape = {**MODELS[case.target], **case.shape}
+    target = _write(folder / "target", {"config.json": shape, **case.files})
     args = {"max_model_len": 4096, "skip_tokenizer_init": True, **copy.deepcopy(case.args)}
+    if "auto_map" in shape:
+        Path(target, "configuration.py").write_text(_MINIMAX_CONFIG)
+        args["trust_remote_code"] = True
     if transfer := args.get("kv_transfer_config"):
         args["kv_transfer_config"] = KVTransferConfig(**transfer)
     if args.get("tensor_parallel_size", 1) > 1:
@@ -221,13 +236,18 @@ def _settled(config, folder):
         for name, value in vars(getattr(config, f"{part}_config")).items()
         if "port" not in name
     }
-    fields |= {"additional": config.additional_config, "dtype": config.model_config.dtype}
+    model = config.model_config
+    fields |= {"additional": config.additional_config, "dtype": model.dtype}
+    fields["quantization"] = model.quantization
+    if draft := getattr(config.speculative_config, "draft_model_config", None):
+        fields["draft class"] = draft.registry.models.get(draft.architecture)
     return {name: repr(value).replace(str(folder), "") for name, value in fields.items()}
 
 
-def _write(folder, config):
+def _write(folder, files):
     # vLLM and transformers remember a config by its path.
-    folder = folder.with_name(f"{folder.name}-{abs(hash(json.dumps(config)))}")
+    folder = folder.with_name(f"{folder.name}-{abs(hash(json.dumps(files)))}")
     folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
     return str(folder)

@@ -1,10 +1,11 @@
 """Runs functions in processes that see another machine than this one."""
 
+import functools
 import io
 import multiprocessing
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import redirect_stdout
 
 import cloudpickle
@@ -34,6 +35,21 @@ class Rig:
         if error:
             raise IsolatedError(error)
         return cloudpickle.loads(result)
+
+
+def once(function):
+    """Like `functools.cache`, but a failure is remembered too: many tests share each result."""
+
+    @functools.cache
+    def attempt(*args):
+        future = Future()
+        try:
+            future.set_result(function(*args))
+        except IsolatedError as error:
+            future.set_exception(error)
+        return future
+
+    return lambda *args: attempt(*args).result()
 
 
 def _enter(paths, env, preload):
