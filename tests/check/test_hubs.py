@@ -9,12 +9,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.check.hub import Hub
+from tests.check.hub import COMMIT, Hub
 from tests.check.models import LLAMA_8B, draft_for
 from tests.check.running import check
 from tests.drafts import published, sparse
 from tests.patches.configs import LINE
 from tests.support.isolated import isolated
+from vllm_accel.checkpoint.hubs import Access
+from vllm_accel.eagle3.drafts import read
 
 pytestmark = [
     pytest.mark.slow,
@@ -26,8 +28,6 @@ MI300X = ("--device", "mi300x")
 
 def on_modelscope(root):
     """Only its download function is stood in for."""
-    from vllm_accel.checkpoint.hubs import Access
-    from vllm_accel.eagle3.drafts import read
 
     def snapshot_download(model_id, allow_patterns, **_):
         cache = root.with_name("modelscope")
@@ -52,9 +52,12 @@ def cases(root):
     hub.stop()
     found["no network"] = check("org/other", "org/another", *MI300X)
 
-    from vllm_accel.eagle3.drafts import read
-
-    return found | {"cached": read("org/draft"), "modelscope": on_modelscope(root)}
+    # As vLLM leaves them with --download-dir: the weights apart from the config.
+    snapshot = root.with_name("downloads") / "models--org--draft" / "snapshots" / COMMIT
+    snapshot.mkdir(parents=True)
+    (snapshot / "model.safetensors").symlink_to(root / "org/draft/model.safetensors")
+    cached = [read("org/draft", Access(download_dir=d)) for d in (None, str(snapshot.parents[2]))]
+    return found | {"cached": cached, "modelscope": on_modelscope(root)}
 
 
 @pytest.fixture(scope="module")
@@ -97,8 +100,9 @@ def test_what_cannot_be_reached_gets_one_line(found, case, causes):
 
 
 def test_without_a_network_the_cache_answers(found):
-    assert found["cached"].dialect == "SpecForge"
-    assert "not been downloaded yet" in str(found["cached"].uninspected)
+    config_alone, with_weights = found["cached"]
+    assert "not been downloaded yet" in str(config_alone.uninspected)
+    assert with_weights.vocabulary_map.highest == sparse.PRUNED
 
 
 def test_modelscope_gives_weights_only_to_start_up(found):

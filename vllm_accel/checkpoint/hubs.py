@@ -82,14 +82,22 @@ def _on_the_hub(name: str, access: Access) -> Source:
             return cached
         raise
     sizes = {file.rfilename: file.size or 0 for file in found.siblings or ()}
-    return Repository(name, sizes, found.sha or access.revision or "main", access)
+    return Repository(name, sizes, False, found.sha or access.revision or "main", access)
 
 
-def _cached(name: str, access: Access) -> Folder | None:
+def _cached(name: str, access: Access) -> Repository | None:
+    """vLLM keeps the config in the default cache, and the weights in --download-dir."""
     from vllm.transformers_utils.repo_utils import try_get_local_file
 
     config = try_get_local_file(name, CONFIG, access.revision)
-    return Folder.at(name, config.parent, cache=True) if isinstance(config, Path) else None
+    if not isinstance(config, Path):
+        return None
+    snapshots = [config.parent]
+    if access.download_dir:
+        snapshots.append(Path(access.download_dir, *config.parent.parts[-3:]))
+    folders = [Folder.at(name, each) for each in snapshots if each.is_dir()]
+    sizes = {file: size for folder in folders for file, size in folder.sizes.items()}
+    return Repository(name, sizes, True, config.parent.name, access)
 
 
 def _on_modelscope(name: str, access: Access) -> Folder:

@@ -43,7 +43,9 @@ def parse_object(where: str, text: bytes) -> dict[str, Any]:
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise CheckpointError(f"{where} is not valid JSON ({error}). Is it cut short?") from None
+        raise CheckpointError(
+            f"{where} is not valid JSON ({error}). It is cut short, or was edited wrongly."
+        ) from None
     if not isinstance(value, dict):
         raise CheckpointError(f"{where} holds a {type(value).__name__}, not a JSON object.")
     level: list[Any] = [value]

@@ -16,6 +16,8 @@ class Source(ABC):
     name: str
     sizes: dict[str, int]
     """Of each file, by its path in the checkpoint."""
+    cache: bool
+    """Whether it holds only what has so far been downloaded from a hub."""
 
     def where(self, file: str) -> str:
         return f"{self.name.rstrip('/')}/{file}"
@@ -28,8 +30,6 @@ class Source(ABC):
 @dataclass(frozen=True)
 class Folder(Source):
     path: Path
-    cache: bool
-    """Whether it holds only what has so far been downloaded from a hub."""
 
     @classmethod
     def at(cls, name: str, path: Path, cache: bool = False) -> "Folder":
@@ -38,7 +38,7 @@ class Folder(Source):
                 sizes = {each.name: each.stat().st_size for each in entries if each.is_file()}
         except OSError as error:
             raise Unreachable(f"{name} cannot be listed: {error.strerror}.") from None
-        return cls(name, sizes, path, cache)
+        return cls(name, sizes, cache, path)
 
     @contextmanager
     def open(self, file: str) -> Iterator[BinaryIO]:

@@ -7,7 +7,7 @@ from vllm_accel.checkpoint import formats
 from vllm_accel.checkpoint.errors import CheckpointError, NoWeights, Uninspectable, shown
 from vllm_accel.checkpoint.formats import TensorInfo
 from vllm_accel.checkpoint.json_files import MAX_TABLE_BYTES, read_object
-from vllm_accel.checkpoint.sources import Folder, Source
+from vllm_accel.checkpoint.sources import Source
 
 INDEX = "model.safetensors.index.json"
 # In the order in which vLLM's loader tries them.
@@ -29,7 +29,6 @@ def read_headers(source: Source) -> dict[str, TensorInfo]:
 
 def weight_files(source: Source) -> list[str]:
     """Those that vLLM would load, and at least one."""
-    in_cache = isinstance(source, Folder) and source.cache
     present = [file for file in sorted(source.sizes) if "/" not in file]
     matches = (
         [file for file in present if fnmatch(file, pattern) and not file.endswith(TRAINING_STATE)]
@@ -43,7 +42,7 @@ def weight_files(source: Source) -> list[str]:
         missing = sorted(listed - source.sizes.keys())
         if not missing:
             files = sorted(listed) or files
-        elif in_cache:
+        elif source.cache:
             files = []
         elif len(missing) < len(listed):
             raise CheckpointError(
@@ -51,7 +50,7 @@ def weight_files(source: Source) -> list[str]:
             )
     if files:
         return files
-    if in_cache:
+    if source.cache:
         raise Uninspectable(f"The weights of {source.name} have not been downloaded yet.")
     raise NoWeights(f"{source.name} holds no weights (no .safetensors or .bin file).")
 

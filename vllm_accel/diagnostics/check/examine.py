@@ -1,13 +1,12 @@
 """Takes a target and a draft through start-up's own steps, and goes on past each problem."""
 
-import importlib
 import json
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
-from vllm_accel import releases, serve_command, settings
+from vllm_accel import serve_command, settings
 from vllm_accel.checkpoint import (
     CheckpointError,
     NoWeights,
@@ -21,7 +20,7 @@ from vllm_accel.checkpoint.hubs import Access, locate
 from vllm_accel.checkpoint.sources import Source
 from vllm_accel.devices.catalog import Device
 from vllm_accel.devices.detect import detect
-from vllm_accel.diagnostics.check import backends, footprint, rehearsal, weights
+from vllm_accel.diagnostics.check import backends, footprint, patches, rehearsal, weights
 from vllm_accel.diagnostics.check.absent_card import AbsentCard
 from vllm_accel.diagnostics.check.report import Layers, Report
 from vllm_accel.eagle3 import config as eagle3_config
@@ -29,8 +28,6 @@ from vllm_accel.eagle3 import targets
 from vllm_accel.eagle3.aux_layers import AuxLayerError
 from vllm_accel.eagle3.drafts import Draft, start_up
 from vllm_accel.eagle3.drafts.reader import PLAIN_LOAD_FORMATS
-from vllm_accel.patching.patch import State
-from vllm_accel.patching.registry import PatchError, registry
 from vllm_accel.platforms import own_backends
 from vllm_accel.serve_command import UsageError
 
@@ -105,7 +102,7 @@ class _Check:
         self._judge_the_target(config)
         if config.speculative_config:
             self._settle_layers(config)
-            self._list_patches(config.speculative_config)
+            patches.list_needed(self.report, config.speculative_config, self._vendor())
         if self.selector and not config.model_config.is_attention_free:
             # In report mode, vllm-ascend's dropping of the flag is left to stand.
             config.attention_config.backend = config.attention_config.backend or self._flag()
@@ -211,26 +208,6 @@ class _Check:
             eagle3_config.settle(config.speculative_config, layers)
         self.report.aux_layers = Layers(layers.ids, layers.reason, layers.guessed)
         self.report.notes += filter(None, [layers.warning])
-
-    def _list_patches(self, speculative: Any) -> None:
-        line = releases.nearest_line(self.report.vllm)
-        for patch in registry().patches:
-            if not patch.required_by(speculative):
-                continue
-            with suppress(ImportError):
-                importlib.import_module(patch.module)
-            status = registry().status(patch)
-            on_the_card = patch.module.startswith(f"vllm_{self._vendor()}.")
-            if status.state is State.WAITING and on_the_card and line in patch.tested_on:
-                self.report.patches.append(patch.name)
-            elif status.state is State.DISABLED:
-                self.report.notes.append(f"It may need the patch {patch.name}: {status.reason}.")
-            elif status.state not in (State.WAITING, State.NOT_NEEDED):
-                self.report.patches.append(patch.name)
-        try:
-            registry().confirm(speculative)
-        except PatchError as error:
-            self.report.problems.append(str(error))
 
     def _estimate(self, config: Any, draft: Draft | None) -> None:
         model = config.model_config

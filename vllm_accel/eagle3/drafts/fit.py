@@ -20,7 +20,8 @@ FIXED_IN_VLLM = {
     "use_last_layernorm": True,
     "use_mtp_layernorm": False,
 }
-_NEVER_COMPUTED_WITH = ("t2d", "rotary_emb.inv_freq")
+# vLLM skips the first two, and itself says when it skips the last.
+_NOT_WORTH_A_WORD = ("t2d", "rotary_emb.inv_freq", "mask_hidden")
 
 
 @dataclass(frozen=True)
@@ -179,7 +180,7 @@ def _of_the_tensors(draft: Draft, target: Target) -> Iterator[Finding]:
             f"The draft's {name} is {list(found[name])}, but its config and its other tensors "
             f"imply {list(expected[name])}.{likewise} Check that they belong together."
         )
-    if unused := [n for n in found if n not in expected and not n.endswith(_NEVER_COMPUTED_WITH)]:
+    if unused := [n for n in found if n not in expected and not n.endswith(_NOT_WORTH_A_WORD)]:
         yield Doubt(
             f"vLLM has no use for the draft's {_some(map(shown, unused))}. If its loader lets "
             "that pass, the draft may not compute what it was trained to."

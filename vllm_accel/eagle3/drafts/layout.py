@@ -80,7 +80,7 @@ def layer_shapes(config: Mapping[str, Any], fused: bool) -> dict[str, Shape]:
     config = _with_defaults(config)
     width, inner = config.get("hidden_size") or 0, config.get("intermediate_size") or 0
     widening = {"gate_up": 2 * inner} if fused else {"gate": inner, "up": inner}
-    mlp = {f"{part}_proj": (rows, width) for part, rows in widening.items()}
+    mlp: dict[str, Shape] = {f"{part}_proj": (rows, width) for part, rows in widening.items()}
     mlp["down_proj"] = (width, inner)
     shapes: dict[str, Shape] = {"norm.weight": (width,)}
     for index in range(config["num_hidden_layers"]):

@@ -105,6 +105,8 @@ def create_speculative_config(
         if not only_report:
             raise
         logger.warning("Would refuse to start: %s", error)
+    except Exception:  # A fault of ours must not stop a start that would have worked.
+        logger.warning("The draft is not checked, because reading it failed.", exc_info=True)
     with translating(None if only_report else reviewed):
         return proceed()
 
