@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,24 +25,24 @@ class Server:
     log_path: Path
 
     @property
-    def client(self):
+    def client(self) -> openai.OpenAI:
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
 
-    def get(self, route):
+    def get(self, route: str) -> str:
         with build_opener(ProxyHandler({})).open(self.url + route, timeout=60) as response:
             return response.read().decode()
 
-    def log(self):
+    def log(self) -> str:
         return self.log_path.read_text(errors="replace")
 
 
 @contextmanager
-def serve(*arguments, env=None):
+def serve(*arguments: object, env: dict[str, str] | None = None) -> Iterator[Server]:
     """Run `vllm serve *arguments` until the block ends."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [Path(sys.executable).with_name("vllm"), "serve", *map(str, arguments)]
+    command = [str(Path(sys.executable).with_name("vllm")), "serve", *map(str, arguments)]
     with TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         process = subprocess.Popen(
             [*command, "--host", "127.0.0.1", "--port", str(port)],
@@ -61,10 +62,11 @@ def serve(*arguments, env=None):
             print(server.log())  # for failures
 
 
-def _wait_until_healthy(server, process):
+def _wait_until_healthy(server: Server, process: subprocess.Popen[bytes]) -> None:
     deadline = time.monotonic() + START_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
         with suppress(OSError):
-            return server.get("/health")
+            server.get("/health")
+            return
         time.sleep(0.5)
     raise RuntimeError(f"vllm serve did not start:\n{server.log()[-4000:]}")
