@@ -76,7 +76,10 @@ def _write(arguments: argparse.Namespace, found: "Calibration") -> int:
     except OSError as error:
         return measuring.fail(f"{arguments.output} cannot be written: {error}", 1)
     print(f"Wrote the corrected draft to {arguments.output}", file=sys.stderr)
-    if not aux_layers.plain(found.winner.aux_layers, found.depth):
+    ids = found.winner.aux_layers
+    if len(ids) != len(aux_layers.default_ids(found.depth)) or not aux_layers.plain(
+        ids, found.depth
+    ):
         print(
             "Without vllm-accel, some releases of vLLM cannot give these layers.", file=sys.stderr
         )

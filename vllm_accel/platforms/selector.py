@@ -18,6 +18,9 @@ from vllm_accel.selection.plan import Choice, SelectionError, choose, contenders
 
 logger = get_logger(__name__)
 
+# Upstream never lists ours, and 0.18 lists ROCM_ATTN only behind a switch.
+TIMED_THOUGH_UNLISTED = (*own_backends.TRITON, "ROCM_ATTN")
+
 
 class Selector(ABC):
     """A subclass supplies one platform's candidates, and upstream's own answer."""
@@ -107,10 +110,10 @@ class Selector(ABC):
 
         engine = self.engine(config)
         engine = replace(engine, eagle3=draft_length > 0, verify_length=draft_length + 1)
-        ours = [name for name in own_backends.TRITON if name in self.paths()]
+        by_name = [name for name in TIMED_THOUGH_UNLISTED if name in self.paths()]
         with set_current_vllm_config(config):
             target, draft = (
-                self._request(config, describe.expected_query(config, role), ours)
+                self._request(config, describe.expected_query(config, role), by_name)
                 for role in ("target", "draft")
             )
         if not draft_length:
