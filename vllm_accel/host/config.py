@@ -22,7 +22,9 @@ def enforce_limits(config: "VllmConfig") -> None:
             "The host platform has no LoRA kernels. Merge the adapter into the model, "
             "or use an accelerator."
         )
-    config.scheduler_config.async_scheduling = False
+    # vLLM's other scheduler sends a pipeline its drafts before the token that they follow.
+    if config.speculative_config is None or config.parallel_config.pipeline_parallel_size == 1:
+        config.scheduler_config.async_scheduling = False
     config.parallel_config.disable_custom_all_reduce = True
     config.compilation_config.cudagraph_capture_sizes = []
     if config.model_config is not None:
