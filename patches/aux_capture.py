@@ -46,10 +46,12 @@ def _then_attach(
     if speculative is None:
         return model
     registry().confirm(speculative)  # The worker's and the model's modules are in by now.
-    # Drafts come this way too, and so does the language model inside a multimodal target.
-    if config.uses_aux_states(speculative) and type(model) is class_of(
-        speculative.target_model_config
-    ):
+    if not config.uses_aux_states(speculative):
+        return model
+    # Drafts come this way too, and so does the language model inside a multimodal target. The
+    # model's own type does not tell: Grok's class builds an instance of another.
+    asked = kwargs.get("model_config") or vllm_config.model_config
+    if (kwargs.get("model_class") or class_of(asked)) is class_of(speculative.target_model_config):
         from vllm_accel.eagle3.interface import attach
 
         attach(model, vllm_config)

@@ -84,13 +84,12 @@ def test_a_shrunk_target_serves_only_with_the_patches(tmp_path, depth, ids, stoc
 
 
 @pytest.mark.skipif(LINE != "0.18", reason="later lines have upstream's fix")
-def test_minimax_without_its_patch_is_refused_before_weights_load(tmp_path):
+def test_minimax_is_no_target_without_the_patches(tmp_path):
     def serve():
-        engines.start(tiny("minimax-m2"), eagle3(tmp_path))
+        engines.start(tiny("minimax-m2"), eagle3(tmp_path), load_format="dummy")
 
-    # The draft has no weights, so a refusal that names the target came before any were read.
-    why = isolated(refusal, serve, env={"VLLM_ACCEL_DISABLE_PATCHES": "minimax-m2-target"})
-    assert "MiniMaxM2ForCausalLM cannot give the aux hidden states" in why
+    off = {"VLLM_ACCEL_DISABLE_PATCHES": "minimax-m2-target,aux-capture"}
+    assert "does not support EAGLE3" in isolated(refusal, serve, env=off)
 
 
 def test_capture_survives_compilation_cold_and_warm(tmp_path):

@@ -21,6 +21,8 @@ class Status(str, Enum):
     """It has no reference, but its last state gives its own output."""
     UPSTREAM = "upstream"
     """It cannot run on the host. vLLM's own capture is left as it is."""
+    UNTRIED = "untried"
+    """It cannot run on the host, and only the built model can tell."""
     REFUSED = "refused"
 
 
@@ -32,7 +34,7 @@ class Record:
     kind: str
     """One of attention, hybrid, recurrent and multimodal."""
     reason: str = ""
-    """Why it is not verified."""
+    """Why it is not verified, or what the verdict leaves out."""
     tapped: bool = False
     """Whether our hooks capture its states, in place of code of its own."""
     stock: str = ""

@@ -29,10 +29,16 @@ def added_residual(output: Sequence[Tensor]) -> Tensor:
     return output[0].clone()
 
 
+def blended_residual(output: Sequence[Tensor]) -> Tensor:
+    """Solar's loop mixes earlier states into this, so taps read the next layer's input instead."""
+    return separate_residual(output)
+
+
 CONVENTIONS: dict[str, Convention] = {
     "whole": whole_stream,
     "separate": separate_residual,
     "added": added_residual,
+    "blended": blended_residual,
 }
 
 

@@ -15,7 +15,7 @@ from vllm.model_executor.models import utils
 
 from vllm_accel.eagle3.decoder import find_decoder, language_model_of
 
-_NAMES_OF_EMBEDDINGS = ("embed_tokens", "word_embeddings", "embeddings", "embed", "wte")
+_NAMES_OF_EMBEDDINGS = ("embed_tokens", "word_embeddings", "tok_embeddings", "wte")
 
 
 def expose(model: Any) -> None:
@@ -33,19 +33,20 @@ def expose(model: Any) -> None:
 def keep_on_last_stage(model: Any, vllm_config: Any) -> None:
     """Call before the weights load. The draft runs on the last stage, and most models leave their
     embeddings on the first."""
-    decoder = find_decoder(model)
-    if decoder is None or not utils.spec_decode_needs_target_embed(vllm_config):
+    if not utils.spec_decode_needs_target_embed(vllm_config):
         return
-    for name in _NAMES_OF_EMBEDDINGS:
-        if isinstance(getattr(decoder.module, name, None), utils.PPMissingLayer):
-            [path] = (path for path, module in model.named_modules() if module is decoder.module)
+    if isinstance(getattr(language_model_of(model), "model", None), PreTrainedModel):
+        return  # vLLM's Transformers backend sees to it.
+    for path, module in list(model.named_modules()):
+        owner, _, name = path.rpartition(".")
+        if name in _NAMES_OF_EMBEDDINGS and isinstance(module, utils.PPMissingLayer):
             table = VocabParallelEmbedding(
                 vllm_config.model_config.get_vocab_size(),
                 vllm_config.model_config.get_hidden_size(),
                 quant_config=vllm_config.quant_config,
-                prefix=f"{path}.{name}",
+                prefix=path,
             )
-            setattr(decoder.module, name, table)
+            setattr(model.get_submodule(owner), name, table)
 
 
 def _alias(owner: Any, name: str, value: Any) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.model_executor.models.interfaces import SupportsEagle3
 
-from vllm_accel.eagle3 import aux_layers, config, embeddings, pipeline
+from vllm_accel.eagle3 import aux_layers, config, embeddings, pipeline, targets
 from vllm_accel.eagle3.capture import capture, own_capture
 from vllm_accel.eagle3.decoder import declared_setter
 from vllm_accel.log import get_logger
@@ -17,6 +17,13 @@ def attach(model: Any, vllm_config: Any) -> None:
 
     Only the instance changes, so a model that is built without speculation is as vLLM wrote it.
     """
+    declared = declared_setter(model) is not None
+    # Layers that we can read are not enough, where the census found another obstacle.
+    as_in_the_census = not declared and type(model).__module__.startswith("vllm.")
+    if as_in_the_census and (why := targets.refusal(vllm_config.model_config.architecture)):
+        raise aux_layers.AuxLayerError(why)
+    if hasattr(model, "check_version"):  # vLLM's Transformers backend asks this after loading.
+        model.check_version("5.2.0", "Eagle3 support")
     own = own_capture(model)
 
     def set_layers(ids: tuple[int, ...]) -> None:
@@ -27,7 +34,7 @@ def attach(model: Any, vllm_config: Any) -> None:
         capture(model, layers.ids)
 
     model.set_aux_hidden_state_layers = set_layers
-    if own is None or declared_setter(model) is None:
+    if own is None or not declared:
         default = aux_layers.default_ids(config.target_depth(vllm_config.speculative_config))
         model.get_eagle3_default_aux_hidden_state_layers = lambda: default
     for flag in ("supports_eagle3", "has_own_lm_head", "has_own_embed_tokens"):

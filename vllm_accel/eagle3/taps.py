@@ -12,8 +12,15 @@ from typing import Any
 from torch import Tensor
 
 from vllm_accel.eagle3.aux_layers import AuxLayerError
-from vllm_accel.eagle3.conventions import convention_of
+from vllm_accel.eagle3.conventions import (
+    Convention,
+    blended_residual,
+    convention_of,
+    separate_residual,
+    whole_stream,
+)
 from vllm_accel.eagle3.decoder import Decoder
+from vllm_accel.settings import AUX_LAYERS
 
 
 class Taps:
@@ -22,9 +29,14 @@ class Taps:
     def __init__(self, decoder: Decoder, ids: Collection[int], undo: ExitStack) -> None:
         self._ids = sorted(ids)
         self._layers: list[Any] = []
+        if self._ids and self._ids[-1] > len(decoder.layers):  # Its config counts them otherwise.
+            raise AuxLayerError(
+                f"The draft asks for hidden states from layer {self._ids[-1]}, but the target was "
+                f"built with {len(decoder.layers)} layers. Choose others with {AUX_LAYERS.name}."
+            )
         for boundary in self._ids:
-            layer: Any = decoder.layers[max(boundary - 1, 0)]
-            undo.callback((_tap_output(layer) if boundary else _tap_input(layer)).remove)
+            layer, hook = _tap(decoder.layers, boundary)
+            undo.callback(hook.remove)
             if layer not in self._layers:
                 layer.tapped_states = []
                 self._layers.append(layer)
@@ -42,20 +54,27 @@ class Taps:
         return dict(zip(self._ids, recorded, strict=True))
 
 
-def _tap_output(layer: Any) -> Any:
-    convention = convention_of(type(layer))
+def _tap(layers: Any, boundary: int) -> tuple[Any, Any]:
+    """The layer that records this boundary, and its hook."""
+    if boundary == 0:
+        return layers[0], _tap_input(layers[0], whole_stream)
+    convention = convention_of(type(layers[boundary - 1]))
     assert convention is not None
-    return layer.register_forward_hook(
+    if convention is blended_residual and boundary < len(layers):
+        return layers[boundary], _tap_input(layers[boundary], separate_residual)
+    return layers[boundary - 1], layers[boundary - 1].register_forward_hook(
         lambda layer, _, output: layer.tapped_states.append(convention(output))
     )
 
 
-def _tap_input(first_layer: Any) -> Any:
-    names = list(inspect.signature(first_layer.forward).parameters)
-    name = "hidden_states" if "hidden_states" in names else names[0]
-    place = names.index(name)
+def _tap_input(layer: Any, convention: Convention) -> Any:
+    names = list(inspect.signature(layer.forward).parameters)
+    stream = "hidden_states" if "hidden_states" in names else names[0]
+    alone = convention is whole_stream
 
     def record(layer: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-        layer.tapped_states.append((args[place] if place < len(args) else kwargs[name]).clone())
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        parts = given[stream] if alone else (given[stream], given["residual"])
+        layer.tapped_states.append(convention(parts))
 
-    return first_layer.register_forward_pre_hook(record, with_kwargs=True)
+    return layer.register_forward_pre_hook(record, with_kwargs=True)

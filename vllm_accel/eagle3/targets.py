@@ -25,7 +25,7 @@ def refusal(architecture: str) -> str | None:
         line
         for line, release in census.releases().items()
         if (other := release.architectures.get(architecture))
-        and other.status is not census.Status.REFUSED
+        and other.status not in (census.Status.REFUSED, census.Status.UNTRIED)
     ]
     or_upgrade = f", or {working_release(serving)}" if serving else ""
     return (

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from contextlib import nullcontext
 from importlib.util import find_spec
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -25,10 +26,13 @@ def stand_in_for_device() -> None:
 
     from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
     from vllm.utils.torch_utils import async_tensor_h2d
+    from vllm.v1.worker import utils as worker_utils
     from vllm.v1.worker.gpu import buffer_utils
     from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
     buffer_utils.UvaBuffer = _SharedBuffer
+    # Asked only whether the runner copes with two attention layers in a block, as LongCat has.
+    worker_utils.current_platform = SimpleNamespace(is_cuda_alike=lambda: True)
     # These pin memory without asking the platform.
     async_tensor_h2d.__defaults__ = (False,)
     for owner, name in (

@@ -1,0 +1,1 @@
+"""Runs Eagle3 on a tiny checkpoint of every architecture that vLLM registers."""
