@@ -25,7 +25,7 @@ def prepare() -> None:
 
     mend_interpreter()
     # vLLM's launchers size their tiles by this on every platform but ROCm and XPU.
-    torch.cuda.get_device_capability = lambda *_: (0, 0)  # type: ignore[assignment]
+    torch.cuda.get_device_capability = lambda *_: (0, 0)
 
     topk_topp_sampler.HAS_TRITON = False  # That kernel fails here, and vLLM has a torch form.
     # In the interpreter a vendor's maths library returns None.
