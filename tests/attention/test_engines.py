@@ -79,7 +79,6 @@ def serve(backend, target, speculative_config):
         from vllm_accel.attention import verify as module
 
         errors = compare_options_on_a_mixed_batch(module)
-        torch.cuda.get_device_capability = lambda *_: (9, 0)  # TEMP
     self_test = self_test_as_on_a_card()
     llm = engines.start(
         target, speculative_config, max_num_batched_tokens=TOKENS_A_STEP, disable_log_stats=False

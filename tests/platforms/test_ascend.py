@@ -124,7 +124,7 @@ def surveyed_once(chip):
 
 @pytest.fixture(scope="module")
 def stock():
-    return on_ascend(run_on_stock, UNHARMED)
+    return on_ascend(run_on_stock, KINDS | UNHARMED)
 
 
 def work(targets, rotated, rotated_draft):
@@ -174,11 +174,12 @@ def test_off_leaves_the_vendors_platform(variable):
     assert on_ascend(platform_name, env={variable: "off"}) == "vllm_ascend.platform.NPUPlatform"
 
 
-@pytest.mark.parametrize("name", UNHARMED)
+@pytest.mark.parametrize("name", KINDS | UNHARMED)
 def test_what_works_on_stock_is_unchanged(name, stock):
     ours, theirs = outcomes()[name], stock[name]
     assert ours.error is theirs.error is None
-    assert (ours.backends, ours.config) == (theirs.backends, theirs.config)
+    assert ours.backends == theirs.backends
+    assert not ours.config.items() ^ theirs.config.items()
     assert ours.compile_key == theirs.compile_key
     assert ours.warnings == theirs.warnings
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from tests.rigs.cases import LINE
 from tests.support import engines
 from tests.support.eagle3 import Eagle3
 
@@ -23,6 +24,9 @@ class Evidence:
 
 
 def gather(target, speculative_config, **engine_args):
+    if LINE == "0.23":
+        # Its first runner ends each chunk of a prompt by giving the draft the prompt's last token.
+        engine_args["max_num_batched_tokens"] = engines.SMALL["max_model_len"]
     llm = engines.start(target, speculative_config, **engine_args)
     llm.collective_rpc(_watch)
     answers = engines.greedy(llm, target.prompts)
@@ -44,6 +48,10 @@ def _watch(worker):
         seen.draft_logits += logits.tolist()
         return logits
 
+    for module in worker.get_model().modules():
+        # 0.18 rounds DeepSeek's router logits to bfloat16, even in a float32 model.
+        if getattr(module, "out_dtype", None) is torch.bfloat16:
+            module.out_dtype = torch.float32
     worker.get_model().register_forward_hook(keep_states)
     draft.compute_logits = keep_logits
 

@@ -14,8 +14,8 @@ import cloudpickle
 import psutil
 import pytest
 
-from tests.support.isolated import TIME_LIMIT_SECONDS
 from tests.support.cache import built_once
+from tests.support.isolated import TIME_LIMIT_SECONDS
 
 PINS = Path(__file__).with_name("ray.txt")
 
@@ -24,6 +24,7 @@ UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--ki
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system: use loopback, and seek no address.
+    "RAY_worker_niceness": "0",  # Otherwise they would starve beside the other tests.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
 

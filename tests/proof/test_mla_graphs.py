@@ -5,16 +5,16 @@ from pkgutil import resolve_name
 import pytest
 import torch
 
-from tests.rigs import cases
+from tests.rigs import ascend_worker, cases
 from tests.rigs.ascend import on_ascend
 from tests.support import drafts, engines, targets
-from tests.support.isolated import isolated
+from tests.support.isolated import IsolatedError, isolated
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
 
 K, REQUESTS = 3, 2
 ALL_DECODE = {"decodes": REQUESTS, "tokens": REQUESTS * (K + 1), "prefills": 0}
-NOT_CAPTURED, FAILED = "the backend offers no such graph", "the capture failed an assertion"
+NOT_CAPTURED = "the backend offers no such graph"
 
 TRITON_MLA = "vllm.v1.attention.backends.mla.triton_mla.TritonMLABackend"
 ACCEL_MLA = "vllm_accel.attention.mla.AccelMLABackend"
@@ -41,10 +41,7 @@ def capture(builder, batch):
     offer = builder.get_cudagraph_support(builder.vllm_config, builder.kv_cache_spec)
     if offer.value < AttentionCGSupport.UNIFORM_BATCH.value:
         return NOT_CAPTURED
-    try:
-        built = builder.build_for_cudagraph_capture(batch)
-    except AssertionError:
-        return FAILED
+    built = builder.build_for_cudagraph_capture(batch)
     return {
         "decodes": built.num_decodes,
         "tokens": built.num_decode_tokens,
@@ -87,7 +84,8 @@ def test_triton_backends_build_every_graph_that_they_offer(tmp_path):
 @pytest.mark.skipif(cases.LINE != "0.23", reason="Only 0.23 offers graphs that it cannot build.")
 def test_triton_mla_fails_without_its_patch(tmp_path):
     env = {"VLLM_ACCEL_DISABLE_PATCHES": "triton-mla-graphs"}
-    assert capture_on_host(tmp_path, [TRITON_MLA], env) == [FAILED]
+    with pytest.raises(IsolatedError, match=r"max_query_len <= self\.reorder_batch_threshold"):
+        capture_on_host(tmp_path, [TRITON_MLA], env)
 
 
 @pytest.mark.skipif(cases.LINE != "0.18", reason="Later builders need layers built on a card.")
@@ -95,6 +93,7 @@ def test_vllm_ascend_passes_the_decode_only_assertion(tmp_path):
     def capture_on_ascend():
         engines.inspect_models_in_process()
         config = cases.engine_config(cases.Case("mla", "mla", tokens=K), tmp_path)
+        ascend_worker.start_worker(config)
 
         from vllm.config import set_current_vllm_config
         from vllm_ascend.attention.utils import AscendCommonAttentionMetadata

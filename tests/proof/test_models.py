@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.proof import evidence
+from tests.rigs.cases import LINE
 from tests.support import drafts, targets
 from tests.support.isolated import isolated
 
@@ -14,16 +15,17 @@ THREE_TOKENS = {"tokens": 3}
 AS_ANGELSLIM_SAYS = {"tokens": 2, "draft_tensor_parallel_size": 1}
 
 # The target, the draft's style, the layers that its config names, and how to speculate.
+# HunYuan MoE is in test_parallel.py.
 CASES = [
-    ("llama", "llama", None, THREE_TOKENS),  # On 0.23 only this one takes the second model runner.
     ("minimax-m2", "minimax", (1, 3, 6), THREE_TOKENS),
     ("hunyuan-dense", "angelslim", None, AS_ANGELSLIM_SAYS),
-    ("hunyuan-moe", "angelslim", None, AS_ANGELSLIM_SAYS),
     ("deepseek-v3", "llama", (0, 4, 8), THREE_TOKENS),
     ("kimi-k25", "llama", None, THREE_TOKENS),
     ("kimi-k25", "mla-v2", (1, 3, 6), THREE_TOKENS),
     ("kimi-k25", "mla-v3", (8, 0, 4), THREE_TOKENS),
 ]
+if LINE == "0.23":  # which has two model runners, and gives the second to none of those
+    CASES.append(("llama", "llama", None, THREE_TOKENS))
 
 
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: f"{case[0]}+{case[1]}")
