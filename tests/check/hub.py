@@ -13,7 +13,8 @@ _FILE = re.compile(r"/(?P<repo>[^/]+/[^/]+)/resolve/[^/]+/(?P<file>.+)")
 
 
 class Hub(ThreadingHTTPServer):
-    """Repositories of the owner `gated` list their files, and hand out none."""
+    """Repositories of the owner `gated` list their files, and hand out none. Those of `whole`
+    ignore a request for a range."""
 
     def __init__(self, root):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -47,13 +48,15 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send_file(self, file):
         size, wanted = file.stat().st_size, re.findall(r"\d+", self.headers.get("Range", ""))
+        if file.parent.parent.name == "whole":
+            wanted = []
         first, last = map(int, wanted) if wanted else (0, size - 1)
         headers = {"ETag": f'"{_oid(file)}"', "X-Repo-Commit": COMMIT}
         if self.command == "HEAD":
             self._send(200, headers, length=size)
         elif last - first > 8 << 20:
             self.server.bytes_sent += last - first
-            self._send(400, {})  # The files are holes of many GiB: counting the request is enough.
+            self._send(200, headers, length=size)  # A client that waits for the body fails.
         else:
             with file.open("rb") as stream:
                 stream.seek(first)
@@ -73,11 +76,11 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _listing(found, folder):
-    files = {file: file.stat().st_size for file in folder.iterdir()}
-    if found["verb"] in ("tree", "paths-info"):
-        return [{"type": "file", "path": f.name, "size": files[f], "oid": _oid(f)} for f in files]
-    siblings = [{"rfilename": file.name, "size": size} for file, size in files.items()]
-    return {"id": found["repo"], "sha": COMMIT, "siblings": siblings}
+    """Without sizes, as some mirrors give it."""
+    files = [file.name for file in folder.iterdir()]
+    if found["verb"] == "tree":
+        return [{"type": "file", "path": name, "size": 0, "oid": COMMIT} for name in files]
+    return {"id": found["repo"], "sha": COMMIT, "siblings": [{"rfilename": f} for f in files]}
 
 
 def _oid(file):

@@ -51,6 +51,11 @@ KIMI_K2 = {
     "max_position_embeddings": 262144,
     "torch_dtype": "bfloat16",
 }
+MLA_DRAFT = {
+    **{key: value for key, value in KIMI_K2.items() if "lora" in key or "head" in key},
+    "architectures": ["Eagle3DeepseekV2ForCausalLM"],
+    "model_type": "kimi_k2",
+}
 
 
 def draft_for(target, **changes):

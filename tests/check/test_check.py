@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.check.models import KIMI_K2, LARGE, LLAMA_8B, MINIMAX_M2, draft_for
+from tests.check.models import KIMI_K2, LARGE, LLAMA_8B, MINIMAX_M2, MLA_DRAFT, draft_for
 from tests.check.running import check
 from tests.drafts import published, sparse
 from tests.drafts.published import IDS
@@ -178,6 +178,12 @@ def larger_cases(root):
         ),
         "kimi, one node": check(*kimi),
         "kimi, two nodes": check(*kimi, "--data-parallel-size", "2", *second_node, *at_the_head),
+        "kimi on mi300x": check(
+            kimi[0],
+            described(root / "mla-draft", draft_for(KIMI_K2, **MLA_DRAFT), "FLOAT"),
+            *(*MI300X, "-tp", "8", "--block-size=1"),
+            env={"VLLM_ROCM_USE_AITER": "1"},
+        ),
         "odd head": check(
             sparse.target(root / "windows", LLAMA_8B | windows),
             sparse.draft(
@@ -242,6 +248,13 @@ def test_published_ascend_recipes_fit_with_experts_over_all_cards(larger):
     ]
     assert larger["minimax"].memory["weights_gib"] == pytest.approx(229e9 / 8 / 2**30, rel=0.03)
     assert larger["kimi, one node"].memory["fits"] is False
+
+
+@slow
+def test_the_published_kimi_recipe_keeps_aiter_mla_at_block_size_one(larger):
+    found = larger["kimi on mi300x"]
+    assert found.problems == []
+    assert [each["name"] for each in found.backends.values()] == ["ROCM_AITER_MLA"] * 2
 
 
 @slow

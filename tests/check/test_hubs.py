@@ -47,7 +47,7 @@ def cases(root):
     for name in ("HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_TOKEN"):
         os.environ.pop(name, None)
     found = {"fits": check("org/target", "org/draft", *MI300X), "bytes": hub.bytes_sent}
-    for draft in ("org/pickled", "org/absent", "gated/draft"):
+    for draft in ("org/pickled", "org/absent", "gated/draft", "whole/draft"):
         found[draft] = check("org/target", draft, *MI300X)
     hub.stop()
     found["no network"] = check("org/other", "org/another", *MI300X)
@@ -64,7 +64,7 @@ def cases(root):
 def found(tmp_path_factory):
     root = tmp_path_factory.mktemp("hubs") / "hub"
     sparse.target(root / "org/target", LLAMA_8B)
-    for name in ("org/draft", "gated/draft"):
+    for name in ("org/draft", "gated/draft", "whole/draft"):
         sparse.draft(root / name, draft_for(LLAMA_8B))
     published.plain(pickled := root / "org/pickled", tensors={"d2t": torch.full([192], 1 << 20)})
     torch.save(load_file(pickled / "model.safetensors"), pickled / "pytorch_model.bin")
@@ -97,6 +97,12 @@ def test_what_cannot_be_reached_gets_one_line(found, case, causes):
     for problem, cause in zip(report.problems, causes, strict=True):
         assert cause in problem
         assert "\n" not in problem
+
+
+def test_a_hub_that_sends_only_whole_files_is_not_made_to(found):
+    report = found["whole/draft"]
+    assert (report.problems, report.dialect) == ([], "SpecForge")
+    assert "does not send a part of whole/draft/model.safetensors" in report.notes[0]
 
 
 def test_without_a_network_the_cache_answers(found):

@@ -30,6 +30,9 @@ def draft_logits(target, folder):
             return logits
 
         draft.compute_logits = keep
+        for module in worker.get_model().modules():  # 0.18 rounds DeepSeek's router logits.
+            if getattr(module, "out_dtype", None) is torch.bfloat16:
+                module.out_dtype = torch.float32
 
     speculative = {"method": "eagle3", "model": str(folder), "num_speculative_tokens": TOKENS}
     llm = engines.start(target, speculative, enforce_eager=True)

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from vllm_accel.checkpoint.errors import CheckpointError, Uninspectable, expect_content, shown
 from vllm_accel.checkpoint.json_files import MAX_TABLE_BYTES, expect_within, parse_object
-from vllm_accel.checkpoint.sources import Source
+from vllm_accel.checkpoint.sources import Source, size_of
 
 FLOATS = ("F64", "F32", "F16", "BF16")
 INTEGERS = {"I64": "q", "I32": "i", "I16": "h", "U64": "Q", "U32": "I", "U16": "H"}
@@ -40,8 +40,9 @@ class TensorInfo:
 
 
 def safetensors_header(source: Source, file: str) -> dict[str, TensorInfo]:
-    where, size = source.where(file), source.sizes[file]
+    where = source.where(file)
     with source.open(file) as stream:
+        size = size_of(stream)
         start = stream.read(_PEEK_BYTES)
         expect_content(where, start)
         if len(start) > 8 and start[8:].lstrip()[:1] not in (b"{", b""):

@@ -1,5 +1,6 @@
 """Finds a checkpoint by its name, where vLLM would: a folder, a cache, or the hub that it uses."""
 
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,9 +10,9 @@ from typing import BinaryIO
 
 from vllm_accel.checkpoint.errors import CheckpointError, Uninspectable, Unreachable
 from vllm_accel.checkpoint.json_files import CONFIG
+from vllm_accel.checkpoint.remote import TIME_LIMIT_SECONDS, RemoteFile
 from vllm_accel.checkpoint.sources import Folder, Source
 
-TIME_LIMIT_SECONDS = 15
 READ_AHEAD_BYTES = 1 << 16
 
 
@@ -55,18 +56,17 @@ class Repository(Source):
 
     @contextmanager
     def open(self, file: str) -> Iterator[BinaryIO]:
-        from huggingface_hub import HfFileSystem, try_to_load_from_cache
+        from huggingface_hub import try_to_load_from_cache
 
-        for cache in (self.access.download_dir, None):
-            cached = try_to_load_from_cache(self.name, file, cache, self.commit)
-            if isinstance(cached, str):
-                with _explained(self.name), Path(cached).open("rb") as stream:
+        caches = (self.access.download_dir, None)
+        copies = (try_to_load_from_cache(self.name, file, each, self.commit) for each in caches)
+        with _explained(self.name):
+            if cached := next((each for each in copies if isinstance(each, str)), None):
+                with Path(cached).open("rb") as stream:
                     yield stream
-                return
-        files = HfFileSystem(token=self.access.token)
-        path = f"{self.name}@{self.commit}/{file}"
-        with _explained(self.name), files.open(path, block_size=READ_AHEAD_BYTES) as stream:
-            yield stream
+            else:
+                remote = RemoteFile(self.name, file, self.commit, self.access.token)
+                yield io.BufferedReader(remote, READ_AHEAD_BYTES)
 
 
 def _on_the_hub(name: str, access: Access) -> Source:
@@ -75,14 +75,14 @@ def _on_the_hub(name: str, access: Access) -> Source:
     try:
         with _explained(name):
             found = HfApi(token=access.token).model_info(
-                name, revision=access.revision, files_metadata=True, timeout=TIME_LIMIT_SECONDS
+                name, revision=access.revision, timeout=TIME_LIMIT_SECONDS
             )
     except Unreachable:
         if cached := _cached(name, access):
             return cached
         raise
-    sizes = {file.rfilename: file.size or 0 for file in found.siblings or ()}
-    return Repository(name, sizes, False, found.sha or access.revision or "main", access)
+    files = frozenset(file.rfilename for file in found.siblings or ())
+    return Repository(name, files, False, found.sha or access.revision or "main", access)
 
 
 def _cached(name: str, access: Access) -> Repository | None:
@@ -96,8 +96,8 @@ def _cached(name: str, access: Access) -> Repository | None:
     if access.download_dir:
         snapshots.append(Path(access.download_dir, *config.parent.parts[-3:]))
     folders = [Folder.at(name, each) for each in snapshots if each.is_dir()]
-    sizes = {file: size for folder in folders for file, size in folder.sizes.items()}
-    return Repository(name, sizes, True, config.parent.name, access)
+    files = frozenset(file for folder in folders for file in folder.files)
+    return Repository(name, files, True, config.parent.name, access)
 
 
 def _on_modelscope(name: str, access: Access) -> Folder:

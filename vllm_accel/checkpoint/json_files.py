@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from vllm_accel.checkpoint.errors import CheckpointError, Uninspectable, Unreachable, expect_content
-from vllm_accel.checkpoint.sources import Source
+from vllm_accel.checkpoint.sources import Source, size_of
 
 CONFIG = "config.json"
 MAX_CONFIG_BYTES = 16 << 20
@@ -13,18 +13,19 @@ MAX_NESTING = 64
 
 
 def read_config(source: Source) -> dict[str, Any]:
-    if CONFIG in source.sizes:
+    if CONFIG in source.files:
         return read_object(source, CONFIG, MAX_CONFIG_BYTES)
-    if "params.json" in source.sizes:
+    if "params.json" in source.files:
         raise Uninspectable(f"{source.name} is in Mistral's own format.")
     raise Unreachable(f"{source.name} has no {CONFIG}. Name the folder that holds it.")
 
 
 def read_object(source: Source, file: str, limit: int) -> dict[str, Any]:
     where = source.where(file)
-    expect_within(where, source.sizes[file], limit)
     with source.open(file) as stream:
-        text = stream.read(source.sizes[file])
+        size = size_of(stream)
+        expect_within(where, size, limit)
+        text = stream.read(size)
     expect_content(where, text)
     return parse_object(where, text)
 

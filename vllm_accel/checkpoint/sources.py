@@ -11,11 +11,17 @@ from typing import BinaryIO
 from vllm_accel.checkpoint.errors import Unreachable
 
 
+def size_of(stream: BinaryIO) -> int:
+    """It leaves the stream at its start."""
+    size = stream.seek(0, os.SEEK_END)
+    stream.seek(0)
+    return size
+
+
 @dataclass(frozen=True)
 class Source(ABC):
     name: str
-    sizes: dict[str, int]
-    """Of each file, by its path in the checkpoint."""
+    files: frozenset[str]
     cache: bool
     """Whether it holds only what has so far been downloaded from a hub."""
 
@@ -35,10 +41,10 @@ class Folder(Source):
     def at(cls, name: str, path: Path, cache: bool = False) -> "Folder":
         try:
             with os.scandir(path) as entries:
-                sizes = {each.name: each.stat().st_size for each in entries if each.is_file()}
+                files = frozenset(each.name for each in entries if each.is_file())
         except OSError as error:
             raise Unreachable(f"{name} cannot be listed: {error.strerror}.") from None
-        return cls(name, sizes, cache, path)
+        return cls(name, files, cache, path)
 
     @contextmanager
     def open(self, file: str) -> Iterator[BinaryIO]:

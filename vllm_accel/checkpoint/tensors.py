@@ -29,17 +29,17 @@ def read_headers(source: Source) -> dict[str, TensorInfo]:
 
 def weight_files(source: Source) -> list[str]:
     """Those that vLLM would load, and at least one."""
-    present = [file for file in sorted(source.sizes) if "/" not in file]
+    present = [file for file in sorted(source.files) if "/" not in file]
     matches = (
         [file for file in present if fnmatch(file, pattern) and not file.endswith(TRAINING_STATE)]
         for pattern in PATTERNS
     )
     files = next(filter(None, matches), [])
-    if INDEX in source.sizes and not any(fnmatch(file, PATTERNS[0]) for file in files):
+    if INDEX in source.files and not any(fnmatch(file, PATTERNS[0]) for file in files):
         listed = _listed_in_index(source)
         if any("/" in file for file in listed):
             raise Uninspectable(f"{source.where(INDEX)} keeps the weights in subfolders.")
-        missing = sorted(listed - source.sizes.keys())
+        missing = sorted(listed - source.files)
         if not missing:
             files = sorted(listed) or files
         elif source.cache:

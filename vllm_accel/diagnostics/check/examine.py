@@ -121,7 +121,7 @@ class _Check:
             error, Unreachable | NoWeights
         )
         if harmless:
-            self.report.notes.append(f"{error} Its tensors are not checked.")
+            self.report.notes.append(f"{error} The tensors are not checked.")
         else:
             self.report.problems.append(str(error))
 

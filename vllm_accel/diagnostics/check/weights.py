@@ -69,7 +69,7 @@ def _attention_parameters(model: Any) -> int:
 
 
 def _saved_bits(source: Source | None, model: Any) -> int | None:
-    if source and ASCEND_DESCRIPTION in source.sizes:
+    if source and ASCEND_DESCRIPTION in source.files:
         kinds = _table(source, ASCEND_DESCRIPTION).values()
         bits = Counter(_bits_in_name(kind) for kind in kinds if isinstance(kind, str))
         return next((each for each, _ in bits.most_common() if each), None)
@@ -90,7 +90,7 @@ def _bits_in_name(name: str | None) -> int | None:
 
 
 def _stated_total(source: Source) -> float | None:
-    for file in source.sizes:
+    for file in sorted(source.files):
         if fnmatch(file, "*.safetensors.index.json"):
             match _table(source, file):
                 case {"metadata": {"total_size": int(total)}} if 0 < total < 1 << 63:
