@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -138,9 +139,8 @@ def test_it_works_where_vllm_is_missing(tmp_path):
     import wrapt
 
     (tmp_path / "vllm_accel").mkdir()
-    ours = next(path for path in vllm_accel.__path__ if path.endswith("vllm_accel"))
-    for name in os.listdir(ours):  # noqa: PTH208
-        (tmp_path / "vllm_accel" / name).symlink_to(f"{ours}/{name}")
+    for part in Path(vllm_accel.__file__).parent.iterdir():
+        (tmp_path / "vllm_accel" / part.name).symlink_to(part)
     if not (tmp_path / "vllm_accel/patches").exists():
         (tmp_path / "vllm_accel/patches").symlink_to(vllm_accel.patches.__path__[0])
     for package in (packaging, wrapt):

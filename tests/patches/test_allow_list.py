@@ -31,6 +31,7 @@ def refusals(tmp_path):
         ("Phi3ForCausalLM", "phi3"),
         ("GraniteForCausalLM", "granite"),
         ("MiMoForCausalLM", "mimo"),
+        ("OuroForCausalLM", "ouro"),
     ]:
         overrides = posing_as(architecture, model_type)
         found[model_type] = refusal(engine_config, tiny("llama"), draft, **overrides)
@@ -46,9 +47,8 @@ def test_stock_refuses_capable_targets_and_the_minimax_draft(tmp_path):
 
 def test_exactly_the_targets_that_give_aux_states_pass(tmp_path):
     found = isolated(refusals, tmp_path)
-    assert UPSTREAMS_REFUSAL in found.pop("granite")  # has no interface
-    assert UPSTREAMS_REFUSAL in found.pop("mimo")  # has the interface, and captures nothing
-    assert found == dict.fromkeys(["llama", "minimax-m2", "hunyuan-moe", "phi3", "alias"])
+    assert UPSTREAMS_REFUSAL in found.pop("ouro")  # runs its layers several times over
+    assert not any(found.values()), found
 
 
 def test_every_other_check_still_runs_alone_and_nested(tmp_path):
