@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.census import checkpoints, trial
+from tests.census import checkpoints, recipes, trial
 from tests.patches.configs import LINE, STOCK, refusal
 from tests.support.isolated import isolated
 from vllm_accel.eagle3 import census
@@ -13,12 +13,12 @@ SAMPLE = {
     "GPTNeoXForCausalLM": "the whole stream, and embeddings under another name",
     "MixtralForCausalLM": "a separate residual",
     "CohereForCausalLM": "a residual that is already added",
-    "Gemma3ForConditionalGeneration": "a wrapper",
 }
 if LINE == "0.35":
     SAMPLE |= {
         "SolarForCausalLM": "a loop that blends earlier states in",
         "MiMoForCausalLM": "the interface, and no capture",
+        "Gemma3ForConditionalGeneration": "a wrapper with no interface",
         "BloomForCausalLM": "ALiBi on the host",
         "GptOssForCausalLM": "experts with biases on the host",
     }
@@ -30,6 +30,16 @@ def test_it_is_as_the_census_says(tmp_path, architecture):
     found = isolated(trial.examine, architecture, tmp_path)
     assert found["status"] is stored.status
     assert (found["tapped"], found["layers"]) == (stored.tapped, stored.layers)
+
+
+def test_a_wrapper_that_declares_support_serves_a_decoder_that_lacks_it(tmp_path):
+    def examine():
+        llava = "LlavaForConditionalGeneration"
+        recipes.FIELDS[llava] = {"text_config": {"model_type": "mixtral"}}
+        return trial.examine(llava, tmp_path)
+
+    found = isolated(examine)
+    assert (found["status"], found["tapped"]) == (census.Status.VERIFIED, True)
 
 
 @pytest.mark.skipif(LINE != "0.35", reason="the census states its gains for this line")

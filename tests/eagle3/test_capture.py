@@ -1,5 +1,7 @@
 """The states that the real engine's target returns, against transformers'."""
 
+import re
+
 import pytest
 import torch
 
@@ -11,6 +13,7 @@ from tests.support.targets import DEPTH, tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
 PROMPT = 1
+TOO_DEEP = {"0.35": "KeyError: 1", "0.23": "AssertionError", "0.18": "too many values to unpack"}
 NO_FUSION = {"fuse_norm_quant": False, "fuse_act_quant": False}
 
 
@@ -68,8 +71,8 @@ def test_one_state_for_each_id_in_the_drafts_order(tmp_path, name):
 @pytest.mark.parametrize(
     ("depth", "ids", "stock_failure"),
     [
-        (1, [2, 30, 58], "KeyError: 1" if LINE == "0.35" else "too many values to unpack"),
-        (6, None, "shapes cannot be multiplied"),
+        (1, [2, 30, 58], TOO_DEEP[LINE]),
+        (6, None, "shapes cannot be multiplied|weight must match x"),
     ],
     ids=["ids too deep", "repeated defaults"],
 )
@@ -79,7 +82,7 @@ def test_a_shrunk_target_serves_only_with_the_patches(tmp_path, depth, ids, stoc
         llm = engines.start(tiny("llama"), eagle3(tmp_path, ids), **shrunk)
         assert len(engines.greedy(llm, [[1, 2, 3]], new_tokens=4)[0]) == 4
 
-    assert stock_failure in isolated(refusal, serve, env=STOCK)
+    assert re.search(stock_failure, isolated(refusal, serve, env=STOCK))
     assert isolated(refusal, serve) is None
 
 

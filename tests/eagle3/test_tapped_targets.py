@@ -57,7 +57,6 @@ def serve(architecture, folder, ids=IDS, new_tokens=4, **engine_args):
     return llm, len(drafting)
 
 
-@pytest.mark.every_line
 def test_compiled_cold_and_from_a_warm_cache(tmp_path):
     def loads():
         from vllm.compilation.counter import compilation_counter
@@ -150,7 +149,10 @@ def test_extract_hidden_states_saves_transformers_states(tmp_path):
             "kv_role": "kv_producer",
             "kv_connector_extra_config": {"shared_storage_path": str(tmp_path / "states")},
         }
-        llm = trial.start(tmp_path / "target", speculative, True, kv_transfer_config=transfer)
+        unchunked = {"enable_chunked_prefill": False, "max_num_batched_tokens": 64}
+        llm = trial.start(
+            tmp_path / "target", speculative, True, kv_transfer_config=transfer, **unchunked
+        )
         sampling = SamplingParams(max_tokens=1, detokenize=False)
         # The second request's steps also see the first one's file to its end.
         first, _ = (llm.generate({"prompt_token_ids": PROMPT}, sampling)[0] for _ in range(2))

@@ -48,7 +48,8 @@ class Decoder:
         for base in type(self.module).__mro__:
             if forward := vars(base).get("forward"):
                 names = names_used(forward)
-                if names & {"_maybe_add_hidden_state", "aux_hidden_state_layers"}:
+                # vllm-ascend's loops capture through helpers of their own.
+                if "_maybe_add_hidden_state" in names or any("aux_hidden" in x for x in names):
                     return forward
                 if "super" not in names:
                     break
@@ -91,6 +92,8 @@ def inner_setter(model: Any, decoder: Decoder | None) -> Setter | None:
     if setter := declared_setter(language_model_of(model)):
         return setter
     if decoder is None or (loop := decoder.capturing_loop) is None:
+        return None
+    if not hasattr(decoder.module, "aux_hidden_state_layers"):
         return None
     if any(decoder.layers[at].forward.__module__ != loop.__module__ for at in decoder.local):
         return None
