@@ -98,6 +98,10 @@ def complete(
 
 def first_line(error: BaseException) -> str:
     """Of an error that vLLM raised. pydantic's own first line only counts the errors."""
-    details = error.errors() if hasattr(error, "errors") and callable(error.errors) else None
-    text = details[0]["msg"].removeprefix("Value error, ") if details else str(error)
+    from pydantic import ValidationError
+
+    if isinstance(error, ValidationError):
+        text = error.errors()[0]["msg"].removeprefix("Value error, ")
+    else:
+        text = str(error)
     return next(iter(text.strip().splitlines()), "") or type(error).__name__

@@ -59,7 +59,7 @@ def _on_disk(source: Source) -> Path:
 
     assert isinstance(source, Repository)
     wanted = ["*.json", "*.py", "*.md", "LICENSE*"]
-    wanted.append("*.safetensors" if any(".safetensors" in f for f in source.sizes) else "*model*")
+    wanted.append("*.safetensors" if any(".safetensors" in f for f in source.files) else "*model*")
     cache = source.access.download_dir
     return Path(
         snapshot_download(

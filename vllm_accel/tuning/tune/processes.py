@@ -41,7 +41,8 @@ def call(
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            start_new_session=True,
+            # A group and not a session, which Linux would schedule apart from the user's own.
+            preexec_fn=os.setpgrp,
         ) as process:
             try:
                 status = process.wait(timeout)

@@ -30,7 +30,7 @@ def trial(task: Task, survey: Survey, setting: Setting, usual_step: float | None
     prompts = workload.tokenize(task.prompts, engine.get_tokenizer(), room - survey.answer_len)
 
     # The quickest, because a first step may compile a kernel.
-    lone_step = min(_steps(engine, [prompts[0][:4]], room, most=FEWEST_STEPS))
+    lone_step = min(_steps(engine, [prompts[0][:4]], room, most=2))
     if usual_step and lone_step > HOPELESS * usual_step:
         return Outcome(f"a step takes {lone_step / usual_step:,.0f} times as long", hopeless=True)
 
