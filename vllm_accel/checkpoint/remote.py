@@ -20,7 +20,7 @@ MAX_WHOLE_BYTES = 16 << 20
 class RemoteFile(io.RawIOBase):
     def __init__(self, name: str, file: str, commit: str, token: str | bool | None) -> None:
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
         self._where, self._position = f"{name}/{file}", 0
         self._url = hf_hub_url(name, file, revision=commit)

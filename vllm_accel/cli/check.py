@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
     from vllm_accel.diagnostics.check.examine import examine
 
     if not find_spec("vllm"):
-        print("check needs vLLM. On a laptop: pip install 'vllm-accel[host]'", file=sys.stderr)
+        print("check needs vLLM. In a clone of vllm-accel: pip install '.[host]'", file=sys.stderr)
         return 1
     variables = serve_command.user_variables(os.environ)
     for name, value in _QUIET.items():
