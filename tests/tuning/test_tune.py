@@ -16,9 +16,12 @@ from tests.tuning.support import tiny_flags
 from tests.tuning.test_race import SURVEY, card
 from vllm_accel.cli.main import main
 from vllm_accel.selection import measured
+from vllm_accel.tuning.prompt_files import Prompt
 from vllm_accel.tuning.tune import processes
 from vllm_accel.tuning.tune.processes import ProcessFailure
+from vllm_accel.tuning.tune.records import Setting, Task
 from vllm_accel.tuning.tune.survey import survey
+from vllm_accel.tuning.tune.trial import trial
 
 COMMAND = ["tune", "my model", "--draft", "draft", "--port", "9000"]
 
@@ -161,3 +164,24 @@ def test_wrong_output_in_the_real_engine_is_dropped(tiny, capsys, monkeypatch):
         "its output is wrong for 11 of 11 prompts",
     ]
     assert "speculative" not in found["command"]
+
+
+@pytest.mark.slow
+def test_the_real_engine_takes_a_table_of_lengths(tmp_path):
+    target = targets.tiny("llama")
+    draft = drafts.draft(tmp_path / "draft", target)
+    prompts = tuple(Prompt(" ".join(map(str, prompt))) for prompt in target.prompts)
+    flags = tuple(tiny_flags(tmp_path / "tokenizer"))
+    task = Task(str(target.path), str(draft.path), flags, prompts, (3,), (1, 2, 3), input_len=16)
+
+    def run():
+        inspect_models_in_process()
+        found = replace(survey(task), answer_len=targets.NEW_TOKENS)
+        table = (1, 1, 3), (2, 2, 1), (3, found.max_num_seqs, 0)
+        return found.takes_schedule, trial(task, found, Setting(None, 3, None, table), None)
+
+    takes_schedule, outcome = isolated(run)
+    assert takes_schedule
+    assert outcome.answers[:3] == target.answers
+    assert outcome.acceptance_length == 1  # Three requests at once get no draft.
+    assert set(outcome.step_seconds) == {1, 2, 3}
