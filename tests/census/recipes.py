@@ -3,6 +3,8 @@
 from importlib.metadata import version
 from types import SimpleNamespace
 
+from tests.support.targets import MLA
+
 VOCABULARY, WIDTH, DEPTH = 256, 64, 4
 
 
@@ -31,14 +33,7 @@ SMALL = {
     "first_k_dense_replace": 2,
     "rotary_dim": 8,
 }
-LATENT = {
-    "num_key_value_heads": 4,
-    "q_lora_rank": 48,
-    "kv_lora_rank": 256,  # With the rotary part, the least that vLLM's MLA backends take.
-    "qk_nope_head_dim": 32,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 16,
-}
+LATENT = {name: size for name, size in MLA.items() if name != "rope_scaling"}
 # For the towers of a multimodal wrapper, which never run.
 TOWER = {
     **_each("num_hidden_layers depth encoder_layers num_layers", 1),

@@ -61,8 +61,8 @@ def _not_run(architecture, facts, found):
     reason = known or (recipes.NOT_RUN_BY_KIND["hybrid"] if facts.get("recurs") else COULD_NOT_RUN)
     if facts.get("captures"):
         status = Status.UPSTREAM
-    elif not facts or (kind == "multimodal" and not known):
-        status = Status.UNTRIED  # A card may get another class, and a wrapper any decoder.
+    elif not facts or not known:
+        status = Status.UNTRIED  # A card may run it, and its layers may be known from elsewhere.
     else:
         status = Status.REFUSED
     stock = NO_INTERFACE if facts.get("declares") is False else ""
