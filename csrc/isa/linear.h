@@ -96,6 +96,24 @@ void linear_tile(const LinearTask& task, const float* x, int64_t feature,
   }
 }
 
+// The same for one token, a row at a time. With so few instructions for each line of weights,
+// requests to prefetch would come faster than they are served, and the hardware does better alone.
+template <class T>
+void linear_rows(const LinearTask& task, const float* x, int64_t feature, float* result) {
+  constexpr int kWidth = Product<T>::kWidth;
+  Vec totals[4] = {};
+  ACCEL_UNROLL
+  for (int f = 0; f < kTileFeatures; ++f) {
+    const int64_t index = min(feature + f, task.features - 1);
+    const T* row = static_cast<const T*>(task.weight) + index * task.weight_stride;
+    for (int64_t k = 0; k < task.depth; k += kWidth) {
+      totals[f] = Product<T>::add(totals[f], Product<T>::weights(row + k, task.depth - k),
+                                  load(x + uint64_t(k) / (kWidth / kLanes)));
+    }
+  }
+  write(result + feature, sums(totals[0], totals[1], totals[2], totals[3]));
+}
+
 template <class T, bool Prefetch, int Tokens = kTileTokens>
 void linear_tokens(const LinearTask& task, int64_t first) {
   if constexpr (Tokens > 1) {
@@ -103,7 +121,12 @@ void linear_tokens(const LinearTask& task, int64_t first) {
   }
   float result[Tokens][kPadding] = {};
   for (int64_t f = 0; f < task.features; f += kTileFeatures) {
-    linear_tile<T, Tokens, Prefetch>(task, task.x + first * task.x_stride, f, result);
+    const float* x = task.x + first * task.x_stride;
+    if constexpr (Tokens == 1 && Product<T>::kWidth > kLanes) {
+      linear_rows<T>(task, x, f, result[0]);
+    } else {
+      linear_tile<T, Tokens, Prefetch>(task, x, f, result);
+    }
   }
   for (int t = 0; t < Tokens; ++t) {
     T* out = static_cast<T*>(task.out) + (first + t) * task.out_stride;
