@@ -42,7 +42,7 @@ class Contest:
                 "MLA folded": self._folded_mla,
             }
         # TRITON_ATTN takes one of its two paths, by release and batch size. Both are measured.
-        found = {
+        found: dict[str, Callable[[], Launch]] = {
             OURS: self._ours,
             "TRITON_ATTN unsplit": partial(self._triton_attn, split=False),
             "TRITON_ATTN split": partial(self._triton_attn, split=True),
