@@ -35,6 +35,34 @@ def run(session: nox.Session) -> None:
 
 
 @nox.session
+def draft(session: nox.Session) -> None:
+    """Train, check, calibrate and try a draft: ./dev draft TARGET FOLDER [collect's flags]"""
+    if len(session.posargs) < 2:
+        session.error("Name a model and a folder: ./dev draft openai-community/gpt2 gpt2-eagle3")
+    target, name, *flags = session.posargs
+    folder = Path(session.invoked_from, name)
+    states, trained = folder / "states", folder / "draft"
+    _enter(session, DEFAULT_LINE)
+    # speculators needs an older transformers than vLLM's, so only its own step sees it.
+    overlay = ENVIRONMENTS / "training"
+    only = ["--no-deps", "--python", ENVIRONMENTS / DEFAULT_LINE, "-rrequirements/training.txt"]
+    session.run("uv", "pip", "install", "--target", overlay, *only)
+
+    session.env["PYTHONPATH"] = str(Path.cwd())
+    session.chdir(session.invoked_from)
+    if not states.exists():
+        session.run("python", "-m", "recipes.draft.collect", target, states, *flags)
+    if not trained.exists():
+        with_overlay = {"PYTHONPATH": f"{overlay}{os.pathsep}{session.env['PYTHONPATH']}"}
+        session.run(
+            "python", "-m", "recipes.draft.train", target, states, trained, env=with_overlay
+        )
+    session.run("vllm-accel", "check", target, "--draft", trained)
+    session.run("vllm-accel", "calibrate", target, "--draft", trained)
+    session.run("python", "-m", "recipes.draft.try_out", target, trained)
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """Check format, types and imports."""
     _enter(session, DEFAULT_LINE)

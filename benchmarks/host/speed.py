@@ -35,6 +35,7 @@ NEW_TOKENS = 128
 CONCURRENCY = 8
 LONG_PROMPTS = 4
 PLAIN, EAGLE3, LLAMA_CPP = "plain", "Eagle3", "llama.cpp F16"
+TRANSFORMERS = ("transformers bfloat16", "transformers float16")
 
 Batch = Sequence[list[int]]
 Entry = tuple[Any, ...]  # a contestant's class, and its arguments
@@ -77,9 +78,8 @@ def main() -> int:
 def _entries(tokens: int, with_peers: bool, folder: Path, threads: int) -> dict[str, Entry]:
     entries: dict[str, Entry] = {PLAIN: (Engine, 0), EAGLE3: (Engine, tokens)}
     if with_peers:
-        # Which 16-bit type torch is quicker in depends on the processor.
-        entries["transformers bfloat16"] = (peers.Transformers, torch.bfloat16)
-        entries["transformers float16"] = (peers.Transformers, torch.float16)
+        for name, dtype in zip(TRANSFORMERS, (torch.bfloat16, torch.float16), strict=True):
+            entries[name] = (peers.Transformers, dtype)
         if find_spec("llama_cpp") and find_spec("gguf"):
             entries[LLAMA_CPP] = (peers.LlamaCpp, folder, threads)
         else:
@@ -88,6 +88,9 @@ def _entries(tokens: int, with_peers: bool, folder: Path, threads: int) -> dict[
 
 
 def _compare(field: dict[str, Remote], prompts: list[list[int]], speculative_tokens: int) -> None:
+    if TRANSFORMERS[0] in field:  # Which 16-bit type torch is quicker in depends on the processor.
+        heat = _race({name: field[name] for name in TRANSFORMERS}, [prompts[:1]], 32)
+        del field[min(heat, key=lambda name: heat[name].tokens_per_second)]
     alone = _race(field, [[prompt] for prompt in prompts])
     _report("One request at a time", alone, speculative_tokens)
 
@@ -113,15 +116,17 @@ def _compare(field: dict[str, Remote], prompts: list[list[int]], speculative_tok
     _report(f"A prompt of {length} tokens", _race(quick, long), speculative_tokens)
 
 
-def _race(field: dict[str, Remote], batches: Sequence[Batch]) -> dict[str, Tally]:
+def _race(
+    field: dict[str, Remote], batches: Sequence[Batch], new_tokens: int = NEW_TOKENS
+) -> dict[str, Tally]:
     for contestant in field.values():  # The first steps of each shape record a graph.
-        list(contestant.stream("time", batches[0], NEW_TOKENS))
+        list(contestant.stream("time", batches[0], new_tokens))
     totals: dict[str, Tally] = defaultdict(Tally)
     for done, batch in enumerate(batches):
         print(f"{done}/{len(batches)}", end="\r", file=sys.stderr)
         for name, contestant in field.items():
-            (tally,) = contestant.stream("time", batch, NEW_TOKENS)
-            assert tally.tokens == NEW_TOKENS * len(batch)
+            (tally,) = contestant.stream("time", batch, new_tokens)
+            assert tally.tokens == new_tokens * len(batch)
             totals[name] += tally
     return totals
 

@@ -1,0 +1,1 @@
+"""Scripts that go beyond the installed commands."""
