@@ -9,7 +9,7 @@ DEFAULT_LINE, *OLDER_LINES = LINES = ("0.35", "0.23", "0.18")
 PYTHON = "3.11"
 # One for each release line, shared by every task and clone, since each takes about 9 GB.
 ENVIRONMENTS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vllm-accel/envs")
-PYTEST = ("pytest", "--numprocesses=2", "--dist=loadfile")
+PYTEST = ("pytest", "--numprocesses=2", "--dist=loadfile", "--durations=15")
 
 nox.options.default_venv_backend = "none"
 
@@ -45,8 +45,8 @@ def draft(session: nox.Session) -> None:
     _enter(session, DEFAULT_LINE)
     # speculators needs an older transformers than vLLM's, so only its own step sees it.
     overlay = ENVIRONMENTS / "training"
-    only = ["--no-deps", "--python", ENVIRONMENTS / DEFAULT_LINE, "-rrequirements/training.txt"]
-    session.run("uv", "pip", "install", "--target", overlay, *only)
+    install = ["uv", "pip", "install", "--no-deps", "-rrequirements/training.txt"]
+    session.run(*install, "--python", ENVIRONMENTS / DEFAULT_LINE, "--target", overlay)
 
     session.env["PYTHONPATH"] = str(Path.cwd())
     session.chdir(session.invoked_from)
@@ -115,5 +115,4 @@ def _enter(session: nox.Session, line: str) -> None:
         session.run("uv", "venv", "--quiet", "--clear", "--python", PYTHON, folder)
     install = ["uv", "pip", "install", "--python", str(folder), f"-crequirements/{line}.txt"]
     session.run(*install, "vllm", "--editable=.", *_groups(line))
-    session.env["PATH"] = f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
-    os.environ["PATH"] = session.env["PATH"]  # where nox looks for the command
+    os.environ["PATH"] = f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"

@@ -44,5 +44,5 @@ def accelerate(runner: Any, models: list[torch.nn.Module]) -> None:
         from vllm_accel.host.graphs.replay import with_graphs
 
         for model in models:
-            model.forward = with_graphs(model.forward)  # type: ignore[method-assign]
+            model.forward = with_graphs(model.forward)
         drafter.take_over(runner.speculator)

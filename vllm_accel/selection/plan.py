@@ -122,7 +122,7 @@ def _by_the_rules(
 
 def _granted(role: str, request: Request, engine: Engine) -> tuple[Wish | None, list[str]]:
     """The first wish that can be met, and warnings about those before it."""
-    warnings = []
+    warnings: list[str] = []
     for wish in request.wishes:
         candidate = next(iter(_named(request, wish.name)), None)
         if candidate and not candidate.rejections:

@@ -88,7 +88,7 @@ def share_memory(recording: Recording) -> Recording:
         last_use[storage.data_ptr()] = len(recording.calls)
 
     homes: dict[int, torch.UntypedStorage] = {}
-    vacant = defaultdict(list)  # by size
+    vacant: dict[int, list[torch.UntypedStorage]] = defaultdict(list)  # by size
     leaving = defaultdict(list)  # by the index of the last call that needs them
     for index, call in enumerate(recording.calls):
         operands = {storage.data_ptr() for storage in _storages((call.args, call.kwargs))}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils.dlpack import to_dlpack
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from vllm_accel.kernels.host import _native  # type: ignore[attr-defined]
 from vllm_accel.kernels.host.paged import PagedCache, RaggedBatch, Scoring
