@@ -8,6 +8,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tests.rigs.cases import LINE
 from vllm_accel.kernels.verify.launch import Card
 from vllm_accel.kernels.verify.problems import random_problem
 
@@ -23,7 +24,9 @@ class Report:
         return int(re.search(rf"\.{name}:\s+(\d+)", self.assembly)[1])
 
     def spills(self):
-        return self.figure("vgpr_spill_count") + self.figure("sgpr_spill_count")
+        to_memory = self.figure("vgpr_spill_count") + self.figure("private_segment_fixed_size")
+        # Older compilers park a few scalars in spare vector lanes under a window with sinks.
+        return to_memory + (self.figure("sgpr_spill_count") if LINE == "0.35" else 0)
 
 
 class AbsentCard:

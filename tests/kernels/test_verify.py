@@ -8,10 +8,12 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from tests.rigs.cases import LINE
 from tests.support.isolated import isolated
 
 CPU = torch.device("cpu")
 FP8 = [torch.float8_e4m3fn, torch.float8_e4m3fnuz]
+NEWEST_FP8 = FP8[1] if LINE == "0.35" else FP8[0]  # Triton 3.6 cannot interpret fnuz.
 
 
 def interpreted(test):
@@ -19,9 +21,9 @@ def interpreted(test):
 
     def body(**arguments):
         import tests.conftest  # noqa: F401  (seeds Hypothesis in this process too)
-        from vllm_accel.kernels.interpreter import mend_interpreter
+        from vllm_accel.host import interpreter
 
-        mend_interpreter()
+        interpreter.prepare()
         test(**arguments)
 
     @functools.wraps(test)
@@ -121,7 +123,7 @@ def test_mla_equals_torch():
     "shape",
     [
         {"heads": 6, "kv_heads": 2, "size": 80, "window": 200, "soft_cap": 3.0, "sinks": True},
-        {"heads": 4, "kv_heads": 1, "size": 128, "block_size": 48, "fp8": FP8[1]},
+        {"heads": 4, "kv_heads": 1, "size": 128, "block_size": 48, "fp8": NEWEST_FP8},
         {"heads": 5, "kv_heads": 1, "size": 512, "rope": 64, "dtype": torch.float16},
     ],
     ids=["window, cap and sinks", "fp8", "mla"],
