@@ -17,7 +17,8 @@ def verdicts(tally, rate, steps, batch=1, length=LENGTH, requests_end=True, dice
         runs = [[dice.random() < rate for _ in range(length)] for _ in range(batch)]
         accepted = [sum(all(run[: n + 1]) for run in runs) * (n < length) for n in range(LENGTH)]
         tally.finish(batch if requests_end and step % 50 == 49 else 0)
-        found.append(tally.add(batch, batch * length, accepted))
+        tally.add(batch, batch * length, accepted)
+        found.append(tally.verdict())
     return [each for each in found if each]
 
 

@@ -37,13 +37,16 @@ class Tally:
     def finish(self, requests: int) -> None:
         self._requests += requests
 
-    def add(self, drafts: int, draft_tokens: int, accepted: Sequence[int]) -> Verdict | None:
-        """Count one step, and give a verdict if one is due."""
+    def add(self, drafts: int, draft_tokens: int, accepted: Sequence[int]) -> None:
+        """Count one step."""
         self._drafts += drafts
         self._draft_tokens += draft_tokens
         self._batch_sizes += drafts * drafts  # as each draft sees it
         self._accepted = [old + new for old, new in zip(self._accepted, accepted, strict=False)]
         self._fresh_drafts += drafts
+
+    def verdict(self) -> Verdict | None:
+        """None unless a new one is due."""
         varied = self._requests >= ENOUGH_REQUESTS
         if self._fresh_drafts < (DRAFTS_BETWEEN_VERDICTS if varied else ENOUGH_DRAFTS_ALONE):
             return None

@@ -42,11 +42,10 @@ class Watch(AggregateStatLoggerBase):
             return
         if iteration_stats is not None:
             tally.finish(len(iteration_stats.finished_requests))
-        step = scheduler_stats and scheduler_stats.spec_decoding_stats
-        if not step:
-            return
-        accepted = step.num_accepted_tokens_per_pos
-        if verdict := tally.add(step.num_drafts, step.num_draft_tokens, accepted):
+        if step := scheduler_stats and scheduler_stats.spec_decoding_stats:
+            tally.add(step.num_drafts, step.num_draft_tokens, step.num_accepted_tokens_per_pos)
+        # Also after a step without drafts: a request's last may have none.
+        if verdict := tally.verdict():
             self._export(engine_idx, verdict)
             if verdict is not Verdict.HEALTHY and not self._warned:
                 self._warned = True
