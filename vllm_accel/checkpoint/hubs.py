@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from vllm_accel.causes import first_line
 from vllm_accel.checkpoint.errors import CheckpointError, Uninspectable, Unreachable
 from vllm_accel.checkpoint.json_files import CONFIG
 from vllm_accel.checkpoint.remote import TIME_LIMIT_SECONDS, RemoteFile
@@ -107,7 +108,7 @@ def _on_modelscope(name: str, access: Access) -> Folder:
     try:
         folder = maybe_download_from_modelscope(name, access.revision, allow_patterns=patterns)
     except Exception as error:  # ModelScope has errors of its own, and passes on others'.
-        raise Unreachable(f"ModelScope did not give {name}: {_first_line(error)}") from None
+        raise Unreachable(f"ModelScope did not give {name}: {first_line(error)}") from None
     return Folder.at(name, Path(folder), cache=True)
 
 
@@ -132,7 +133,7 @@ def _explained(name: str) -> Iterator[None]:
             errors.RevisionNotFoundError: f"{name} has no such revision.",
             errors.HFValidationError: f"{name!r} is neither a folder nor a repository's name.",
             errors.OfflineModeIsEnabled: f"{name} is not in the cache, and HF_HUB_OFFLINE is set.",
-            errors.HfHubHTTPError: f"The hub did not give {name}: {_first_line(error)}",
+            errors.HfHubHTTPError: f"The hub did not give {name}: {first_line(error)}",
         }
         chain = (error, error.__cause__)
         known = (why for kind, why in causes.items() if any(isinstance(e, kind) for e in chain))
@@ -141,7 +142,3 @@ def _explained(name: str) -> Iterator[None]:
             f"({type(error).__name__}). Check the network, or name a folder."
         )
         raise Unreachable(next(known, no_network)) from None
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]

@@ -28,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from vllm_accel.causes import first_line
     from vllm_accel.serve_command import UsageError
-    from vllm_accel.tuning.engines import first_line
     from vllm_accel.tuning.prompt_files import PromptFileError
     from vllm_accel.tuning.verdict import COLLAPSED_BELOW
 

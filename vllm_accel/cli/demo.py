@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from vllm_accel import demo
+from vllm_accel.causes import first_line
 from vllm_accel.cli.measuring import fail, progress_bar
 from vllm_accel.demo.engine import MAX_MODEL_LEN, Engine, Tally
 from vllm_accel.demo.remote import Remote, RemoteError
 from vllm_accel.serve_command import UsageError
-from vllm_accel.tuning.engines import first_line
 from vllm_accel.tuning.prompt_files import Prompt
 
 TAKES_VLLM_FLAGS = True

@@ -10,8 +10,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from vllm_accel.causes import first_line
 from vllm_accel.serve_command import UsageError
-from vllm_accel.tuning.engines import first_line
 
 GRACE_SECONDS = 3
 

@@ -94,14 +94,3 @@ def complete(
                         for place in completion.logprobs or ()
                     ]
     return list(answers.values())
-
-
-def first_line(error: BaseException) -> str:
-    """Of an error that vLLM raised. pydantic's own first line only counts the errors."""
-    from pydantic import ValidationError
-
-    if isinstance(error, ValidationError):
-        text = error.errors()[0]["msg"].removeprefix("Value error, ")
-    else:
-        text = str(error)
-    return next(iter(text.strip().splitlines()), "") or type(error).__name__

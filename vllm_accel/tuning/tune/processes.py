@@ -13,8 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+from vllm_accel.causes import first_line
 from vllm_accel.serve_command import UsageError
-from vllm_accel.tuning.engines import first_line
 
 Result = TypeVar("Result")
 
