@@ -30,6 +30,8 @@ def write_target(architecture, folder):
         return None
     fields.pop("model_type", None)
     amended = fields.pop("saved", {})
+    if wrapper := fields.pop("saved_like", None):
+        _name_weights_like(wrapper, config_class.model_type)
     config = config_class(**_small(config_class, fields))
     with torch.device("meta"), suppress(NotImplementedError):  # Apertus reads a weight.
         size = sum(weight.numel() for weight in model_class(copy.deepcopy(config)).parameters())
@@ -47,6 +49,15 @@ def write_target(architecture, folder):
         text["architectures"] = [inner]
     (folder / "config.json").write_text(json.dumps(saved))
     return model
+
+
+def _name_weights_like(wrapper, model_type):
+    """transformers knows the published names of these weights only within the wrapper."""
+    from transformers import conversion_mapping
+
+    rules = conversion_mapping.get_checkpoint_conversion_mapping(wrapper)
+    within_layers = [rule for rule in rules if not rule.source_patterns[0].startswith("^")]
+    conversion_mapping.register_checkpoint_conversion_mapping(model_type, within_layers)
 
 
 def _without_indexer(config, folder):

@@ -106,6 +106,7 @@ _LONGCAT = {
     "num_hidden_layers": 2 * DEPTH,
     "saved": {"num_hidden_layers": DEPTH} if _OLD else {},  # Older vLLMs take it for the depth.
 }
+NGRAMS = {"ngram_vocab_size_ratio": 2, "emb_split_num": 2, "emb_neighbor_num": 3}
 _MIMO_V2 = {
     **EXPERTS,
     **_V3_ROUTING,
@@ -197,6 +198,13 @@ FIELDS = {
         {**EXPERTS, **LATENT, **_V3_ROUTING, "dense": True},
     ),
     "LongcatFlashForCausalLM": _LONGCAT,
+    "LongcatFlashNgramForCausalLM": {
+        **{name: value for name, value in _LONGCAT.items() if name != "saved"},
+        **NGRAMS,
+        "model_type": "longcat_flash",
+        "weights": "random",
+        "dtype": "float32",
+    },
     "Cohere2MoeForCausalLM": {
         **EXPERTS,
         **_WINDOWS,
@@ -256,6 +264,22 @@ FIELDS = {
     "MiniCPMForCausalLM": {"dim_model_base": WIDTH, "scale_depth": 1.4, "scale_emb": 12},
     "MiniCPM5MoEForCausalLM": {"model_type": "minicpm5_moe"},
     "MiniMaxM2ForCausalLM": {**EXPERTS, **_V3_ROUTING, "rotary_dim": 16, "use_routing_bias": True},
+    "MiniMaxM3SparseForCausalLM": {
+        "model_type": "minimax_m3_vl_text",
+        "saved_like": "minimax_m3_vl",
+        "mlp_layer_types": ["dense", "sparse"] * 2,
+        "shared_intermediate_size": 96,
+        "rope_parameters": PLAIN["rope_parameters"] | {"partial_rotary_factor": 0.5},
+    },
+    "MistralLarge4ForCausalLM": {
+        **EXPERTS,
+        **LATENT,
+        **_each("q_lora_rank topk_method", None),
+        "model_type": "mistral_large_4",
+        "scoring_func": "softmax",
+        "ssmax_scaling": True,
+        "nope_layer_flags": [False, True] * 2,
+    },
     "MistralLarge3ForCausalLM": {
         **EXPERTS,
         **LATENT,
@@ -324,11 +348,8 @@ NOT_RUN = {
     **_each("HYV4ForCausalLM HYV4FlashForCausalLM", _STREAMS),
     **_each("DeepseekV4ForCausalLM Step5ForCausalLM", _SPARSE),
     **_each("FlintForCausalLM InklingForCausalLM InklingForConditionalGeneration", _KERNELS),
-    "MiniMaxM3SparseForCausalLM": _KERNELS,
     "ArcticForCausalLM": _KERNELS,
-    "MistralLarge4ForCausalLM": _KERNELS,
-    "LongcatFlashNgramForCausalLM": "its n-gram embeddings would keep the tokens that are rejected",
-    "UnlimitedOCR2TextForCausalLM": _SPARSE,
+    "UnlimitedOCR2TextForCausalLM": "it runs only in its wrapper, where vLLM refuses speculation",
     **({"Jais2ForCausalLM": _NEWER, "SmolLM3ForCausalLM": _NEWER} if _OLD else {}),
     "GritLM": "it pools by default",
     "NanbeigeForCausalLM": "its code comes with its checkpoints",
@@ -344,7 +365,15 @@ NOTES = {
     **{name: f"compared with {other}" for name, other in EQUIVALENTS.items()},
     **_each("DeepseekV32ForCausalLM GlmMoeDsaForCausalLM", _NO_INDEXER),
     **_each("NemotronLabsDiffusionForCausalLM NemotronLabsDiffusionModel", "autoregressive mode"),
+    "MiniMaxM3SparseForCausalLM": "run without its sparse layers, from vLLM's code for NVIDIA, "
+    "with torch in place of its norm and RoPE kernels",
+    "MistralLarge4ForCausalLM": "run without its indexer or shared KV, from vLLM's code for "
+    "NVIDIA, which only the census loads on the host",
+    "LongcatFlashNgramForCausalLM": "it needs the patch `longcat-ngram-history`",
 }
+
+# Packages that refuse to be imported without a card, and the variant that is run.
+VARIANTS = {"MistralLarge4ForCausalLM": ("vllm.models.mistral.mistral_large4", "nvidia.model")}
 
 ENGINE_ARGUMENTS = {
     # Its router's bias has two names, and the loader misses one.

@@ -74,6 +74,7 @@ def _why_not_run(architecture, kind):
 
 
 def _examine(architecture, folder):
+    trial.choose_variant(architecture)
     # Before the plugin loads, so that the class is as upstream made it.
     facts = _facts(architecture)
     (folder / "facts.json").write_text(json.dumps(facts))
@@ -109,6 +110,7 @@ def _facts(architecture):
 
 def _on_stock(architecture, folder, has_weights):
     os.environ["VLLM_ACCEL_DISABLE_PATCHES"] = "all"
+    trial.choose_variant(architecture)
     if not has_weights:  # Its config class must be registered in this process too.
         trial.checkpoints.write_target(architecture, folder / "target")
     trial.serve_plainly(folder, has_weights)

@@ -45,7 +45,7 @@ def architectures(multimodal):
         if (record.kind == "multimodal") == multimodal and not _is_a_bare_wrapper(record)
     }
     rows = []
-    for name in sorted(names, key=str.lower):
+    for name in sorted(names, key=lambda name: (name.lower(), name)):
         records = [each.get(name) for each in by_line]
         rows.append([f"`{name}`", *map(_verdict, records), _notes(records)])
     return markdown_table(["Architecture", *LINES, "Notes"], rows)

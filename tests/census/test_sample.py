@@ -21,6 +21,7 @@ if LINE == "0.35":
         "Gemma3ForConditionalGeneration": "a wrapper with no interface",
         "BloomForCausalLM": "ALiBi on the host",
         "GptOssForCausalLM": "experts with biases on the host",
+        "MiniMaxM3SparseForCausalLM": "a model's own kernels on the host",
     }
 
 

@@ -1,6 +1,8 @@
 """Puts one architecture through the real engine. Call these in a process of their own."""
 
 import gc
+import importlib.util
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -35,6 +37,16 @@ def start(folder, speculative, has_weights, **engine_args):
     if not has_weights:
         llm.apply_model(checkpoints.randomize)
     return llm
+
+
+def choose_variant(architecture):
+    """Call before vLLM looks for the class, which some packages give only to a card."""
+    if architecture in recipes.VARIANTS:
+        name, variant = recipes.VARIANTS[architecture]
+        package = importlib.util.module_from_spec(importlib.util.find_spec(name))
+        sys.modules[name] = package
+        module = importlib.import_module(f"{name}.{variant}")
+        setattr(package, architecture, getattr(module, architecture))
 
 
 def examine(architecture, folder, anew=False):

@@ -61,6 +61,9 @@ def model_runner(worker: Any) -> Any:
     if not _TWO_RUNNERS:
         from vllm.v1.worker.cpu.model_runner import CPUModelRunner as Runner
 
+        from vllm_accel.host import model_kernels
+
+        model_kernels.install()
         tuning.replace_triton_kernels()
     elif worker.use_v2_model_runner:
         from vllm.v1.worker.gpu.model_runner import GPUModelRunner as Runner

@@ -16,6 +16,7 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": silu,
     "swiglustep": silu,
     "swigluoai": lambda x: x * torch.sigmoid(1.702 * x),
+    "swigluoai_uninterleave": torch.sigmoid,
     "gelu": gelu,
     "gelu_tanh": functools.partial(gelu, approximate="tanh"),
     "relu2": lambda x: relu(x).square(),
@@ -83,6 +84,8 @@ def _activate(layer: Any, x: torch.Tensor) -> torch.Tensor:
         return activation(gate).clamp(max=limit) * up.clamp(-limit, limit)
     if limit is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if name == "swigluoai_uninterleave":  # MiniMax-M3 takes its constants from its config.
+        return gate * activation(layer.swiglu_alpha * gate) * (up + layer.swiglu_beta)
     return activation(gate) * up
 
 

@@ -1,0 +1,62 @@
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from vllm_accel.patching import Edits, Misfit, Patch, probes
+
+ARCHITECTURE = "LongcatFlashNgramForCausalLM"
+
+
+class LongcatNgramHistory(Patch):
+    """Keeps rejected draft tokens out of LongCat-Flash-Lite's n-gram embeddings. vLLM remembers
+    the last tokens that the model was given, accepted or not, so speculation changes the output.
+    """
+
+    module = "vllm.v1.worker.gpu.model_states"
+    touches = ("resolve_model_state_cls",)
+    tested_on = ("0.35",)
+    upstream = (
+        "https://github.com/vllm-project/vllm/blob/v0.35.0/"
+        "vllm/model_executor/models/longcat_flash_ngram.py"
+    )
+
+    def needed(self, module: ModuleType) -> bool:
+        from vllm.model_executor.models.registry import ModelRegistry
+
+        return ARCHITECTURE in ModelRegistry.models
+
+    def apply(self, module: ModuleType, edits: Edits) -> None:
+        probes.expect_parameters(module.resolve_model_state_cls, "vllm_config", "model")
+        edits.wrap(module, "resolve_model_state_cls", _with_accepted_tokens)
+
+    def required_by(self, speculative: Any) -> bool:
+        return getattr(speculative.target_model_config, "architecture", None) == ARCHITECTURE
+
+
+def _with_accepted_tokens(resolve: Callable[..., Any], vllm_config: Any, model: Any) -> Any:
+    state = resolve(vllm_config, model)
+    if vllm_config.speculative_config is None or type(model).__name__ != ARCHITECTURE:
+        return state
+    if not {"token_context", "ctx_len", "eos_id"} <= probes.names_used(state.__init__):
+        raise Misfit(
+            f"{ARCHITECTURE} keeps its n-grams in an unknown way in this release. "
+            "Serve it without speculation, or on vLLM 0.35.0."
+        )
+    prepare = functools.partialmethod(_from_accepted_tokens, state.prepare_inputs)
+    return type(state.__name__, (state,), {"prepare_inputs": prepare})
+
+
+def _from_accepted_tokens(
+    state: Any, prepare: Callable[..., Any], input_batch: Any, req_states: Any
+) -> Any:
+    import torch
+
+    slots = input_batch.idx_mapping[: input_batch.num_reqs].long()
+    back = torch.arange(-state.ctx_len, 0, device=slots.device)
+    positions = req_states.num_computed_tokens.gpu[slots, None] + back
+    tokens = req_states.all_token_ids.gpu[slots[:, None], positions.clamp(min=0)]
+    # As upstream marks them: a negative token ends an n-gram.
+    tokens = torch.where(tokens == state.eos_id, -tokens, tokens)
+    state.token_context[slots] = tokens.masked_fill(positions < 0, -1)
+    return prepare(state, input_batch, req_states)
