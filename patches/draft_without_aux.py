@@ -14,7 +14,7 @@ class DraftWithoutAux(Patch):
 
     module = "vllm.v1.worker.gpu.model_runner"
     touches = ("GPUModelRunner.__init__",)
-    tested_on = ("0.23",)
+    tested_on = ("0.18", "0.23")
     upstream = (
         "https://github.com/vllm-project/vllm/blob/v0.23.0/vllm/v1/worker/gpu/model_runner.py#L195"
     )

@@ -3,18 +3,19 @@ from types import ModuleType
 from typing import Any
 
 from vllm_accel.patching import Edits, Patch, probes
+from vllm_accel.releases import LINES
 
 MAP = "draft_id_to_target_id"
 
 
 class WholeVocabularyMap(Patch):
     """Loads a draft that has a `d2t` although its vocabulary is not pruned, as the original EAGLE
-    writes them. vLLM makes room for the map only in a pruned draft, and then fails on the tensor.
+    writes them. vLLM 0.35 makes room for the map only in a pruned draft, and fails on the tensor.
     """
 
     module = "vllm.model_executor.models.utils"
     touches = ("process_eagle_weight",)
-    tested_on = ("0.35",)
+    tested_on = LINES
     upstream = "https://github.com/SafeAILab/EAGLE/issues/222"
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
