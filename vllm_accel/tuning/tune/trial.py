@@ -31,7 +31,9 @@ def trial(task: Task, survey: Survey, setting: Setting, usual_step: float | None
 
     # The quickest, because a first step may compile a kernel.
     lone_step = min(_steps(engine, [prompts[0][:4]], room, most=2))
-    if usual_step and lone_step > HOPELESS * usual_step:
+    # The draft is a small part of a step, and the step yields at most one token more than it.
+    limit = 2 * (setting.draft_length + 1) if setting.draft_backend else HOPELESS
+    if usual_step and lone_step > limit * usual_step:
         return Outcome(f"a step takes {lone_step / usual_step:,.0f} times as long", hopeless=True)
 
     contexts = _contexts(prompts, max(*survey.concurrencies, LONG_PROMPTS), survey.input_len)
