@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from tests.support.cache import built_once
-from tests.support.isolated import TIME_LIMIT_SECONDS
+from tests.support.isolated import TIME_LIMIT_SECONDS, forget_host_platform
 
 PINS = Path(__file__).with_name("ray.txt")
 
@@ -40,7 +40,7 @@ def with_ray(function, *args, **kwargs):
         Path(folder, "call").write_bytes(cloudpickle.dumps((function, args, kwargs)))
         subprocess.run(
             [*UNSHARE, sys.executable, "-m", __name__, folder],
-            env={**os.environ, **QUIET, "PYTHONPATH": paths},
+            env=forget_host_platform({**os.environ, **QUIET, "PYTHONPATH": paths}),
             check=True,
             timeout=TIME_LIMIT_SECONDS,
         )

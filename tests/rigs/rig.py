@@ -10,7 +10,7 @@ from contextlib import redirect_stdout
 
 import cloudpickle
 
-from tests.support.isolated import IsolatedError, isolated
+from tests.support.isolated import IsolatedError, forget_host_platform, isolated
 
 
 class Rig:
@@ -54,6 +54,7 @@ def once(function):
 
 def _enter(paths, env, preload):
     sys.path[:0] = paths
+    forget_host_platform(os.environ)
     inherited = filter(None, [os.environ.get("PYTHONPATH")])
     os.environ.update(env, PYTHONPATH=os.pathsep.join([*paths, *inherited]))
     multiprocessing.set_forkserver_preload([*preload, "tests.rigs.preload"])

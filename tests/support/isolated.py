@@ -19,6 +19,13 @@ _forking.set_forkserver_preload(["tests.support.preload"])
 _spawning = multiprocessing.get_context("spawn")
 
 
+def forget_host_platform(environment):
+    """Remove what the host platform sets in a test process, once any test there has used vLLM."""
+    for name in ("TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES"):
+        environment.pop(name, None)
+    return environment
+
+
 class IsolatedError(Exception):
     """The function raised. Carries the traceback as text."""
 
