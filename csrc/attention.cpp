@@ -114,8 +114,8 @@ Step attention(Tensor query, Tensor keys, Tensor values, Tensor out, size_t batc
   return {[=, &loops](const Run& run) {
     const Batch& batch = batch_at(run, batch_index);
     // Smaller tiles when that is what it takes to give every thread four, and so even them out.
-    const int64_t tile_tokens = std::max<int64_t>(
-        1, std::min(kRowsInTask / group, ceil_div(query.shape[0] * kv_heads, 4 * run.team.size())));
+    const int64_t even = ceil_div(run.rows(query.shape[0]) * kv_heads, 4 * run.team.size());
+    const int64_t tile_tokens = std::max<int64_t>(1, std::min(kRowsInTask / group, even));
     const std::vector<QueryTile> tiles = plan(batch, keys, out, window, tile_tokens);
 
     const int64_t rows = ceil_div(tile_tokens * group, kQueriesAtOnce) * kQueriesAtOnce;

@@ -1,6 +1,7 @@
 // The Python module. Tensors arrive through DLPack, so nothing here depends on torch's ABI.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -46,11 +47,14 @@ Tensor view(const Array& array) {
 struct Program {
   std::vector<Step> steps;
 
-  void run(const std::vector<const Batch*>& batches, int threads) const {
+  void run(const std::vector<const Batch*>& batches, const InUse& in_use, int threads) const {
+    for (const auto& [capacity, rows] : in_use) {
+      require(0 <= rows && rows <= capacity, "more rows are in use than there are");
+    }
     require(0 < threads && threads <= 4096, "threads must be between 1 and 4096");
     nb::gil_scoped_release unlocked;
     Team::lead(threads, [&](Team& team) {
-      for (const Step& step : steps) step.run({team, batches});
+      for (const Step& step : steps) step.run({team, batches, in_use});
     });
   }
 };
@@ -69,7 +73,7 @@ NB_MODULE(_native, m) {
   nb::class_<Step>(m, "Step");
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::vector<Step>>())
-      .def("run", &Program::run, "batches"_a, "threads"_a);
+      .def("run", &Program::run, "batches"_a, "in_use"_a, "threads"_a);
   nb::enum_<Pointwise>(m, "Pointwise")
       .value("copy", Pointwise::copy)
       .value("neg", Pointwise::neg)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -20,10 +21,20 @@ struct Batch {
   Batch(Tensor query_starts, Tensor context_lengths, Tensor block_table, Tensor slots);
 };
 
+// From a number of rows to how many of them are in use.
+using InUse = std::map<int64_t, int64_t>;
+
 // What changes from one run to the next. Attention steps name their batch by its index.
 struct Run {
   Team& team;
   const std::vector<const Batch*>& batches;
+  const InUse& in_use;
+
+  // A step whose tensors have this first dimension skips the rows after these.
+  int64_t rows(int64_t capacity) const {
+    const auto found = in_use.find(capacity);
+    return found == in_use.end() ? capacity : found->second;
+  }
 };
 
 struct Step {

@@ -2,6 +2,7 @@
 
 #include <exception>
 #include <thread>
+#include <utility>
 #if defined(_OPENMP)
 #include <omp.h>
 #endif
@@ -49,12 +50,14 @@ void Team::lead(int threads, const std::function<void(Team&)>& body) {
 #endif
 }
 
-void Team::for_each(int64_t count, const std::function<void(int64_t, int)>& task) {
+void Team::for_each(int64_t count, const std::function<void(int64_t, int)>& task,
+                    const std::function<void(int)>& prepare) {
   for (int thread = 0; thread < size(); ++thread) {
     shares_[thread].next.store(count * thread / size(), std::memory_order_relaxed);
     shares_[thread].end = count * (thread + 1) / size();
   }
   task_ = &task;
+  prepare_ = &prepare;
   open_job_ = ++jobs_started_;
   work(0);
   open_job_ = kIdle;
@@ -62,11 +65,14 @@ void Team::for_each(int64_t count, const std::function<void(int64_t, int)>& task
 }
 
 void Team::work(int thread) {
+  bool prepared = !*prepare_;
   for (int turn = 0; turn < size(); ++turn) {
     Share& share = shares_[(thread + turn) % size()];
     while (share.next.load(std::memory_order_relaxed) < share.end) {
       const int64_t index = share.next.fetch_add(1, std::memory_order_relaxed);
-      if (index < share.end) (*task_)(index, thread);
+      if (index >= share.end) break;
+      if (!std::exchange(prepared, true)) (*prepare_)(thread);
+      (*task_)(index, thread);
     }
   }
 }

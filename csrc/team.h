@@ -18,8 +18,10 @@ class Team {
 
   int size() const { return shares_.size(); }
 
-  // Calls task(i, thread) for each i below `count`. The task must not throw.
-  void for_each(int64_t count, const std::function<void(int64_t, int)>& task);
+  // Calls task(i, thread) for each i below `count`, and prepare(thread) before a thread's first.
+  // Neither may throw.
+  void for_each(int64_t count, const std::function<void(int64_t, int)>& task,
+                const std::function<void(int)>& prepare = {});
 
  private:
   // Each thread starts on its own run of tasks, which keeps its reads sequential, and then takes
@@ -36,6 +38,7 @@ class Team {
 
   std::vector<Share> shares_;
   const std::function<void(int64_t, int)>* task_ = nullptr;
+  const std::function<void(int)>* prepare_ = nullptr;
   int64_t jobs_started_ = 0;
   alignas(64) std::atomic<int64_t> open_job_{kIdle};
   alignas(64) std::atomic<int> helping_{0};

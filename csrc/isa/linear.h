@@ -49,9 +49,25 @@ struct Product<BFloat16> {
 };
 #endif
 
-// Writes result[token][feature]. Only the first pass over a tile needs to prefetch.
-template <class T, int Tokens, bool Prefetch>
-void linear_tile(const LinearTask& task, const float* x, int64_t feature,
+// A tile's rows are read side by side, which defeats the hardware's prefetcher. So ask for the next
+// task's weights in memory order, evenly over all the passes that this task makes over its own.
+struct Prefetcher {
+  uintptr_t address, step;
+
+  ACCEL_INLINE void advance() {
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kSecondLevelCache);
+    address += step;
+  }
+};
+
+template <class T>
+constexpr int kTileBytes = kTileFeatures * Product<T>::kWidth * sizeof(T);
+template <class T>
+constexpr int kTileLines = (kTileBytes<T> + 63) / 64;
+
+// Writes result[token][feature].
+template <class T, int Tokens>
+void linear_tile(const LinearTask& task, const float* x, int64_t feature, Prefetcher& prefetcher,
                  float (*result)[kPadding]) {
   constexpr int kWidth = Product<T>::kWidth;
   const T* rows[kTileFeatures];
@@ -76,18 +92,14 @@ void linear_tile(const LinearTask& task, const float* x, int64_t feature,
     }
   };
 
-  // The rows are read side by side, which defeats the hardware's prefetcher. Ask for the next
-  // tile in memory order instead, at the rate that this one is used.
-  constexpr uintptr_t kStepBytes = kTileFeatures * kWidth * sizeof(T);
-  uintptr_t ahead = reinterpret_cast<uintptr_t>(rows[kTileFeatures - 1]) + kPrefetchBytes;
+  Prefetcher ahead = prefetcher;
   int64_t k = 0;
-  for (; k + kWidth <= depth; k += kWidth, ahead += kStepBytes) {
+  for (; k + kWidth <= depth; k += kWidth) {
     ACCEL_UNROLL
-    for (uintptr_t line = 0; Prefetch && line < kStepBytes; line += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead + line), 0, kSecondLevelCache);
-    }
+    for (int line = 0; line < kTileLines<T>; ++line) ahead.advance();
     accumulate(k, kWidth);
   }
+  prefetcher = ahead;
   if (k < depth) accumulate(k, depth - k);
 
   ACCEL_UNROLL
@@ -114,10 +126,10 @@ void linear_rows(const LinearTask& task, const float* x, int64_t feature, float*
   write(result + feature, sums(totals[0], totals[1], totals[2], totals[3]));
 }
 
-template <class T, bool Prefetch, int Tokens = kTileTokens>
-void linear_tokens(const LinearTask& task, int64_t first) {
+template <class T, int Tokens = kTileTokens>
+void linear_tokens(const LinearTask& task, int64_t first, Prefetcher& ahead) {
   if constexpr (Tokens > 1) {
-    if (task.tokens - first < Tokens) return linear_tokens<T, Prefetch, Tokens - 1>(task, first);
+    if (task.tokens - first < Tokens) return linear_tokens<T, Tokens - 1>(task, first, ahead);
   }
   float result[Tokens][kPadding] = {};
   for (int64_t f = 0; f < task.features; f += kTileFeatures) {
@@ -125,7 +137,7 @@ void linear_tokens(const LinearTask& task, int64_t first) {
     if constexpr (Tokens == 1 && Product<T>::kWidth > kLanes) {
       linear_rows<T>(task, x, f, result[0]);
     } else {
-      linear_tile<T, Tokens, Prefetch>(task, x, f, result);
+      linear_tile<T, Tokens>(task, x, f, ahead, result);
     }
   }
   for (int t = 0; t < Tokens; ++t) {
@@ -140,9 +152,12 @@ void linear_tokens(const LinearTask& task, int64_t first) {
 
 template <class T>
 void linear(const LinearTask& task) {
-  linear_tokens<T, true>(task, 0);
-  for (int64_t first = kTileTokens; first < task.tokens; first += kTileTokens) {
-    linear_tokens<T, false>(task, first);
+  const int64_t passes = max(task.tokens / kTileTokens, 1);
+  const int64_t distance = (passes > 1 ? kFeaturesAtOnce : kTileFeatures - 1) * task.weight_stride;
+  Prefetcher ahead{reinterpret_cast<uintptr_t>(task.weight) + distance * sizeof(T) + kPrefetchBytes,
+                   uintptr_t(round_up(kTileBytes<T> / kTileLines<T>, passes) / passes)};
+  for (int64_t first = 0; first < task.tokens; first += kTileTokens) {
+    linear_tokens<T>(task, first, ahead);
   }
 }
 

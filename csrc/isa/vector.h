@@ -137,10 +137,21 @@ ACCEL_INLINE float sum(Vec v) {
 
 // The sums of four vectors, for less than four times the work of one.
 ACCEL_INLINE Four sums(Vec a, Vec b, Vec c, Vec d) {
+#if defined(__AVX512F__)
+  const Vec ab = _mm512_maskz_unpacklo_ps(0xffff, a, b) + _mm512_maskz_unpackhi_ps(0xffff, a, b);
+  const Vec cd = _mm512_maskz_unpacklo_ps(0xffff, c, d) + _mm512_maskz_unpackhi_ps(0xffff, c, d);
+  return fold(_mm512_maskz_shuffle_ps(0xffff, ab, cd, 0x44) +
+              _mm512_maskz_shuffle_ps(0xffff, ab, cd, 0xee));
+#elif defined(__AVX2__) && ACCEL_LANES == 8
+  const Vec ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
+  const Vec cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
+  return fold(_mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee));
+#else
   const Four p = fold(a), q = fold(b), r = fold(c), s = fold(d);
   const Four pq = Four{p[0], q[0], p[1], q[1]} + Four{p[2], q[2], p[3], q[3]};
   const Four rs = Four{r[0], s[0], r[1], s[1]} + Four{r[2], s[2], r[3], s[3]};
   return Four{pq[0], pq[1], rs[0], rs[1]} + Four{pq[2], pq[3], rs[2], rs[3]};
+#endif
 }
 
 ACCEL_INLINE float largest(Vec v) {

@@ -177,6 +177,37 @@ def test_argmax_takes_the_first_of_equals(dtype, size, masked, seed):
     assert torch.equal(ops.argmax(x), x.argmax(-1))
 
 
+@few
+@given(dtypes, st.integers(0, 37), st.sampled_from([8, 700]), seeds)
+def test_steps_compute_only_the_rows_in_use(dtype, rows, size, seed):
+    """The larger size is enough for threads to share the rows."""
+    torch.manual_seed(seed)
+    x, weight = torch.randn(37, 2, size).to(dtype), torch.randn(5, size).to(dtype)
+    indices = torch.randint(5, [37])
+
+    def outputs(in_use):
+        product, gathered = x.new_full((37, 5), 7), x.new_full((37, size), 7)
+        negated, normed, best = torch.full_like(x, 7), torch.full_like(x, 7), indices * 0 + 7
+        program = [
+            steps.linear(x[:, 0], weight, None, product),
+            steps.gather_rows(weight, indices, gathered),
+            steps.pointwise("neg", x.transpose(0, 1), None, negated.transpose(0, 1)),
+            steps.rms_norm(x, None, weight[0], 1e-5, normed, None),
+            steps.argmax(x[:, 1], best),
+        ]
+        steps.Program(program)(in_use=in_use)
+        return product, gathered, negated, normed, best
+
+    whole = outputs({})
+    assert torch.equal(whole[2], -x)
+    for part, full in zip(outputs({37: rows, 4: 1}), whole, strict=True):
+        assert torch.equal(part[:rows], full[:rows])
+        assert (part[rows:] == 7).all()
+    for outside in (-1, 38):
+        with pytest.raises(ValueError, match="more rows are in use"):
+            outputs({37: outside})
+
+
 @pytest.mark.parametrize("index_type", [torch.int32, torch.int64])
 def test_gather_rows(index_type):
     table, out = torch.randn(9, 5), torch.empty(3, 5)

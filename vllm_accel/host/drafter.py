@@ -47,7 +47,7 @@ class Drafter:
         self._layers = layers
         self._model = speculator.model
         self._forward = inspect.unwrap(self._model.forward)
-        self._first_pass = with_graphs(self._from_target)
+        self._first_pass = with_graphs(self._from_target, for_each_request=["last_rows"])
         self._next_pass = with_graphs(self._from_draft)
 
     @torch.inference_mode()

@@ -1,7 +1,8 @@
 """Runs a function and notes the torch operations that it makes."""
 
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +12,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from vllm.ir.op import IrOp, enable_torch_wrap
 
+from vllm_accel.kernels.host import ops
+
 _UNREPEATABLE = {
     torch.Tag.data_dependent_output,
     torch.Tag.dynamic_output_shape,
     torch.Tag.inplace_view,
     torch.Tag.nondeterministic_seeded,
 }
+
+
+class Obstacle(Exception):
+    """Names what a replay would get wrong."""
 
 
 @dataclass(frozen=True)
@@ -34,9 +41,11 @@ class Call:
 
 @dataclass(frozen=True)
 class Recording:
+    """Its tensors hold nothing of use until the calls are replayed."""
+
     calls: list[Call]
     result: Any
-    obstacle: str | None  # the first operation that a replay would get wrong
+    constants: list[torch.Tensor]  # the operands that no call made
 
 
 def record(function: Callable[[], Any], whole: Container[str]) -> Recording:
@@ -45,8 +54,12 @@ def record(function: Callable[[], Any], whole: Container[str]) -> Recording:
     with enable_torch_wrap(), recorder:
         result = function()
     if not all(map(torch.is_tensor, tree_leaves(result))):  # such as a pipeline stage's
-        return Recording(recorder.calls, result, f"a result of type {type(result).__name__}")
-    return Recording(recorder.calls, result, recorder.obstacle)
+        raise Obstacle(f"a result of type {type(result).__name__}")
+    return Recording(recorder.calls, recorder.memory.moved(result), recorder.memory.constants)
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 class _Recorder(TorchDispatchMode):
@@ -54,7 +67,7 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.whole = whole
         self.calls: list[Call] = []
-        self.obstacle: str | None = None
+        self.memory = _Memory()
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
@@ -68,56 +81,50 @@ class _Recorder(TorchDispatchMode):
             if parts is not NotImplemented:
                 return parts
             if op.namespace != "aten" or _UNREPEATABLE.intersection(op.tags):
-                self.obstacle = self.obstacle or str(op)
+                raise Obstacle(str(op))
         if op is torch.ops.aten.lift_fresh.default:  # a literal, which later steps may write to
             op = torch.ops.aten.clone.default
-        result = op(*args, **kwargs)
+        if op is ops.linear:  # Only its shape matters, and computing it would take long.
+            result = args[0].new_zeros(len(args[0]), len(args[1]))
+        else:
+            result = op(*args, **kwargs)
         # A view needs no replay, since no address ever changes.
         if not op.is_view and op is not torch.ops.aten._unsafe_view.default:
-            self.calls.append(Call(op, args, kwargs, result))
+            self.memory.house(tensors_in(result), operands=tensors_in((args, kwargs)))
+            self.calls.append(Call(op, *self.memory.moved((args, kwargs, result))))
         return result
 
 
-def share_memory(recording: Recording) -> Recording:
-    """Give each temporary the memory of one that is no longer needed, so that they stay cached."""
-    last_use = {}
-    for index, call in enumerate(recording.calls):
-        for storage in _storages((call.args, call.kwargs, call.result)):
-            last_use[storage.data_ptr()] = index
-    for storage in _storages(recording.result):
-        last_use[storage.data_ptr()] = len(recording.calls)
+class _Memory:
+    """Gives each temporary the home of one that has been freed, so that they stay cached."""
 
-    homes: dict[int, torch.UntypedStorage] = {}
-    vacant: dict[int, list[torch.UntypedStorage]] = defaultdict(list)  # by size
-    leaving = defaultdict(list)  # by the index of the last call that needs them
-    for index, call in enumerate(recording.calls):
-        operands = {storage.data_ptr() for storage in _storages((call.args, call.kwargs))}
-        for storage in _storages(call.result):
-            address, size = storage.data_ptr(), storage.nbytes()
-            if size and address not in operands and address not in homes:
-                homes[address] = vacant[size].pop() if vacant[size] else storage
-                leaving[last_use[address]].append(homes[address])
-        for storage in leaving.pop(index, ()):
-            vacant[storage.nbytes()].append(storage)
+    def __init__(self) -> None:
+        self.constants: list[torch.Tensor] = []
+        self._homes: dict[int, torch.UntypedStorage] = {}  # by the id of a living storage
+        self._vacant: dict[int, list[torch.UntypedStorage]] = defaultdict(list)  # by size
 
-    def move(tensor: torch.Tensor) -> torch.Tensor:
-        home = homes.get(tensor.untyped_storage().data_ptr())
+    def house(self, results: Iterable[torch.Tensor], operands: Iterable[torch.Tensor]) -> None:
+        given = {id(each.untyped_storage()) for each in operands}
+        for result in results:
+            storage = result.untyped_storage()
+            if id(storage) in given or id(storage) in self._homes:
+                continue
+            # Integers may be indices, so they must never meet another tensor's leavings.
+            vacant = self._vacant[storage.nbytes()] if result.is_floating_point() else []
+            self._homes[id(storage)] = vacant.pop() if vacant else storage.clone()
+            weakref.finalize(storage, self._leave, id(storage), vacant)
+
+    def _leave(self, key: int, vacant: list[torch.UntypedStorage]) -> None:
+        vacant.append(self._homes.pop(key))
+
+    def moved(self, tree: Any) -> Any:
+        return tree_map_only(torch.Tensor, self._at_home, tree)
+
+    def _at_home(self, tensor: torch.Tensor) -> torch.Tensor:
+        home = self._homes.get(id(tensor.untyped_storage()))
         if home is None:
+            self.constants.append(tensor)
             return tensor
         return tensor.new_empty(0).set_(
             home, tensor.storage_offset(), tensor.shape, tensor.stride()
         )
-
-    calls = [
-        Call(call.op, *tree_map_only(torch.Tensor, move, (call.args, call.kwargs, call.result)))
-        for call in recording.calls
-    ]
-    return Recording(calls, tree_map_only(torch.Tensor, move, recording.result), recording.obstacle)
-
-
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
-def _storages(tree: Any) -> Iterator[torch.UntypedStorage]:
-    return (tensor.untyped_storage() for tensor in tensors_in(tree))

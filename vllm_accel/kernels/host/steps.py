@@ -1,6 +1,6 @@
 """Binds torch tensors to the C++ steps of csrc/step.h. Importing fails if that was not built."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,14 +17,27 @@ def _view(tensor: Tensor | None) -> Any:
     return None if tensor is None else _native.Tensor(to_dlpack(tensor))
 
 
+def _rows(tensor: Tensor | None) -> Any:
+    """With its longest dimension first, the last aside. In a graph, that one counts the tokens."""
+    if tensor is None:
+        return None
+    tensor = tensor[(None,) * (3 - tensor.dim())]
+    # C++ loops fastest over the last two dimensions, so the next longest goes there.
+    *others, longest = sorted(range(tensor.dim() - 1), key=tensor.size)
+    return _view(tensor.permute(longest, *others, -1))
+
+
 class Program:
     """Steps that run in order. Those of attention name a batch by its index in `batches`."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
         self._native = _native.Program(steps)
 
-    def __call__(self, batches: Sequence[RaggedBatch] = ()) -> None:
-        self._native.run([_batch(batch) for batch in batches], torch.get_num_threads())
+    def __call__(
+        self, batches: Sequence[RaggedBatch] = (), in_use: Mapping[int, int] | None = None
+    ) -> None:
+        """With `in_use={8: 3}`, each step whose tensors have 8 rows computes only the first 3."""
+        self._native.run([*map(_batch, batches)], in_use or {}, torch.get_num_threads())
 
 
 def _batch(batch: RaggedBatch) -> Any:
@@ -60,16 +73,8 @@ def attention(query: Tensor, cache: PagedCache, batch: int, scoring: Scoring, ou
 
 def pointwise(op: str, a: Tensor, b: Tensor | None, out: Tensor) -> Step:
     """`op` is copy, neg or silu of `a`, or add, sub or mul of both. Operands broadcast to `out`."""
-    # C++ loops fastest over the last two dimensions, so those of size one go first.
-    shape = out.shape
-    order = [*sorted(range(len(shape) - 1), key=shape.__getitem__), -1]
-
-    def arranged(tensor: Tensor | None) -> Any:
-        if tensor is None:
-            return None
-        return _view(torch.atleast_2d(tensor.expand(shape).permute(order)))
-
-    return _native.pointwise(_native.Pointwise[op], arranged(a), arranged(b), arranged(out))
+    a, b = a.expand(out.shape), None if b is None else b.expand(out.shape)
+    return _native.pointwise(_native.Pointwise[op], _rows(a), _rows(b), _rows(out))
 
 
 def rms_norm(
@@ -82,7 +87,7 @@ def rms_norm(
 ) -> Step:
     """With a residual, normalises `x + residual` and writes that sum to `total`."""
     return _native.rms_norm(
-        _view(x), _view(residual), _view(weight), epsilon, _view(out), _view(total)
+        _rows(x), _rows(residual), _view(weight), epsilon, _rows(out), _rows(total)
     )
 
 
