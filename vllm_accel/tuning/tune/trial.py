@@ -1,7 +1,7 @@
 """One trial: starts an engine with one setting, records its answers and times its steps.
 
 Throughput is acceptance length x concurrency / step time. Measured apart, each is steady: the
-first over every prompt, and the second as the median step of a full batch.
+first over every prompt, and the second from the steps of a full batch.
 """
 
 import statistics
@@ -16,7 +16,9 @@ from vllm_accel.tuning.tune.records import Outcome, Setting, Survey, Task
 
 HOPELESS = 20
 """So many times the step of the first trial. No draft wins that back."""
-ROUNDS = 3
+FEWEST_ROUNDS, MOST_ROUNDS = 5, 20
+PRECISION = 0.02
+"""The standard error of a step's time, as a share of it, at which no more rounds are needed."""
 FEWEST_STEPS, MOST_STEPS, ENOUGH_SECONDS = 3, 32, 0.7
 LONG_PROMPTS, LONG_ANSWER_LEN = 3, 16
 
@@ -73,16 +75,22 @@ def _contexts(prompts: Sequence[list[int]], count: int, length: int) -> list[lis
 def _step_seconds(
     engine: Any, contexts: list[list[int]], concurrencies: Sequence[int], room: int
 ) -> dict[int, float]:
-    """In rounds, so that a passing disturbance touches only some steps of each concurrency."""
-    samples: dict[int, list[float]] = {each: [] for each in concurrencies}
-    for _ in range(ROUNDS):
-        for concurrency, all_rounds in samples.items():
-            all_rounds += _steps(engine, contexts[:concurrency], room, MOST_STEPS)
-    return {
-        concurrency: statistics.median(taken)
-        for concurrency, taken in samples.items()
-        if len(taken) >= FEWEST_STEPS
-    }
+    """In rounds, and more of them on a machine whose speed wanders."""
+    medians: dict[int, list[float]] = {each: [] for each in concurrencies}
+    for _ in range(MOST_ROUNDS):
+        for concurrency in [each for each in medians if not _settled(medians[each])]:
+            taken = _steps(engine, contexts[:concurrency], room, MOST_STEPS)
+            if len(taken) >= FEWEST_STEPS:
+                medians[concurrency].append(statistics.median(taken))
+            elif not medians[concurrency]:
+                del medians[concurrency]
+    return {concurrency: statistics.fmean(each) for concurrency, each in medians.items()}
+
+
+def _settled(rounds: list[float]) -> bool:
+    if len(rounds) < FEWEST_ROUNDS:
+        return False
+    return statistics.stdev(rounds) / len(rounds) ** 0.5 <= PRECISION * statistics.fmean(rounds)
 
 
 def _steps(engine: Any, prompts: Sequence[list[int]], room: int, most: int) -> list[float]:
