@@ -26,9 +26,9 @@ import torch
 from benchmarks.host import peers
 from vllm_accel import demo
 from vllm_accel.demo.engine import MAX_MODEL_LEN, Engine, Tally
-from vllm_accel.demo.remote import Remote
 from vllm_accel.host.resources import thread_count
 from vllm_accel.tuning import workload
+from vllm_accel.tuning.processes import Remote
 from vllm_accel.tuning.prompt_files import PromptFileError, read_prompts
 
 NEW_TOKENS = 128
@@ -119,7 +119,7 @@ def _compare(field: dict[str, Remote], prompts: list[list[int]], speculative_tok
 def _race(
     field: dict[str, Remote], batches: Sequence[Batch], new_tokens: int = NEW_TOKENS
 ) -> dict[str, Tally]:
-    for contestant in field.values():  # The first steps of each shape record a graph.
+    for contestant in field.values():  # The first steps record graphs.
         list(contestant.stream("time", batches[0], new_tokens))
     totals: dict[str, Tally] = defaultdict(Tally)
     for done, batch in enumerate(batches):

@@ -1,94 +1,108 @@
 """Sets the choice of `vllm-accel tune` against an exhaustive run on the host.
 
-python -m benchmarks.tuning.tune
+    python -m benchmarks.tuning.tune [--runs N]
 
 The exhaustive run shares none of tune's estimates. It tries more draft lengths, and counts whole
-answers against the clock, prefill included, with a new request sent whenever one ends. Both leave
-out our Triton backend, which the host can only interpret.
+answers against the clock, prefill included, with a new request sent whenever one ends. Its engines
+stay loaded and take turns, so that a passing disturbance falls on all of them. Both leave out our
+Triton backend, which the host can only interpret.
 """
 
+import argparse
 import json
 import os
 import shlex
 import statistics
 import tempfile
 import time
-from itertools import count, cycle
+from collections import defaultdict
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from benchmarks.tuning.models import DRAFT, TARGET, vllm_accel_json
+from benchmarks.tuning.closed_loop import ClosedLoop
+from benchmarks.tuning.models import DRAFT, vllm_accel_json
 from vllm_accel import settings
-from vllm_accel.tuning import engines, workload
-from vllm_accel.tuning.tune import processes
+from vllm_accel.tuning.engines import SCHEDULE_KEY
+from vllm_accel.tuning.processes import Remote
+from vllm_accel.tuning.tune.records import Setting
 
-LENGTHS, CONCURRENCIES, ANSWER_LEN = range(1, 6), (1, 4, 16), 64
-REQUESTS = {1: 6, 4: 12, 16: 20}
+LENGTHS, ROUNDS = range(6), 5
+# For each concurrency, the answers to wait for, and its batch sizes in a table of lengths.
+REQUESTS, BATCH_SIZES = {1: 3, 4: 8, 16: 20}, {1: (1, 2), 4: (3, 8), 16: (9, 256)}
 
-
-def tokens_per_second(speculative: dict[str, Any] | None) -> list[float]:
-    arguments = engines.arguments(TARGET, ["--no-enable-prefix-caching"])
-    arguments.speculative_config = speculative
-    engine = engines.start(arguments)
-    prompts = workload.tokenize(workload.BUILT_IN, engine.get_tokenizer(), 256)
-    for concurrency in CONCURRENCIES:  # The first step of each shape records a graph.
-        engines.complete(engine, prompts[:concurrency], 6)
-    return [_closed_loop(engine, prompts, concurrency) for concurrency in CONCURRENCIES]
-
-
-def _closed_loop(engine: Any, prompts: list[list[int]], concurrency: int) -> float:
-    from vllm import SamplingParams
-
-    supply, names = cycle(prompts), map(str, count())
-    lengths: dict[str, int] = {}
-    running: set[str] = set()
-    finished, start = 0, time.perf_counter()
-    while finished < REQUESTS[concurrency]:
-        while len(running) < concurrency:
-            [prompt] = engine.renderer.render_cmpl([{"prompt_token_ids": next(supply)}])
-            running.add(name := f"{concurrency}.{next(names)}")
-            engine.add_request(name, prompt, SamplingParams(temperature=0, max_tokens=ANSWER_LEN))
-        for output in engine.step():
-            lengths[output.request_id] = len(output.outputs[0].token_ids)
-            if output.finished:
-                finished += 1
-                running.remove(output.request_id)
-    seconds = time.perf_counter() - start
-    engine.abort_request(list(running))
-    return sum(lengths.values()) / seconds
+Config = dict[str, Any] | None
 
 
 def main(folder: Path) -> None:
-    # By the module's name, since the trial's process has another __main__.
-    from benchmarks.tuning.tune import tokens_per_second as measure
-
-    os.environ[settings.TUNING_DIR.name] = str(folder)
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--runs", type=int, default=1, help="how often tune makes its choice")
+    runs = parser.parse_args().runs
     os.environ[settings.ATTENTION_BACKEND.name] = "HOST_ATTN"
+    os.environ[settings.TUNING_DIR.name] = str(folder)
+    choices = [_tune() for _ in range(runs)]
+
+    os.environ[settings.TUNING_DIR.name] = os.devnull
+    fixed = [_config(length) for length in LENGTHS]
+    rates = _race(fixed, folder)
+    lengths = {n: max(LENGTHS, key=lambda k: rates[_name(fixed[k])][n]) for n in REQUESTS}
+    best_fixed = max(fixed, key=lambda each: _score(rates[_name(each)]))
+    table = [[*BATCH_SIZES[n], length] for n, length in lengths.items()]
+    best_table = _config(max(lengths.values()), table)
+
+    # Measured anew, since whatever won above was partly lucky.
+    scores = {
+        name: _score(each)
+        for name, each in _race([best_fixed, best_table, *choices], folder).items()
+    }
+    best = max(scores, key=scores.__getitem__)
+    for name in map(_name, choices):
+        print(f"tune chose {name}: {scores[name] / scores[best]:.1%} of the best, {best}")
+
+
+def _tune() -> Config:
     start = time.perf_counter()
     tuned = vllm_accel_json("tune", DRAFT)
     print(f"tune took {time.perf_counter() - start:.0f} s:", *tuned["trials"], sep="\n", flush=True)
-    last_word = shlex.split(tuned["command"])[-1]
-    chosen = json.loads(last_word) if tuned["best"]["draft_length"] else None
-
-    draft = {"method": "eagle3", "model": str(DRAFT)}
-    field = [None, *(draft | {"num_speculative_tokens": length} for length in LENGTHS)]
-    variables = {settings.TUNING_DIR.name: os.devnull, "PYTHONPATH": str(Path(__file__).parents[2])}
-    scores = {}
-    for config in field if chosen in field else [*field, chosen]:
-        rates = processes.call(
-            measure, config, variables=variables, log=folder / "log", timeout=900
-        )
-        scores[_name(config)] = statistics.geometric_mean(rates)
-        print(f"{_name(config)}: {', '.join(f'{rate:.0f}' for rate in rates)} tokens/s", flush=True)
-    best = max(scores, key=scores.__getitem__)
-    share = scores[_name(chosen)] / scores[best]
-    print(f"tune chose {_name(chosen)}: {share:.1%} of the best, {best}, by geometric mean")
+    return json.loads(shlex.split(tuned["command"])[-1]) if tuned["best"]["draft_length"] else None
 
 
-def _name(config: dict[str, Any] | None) -> str:
+def _race(configs: list[Config], folder: Path) -> dict[str, dict[int, float]]:
+    """Tokens a second, by setting and concurrency."""
+    taken: dict[tuple[str, int], list[float]] = defaultdict(list)
+    with ExitStack() as stack:
+        field = {
+            name: stack.enter_context(Remote(folder / "log", ClosedLoop, config))
+            for name, config in {_name(each): each for each in configs}.items()
+        }
+        for turn in range(ROUNDS):
+            for concurrency, requests in REQUESTS.items():
+                for name, engine in field.items():
+                    job = concurrency, requests, turn * requests
+                    taken[name, concurrency] += engine.stream("tokens_per_second", *job)
+    rates = {
+        name: {n: statistics.harmonic_mean(taken[name, n]) for n in REQUESTS} for name in field
+    }
+    for name, each in rates.items():
+        listed = ", ".join(f"{rate:.0f} at {n}" for n, rate in each.items())
+        print(f"{name}: {listed}; geometric mean {_score(each):.0f} tokens/s", flush=True)
+    return rates
+
+
+def _score(rates: dict[int, float]) -> float:
+    return statistics.geometric_mean(rates.values())
+
+
+def _config(length: int, table: list[list[int]] | None = None) -> Config:
+    config = {"method": "eagle3", "model": str(DRAFT), "num_speculative_tokens": length}
+    return config | ({SCHEDULE_KEY: table} if table else {}) if length else None
+
+
+def _name(config: Config) -> str:
     if config is None:
         return "no draft"
-    return f"draft length {config.get(engines.SCHEDULE_KEY, config['num_speculative_tokens'])}"
+    setting = Setting(None, config["num_speculative_tokens"], None, config.get(SCHEDULE_KEY, ()))
+    return f"draft lengths {'/'.join(str(setting.length_at(n)) for n in REQUESTS)}"
 
 
 if __name__ == "__main__":

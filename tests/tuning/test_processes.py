@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from vllm_accel.tuning.tune.processes import ProcessFailure, call
+from vllm_accel.tuning.processes import ProcessFailure, Remote, call
 
 
 def in_a_process(tmp_path, function, *args, timeout=120):
@@ -45,6 +45,18 @@ def test_a_crash_is_named(tmp_path):
         in_a_process(tmp_path, signal.raise_signal, signal.SIGKILL)
 
 
+def test_a_crash_is_seen_while_a_forked_worker_lives_on(tmp_path):
+    program = "import os, time\nif os.fork():\n    os._exit(3)\ntime.sleep(1000)"
+    with pytest.raises(ProcessFailure, match=r"it crashed \(exit status 3\)"):
+        in_a_process(tmp_path, exec, program)
+
+
+def test_an_object_stays_between_streams(tmp_path):
+    with Remote(tmp_path / "log", dict, {"a": None}) as remote:
+        assert list(remote.stream("setdefault", "b", [1, 2])) == [1, 2]
+        assert list(remote.stream("values")) == [None, [1, 2]]
+
+
 def test_a_hang_is_ended(tmp_path):
     with pytest.raises(ProcessFailure, match="did not finish in 1 seconds"):
         in_a_process(tmp_path, time.sleep, 1000, timeout=1)
@@ -57,7 +69,7 @@ def test_no_worker_outlives_its_trial(tmp_path):
 
 def test_no_trial_outlives_a_killed_run(tmp_path):
     program = (
-        "import os, pathlib; from vllm_accel.tuning.tune.processes import call\n"
+        "import os, pathlib; from vllm_accel.tuning.processes import call\n"
         "call(os.system, 'echo $$ > new; mv new pid; sleep 1000',"
         " variables={}, log=pathlib.Path('log'), timeout=1000)"
     )

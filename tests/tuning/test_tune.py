@@ -16,9 +16,9 @@ from tests.tuning.support import tiny_flags
 from tests.tuning.test_race import SURVEY, card
 from vllm_accel.cli.main import main
 from vllm_accel.selection import measured
+from vllm_accel.tuning import processes
+from vllm_accel.tuning.processes import ProcessFailure
 from vllm_accel.tuning.prompt_files import Prompt
-from vllm_accel.tuning.tune import processes
-from vllm_accel.tuning.tune.processes import ProcessFailure
 from vllm_accel.tuning.tune.records import Setting, Task
 from vllm_accel.tuning.tune.survey import survey
 from vllm_accel.tuning.tune.trial import trial

@@ -14,14 +14,14 @@ from vllm_accel import demo
 from vllm_accel.causes import first_line
 from vllm_accel.cli.measuring import fail, progress_bar
 from vllm_accel.demo.engine import MAX_MODEL_LEN, Engine, Tally
-from vllm_accel.demo.remote import Remote, RemoteError
 from vllm_accel.serve_command import UsageError
+from vllm_accel.tuning.processes import ProcessFailure, Remote
 from vllm_accel.tuning.prompt_files import Prompt
 
 TAKES_VLLM_FLAGS = True
 
 PROMPT = "How can I get better at writing clear emails? Give me some tips."
-# The first steps of each shape record a graph or compile a kernel.
+# The first steps record graphs or compile kernels.
 WARM_UP = Prompt("Say what a compiler is."), 16
 
 
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
     except UsageError as error:
         log.unlink()
         return fail(error, 2)
-    except RemoteError as error:
+    except ProcessFailure as error:
         return fail(f"The engine failed: {error}. Its log is in {log}.", 1)
     log.unlink()
 

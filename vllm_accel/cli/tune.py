@@ -50,8 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from vllm_accel import settings
     from vllm_accel.serve_command import UsageError, serve_command, user_variables
+    from vllm_accel.tuning.processes import ProcessFailure
     from vllm_accel.tuning.prompt_files import PromptFileError
-    from vllm_accel.tuning.tune.processes import ProcessFailure
     from vllm_accel.tuning.tune.records import Task
     from vllm_accel.tuning.tune.session import tune
 

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_accel import settings
-from vllm_accel.tuning.tune import processes, race, standings
+from vllm_accel.tuning import processes
+from vllm_accel.tuning.processes import ProcessFailure
+from vllm_accel.tuning.tune import race, standings
 from vllm_accel.tuning.tune.journal import Journal, write_atomically
-from vllm_accel.tuning.tune.processes import ProcessFailure
 from vllm_accel.tuning.tune.records import Outcome, Setting, Survey, Task
 from vllm_accel.tuning.tune.standings import Row
 from vllm_accel.tuning.tune.survey import survey as take_survey
