@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shlex
 import tempfile
 from importlib.metadata import entry_points
@@ -31,7 +32,8 @@ def served(draft):
     """The verdict before and after some traffic, and the watch's lines in the log."""
     speculative = {"method": "eagle3", "model": str(draft), "num_speculative_tokens": 1}
     flags = "--max-model-len", 256, "--speculative-config"
-    with serve(SMOL, *flags, json.dumps(speculative)) as server:
+    untuned = {"VLLM_ACCEL_TUNING_DIR": os.devnull}  # whatever was measured on this machine
+    with serve(SMOL, *flags, json.dumps(speculative), env=untuned) as server:
         before = verdict_in(server.get("/metrics"))
         prompts, length = [prompt.text for prompt in BUILT_IN[:16]], 32
         server.client.completions.create(
