@@ -68,6 +68,29 @@ def test_one_state_for_each_id_in_the_drafts_order(tmp_path, name):
         assert_right(states, target, ids)
 
 
+def test_a_call_that_was_cut_short_leaves_no_state_behind(tmp_path):
+    """The host does this where it gives up recording a graph, as it does at any experts."""
+    target, ids = tiny("deepseek-v3"), (DEPTH, 0, 3)
+
+    def fail_once(model):
+        forward = model.forward
+
+        def again(**inputs):
+            hook = model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0)
+            with hook, pytest.raises(ZeroDivisionError):
+                forward(**inputs)
+            return forward(**inputs)
+
+        model.forward = again
+
+    def serve():
+        llm = engines.start(target, draft(tmp_path, target, ids=ids).speculative_config())
+        llm.apply_model(fail_once)
+        return captured(llm, target)
+
+    assert_right(isolated(serve), target, ids)
+
+
 @pytest.mark.parametrize(
     ("depth", "ids", "stock_failure"),
     [

@@ -17,7 +17,7 @@ from vllm.model_executor.models.interfaces import EagleModelMixin, SupportsEagle
 from vllm_accel.eagle3 import aux_layers, pipeline
 from vllm_accel.eagle3.aux_layers import AuxLayerError
 from vllm_accel.eagle3.decoder import Decoder, Setter, declared_setter, find_decoder, inner_setter
-from vllm_accel.eagle3.taps import Taps
+from vllm_accel.eagle3.taps import Taps, forget
 from vllm_accel.patching.probes import names_used
 
 
@@ -114,7 +114,11 @@ def _wrap_forward(model: Any, finish: Callable[[Any], Any], undo: ExitStack) -> 
 
     @functools.wraps(forward)
     def forward_with_states(*args: Any, **kwargs: Any) -> Any:
-        return finish(forward(*args, **kwargs))
+        try:
+            return finish(forward(*args, **kwargs))
+        except Exception:
+            forget(model)
+            raise
 
     _shadow(model, "forward", forward_with_states, undo)
 

@@ -54,6 +54,12 @@ class Taps:
         return dict(zip(self._ids, recorded, strict=True))
 
 
+def forget(model: Any) -> None:
+    """Drop what a call that was cut short has recorded, so that the model can be called again."""
+    for module in model.modules():
+        vars(module).get("tapped_states", []).clear()
+
+
 def _tap(layers: Any, boundary: int) -> tuple[Any, Any]:
     """The layer that records this boundary, and its hook."""
     if boundary == 0:
