@@ -70,7 +70,8 @@ def test_one_state_for_each_id_in_the_drafts_order(tmp_path, name):
 
 def test_a_call_that_was_cut_short_leaves_no_state_behind(tmp_path):
     """The host does this where it gives up recording a graph, as it does at any experts."""
-    target, ids = tiny("deepseek-v3"), (DEPTH, 0, 3)
+    # 0.18 rounds DeepSeek's router logits, so its states there are not exact.
+    target, ids = tiny("minimax-m2" if LINE == "0.18" else "deepseek-v3"), (DEPTH, 0, 3)
 
     def fail_once(model):
         forward = model.forward
