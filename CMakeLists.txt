@@ -41,7 +41,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     add_isa(avx512 16 -mavx512f -mfma -mf16c)
   endif()
   include(CheckCXXSourceCompiles)
-  check_cxx_source_compiles([[int main() { return __builtin_cpu_supports("avx512bf16"); }]] HAS_BF16)
+  check_cxx_source_compiles(
+    [[int main() { return __builtin_cpu_supports("avx512bf16") + __builtin_cpu_is("amdfam19h"); }]]
+    HAS_BF16)
   if(HAS_BF16)
     add_isa(avx512_bf16 16 -mavx512f -mavx512bw -mavx512bf16 -mfma -mf16c)
     target_compile_definitions(_native PRIVATE ACCEL_AVX512_BF16)

@@ -108,8 +108,17 @@ void linear_tile(const LinearTask& task, const float* x, int64_t feature, Prefet
   }
 }
 
-// The same for one token, a row at a time. With so few instructions for each line of weights,
-// requests to prefetch would come faster than they are served, and the hardware does better alone.
+// One token takes so few instructions for each line of weights that Zen 4 drops the requests to
+// prefetch, and does better alone. Zen 5 does not: without them it takes 1.4 times as long.
+inline bool one_token_outruns_prefetching() {
+#if defined(__AVX512BF16__)
+  return __builtin_cpu_is("amdfam19h");
+#else
+  return false;
+#endif
+}
+
+// As linear_tile, for one token: a row at a time, which the hardware's prefetcher can follow.
 template <class T>
 void linear_rows(const LinearTask& task, const float* x, int64_t feature, float* result) {
   constexpr int kWidth = Product<T>::kWidth;
@@ -134,7 +143,7 @@ void linear_tokens(const LinearTask& task, int64_t first, Prefetcher& ahead) {
   float result[Tokens][kPadding] = {};
   for (int64_t f = 0; f < task.features; f += kTileFeatures) {
     const float* x = task.x + first * task.x_stride;
-    if constexpr (Tokens == 1 && Product<T>::kWidth > kLanes) {
+    if (Tokens == 1 && Product<T>::kWidth > kLanes && one_token_outruns_prefetching()) {
       linear_rows<T>(task, x, f, result[0]);
     } else {
       linear_tile<T, Tokens>(task, x, f, ahead, result);
