@@ -8,7 +8,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tests.rigs.cases import LINE
+from tests.support.line import LINE
 from vllm_accel.kernels.verify.launch import Card
 from vllm_accel.kernels.verify.problems import random_problem
 

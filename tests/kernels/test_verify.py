@@ -8,8 +8,8 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tests.rigs.cases import LINE
 from tests.support.isolated import isolated
+from tests.support.line import LINE
 
 CPU = torch.device("cpu")
 FP8 = [torch.float8_e4m3fn, torch.float8_e4m3fnuz]
