@@ -76,7 +76,7 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def quick(session: nox.Session) -> None:
-    """Run the tests that start no engine, compiler or rig."""
+    """Run the tests that start no engine, compiler or simulated platform."""
     _enter(session, DEFAULT_LINE)
     session.run(*PYTEST, "-m", "not slow", *session.posargs)
 

@@ -34,7 +34,7 @@ def _then_watch(
     if getattr(vllm_config.speculative_config, "method", None) != "eagle3":
         return
     try:
-        from vllm_accel.tuning.watch import Watch
+        from vllm_accel.spec_decode.monitor.watch import Watch
 
         # The Prometheus logger's own kind of gauge: Ray Serve brings another.
         exporter = next(each for each in manager.stat_loggers if hasattr(each, "_gauge_cls"))

@@ -2,8 +2,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from vllm_accel.eagle3 import config
 from vllm_accel.patching import Edits, Misfit, Patch, probes
+from vllm_accel.spec_decode import config
 
 DEFAULT_GETTER = "get_eagle3_default_aux_hidden_state_layers"
 CONFIG_READER = "_get_eagle3_aux_layers_from_config"

@@ -3,10 +3,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from vllm_accel.eagle3 import aux_layers, config, targets
 from vllm_accel.patching import Edits, Patch, probes
 from vllm_accel.patching.registry import registry
 from vllm_accel.releases import LINES
+from vllm_accel.spec_decode import aux_layers, config
+from vllm_accel.spec_decode.capture import targets
 
 
 class AuxCapture(Patch):
@@ -31,7 +32,7 @@ class AuxCapture(Patch):
 
     def required_by(self, speculative: Any) -> bool:
         return config.uses_aux_states(speculative) and (
-            targets.is_tapped(speculative.target_model_config.architecture)
+            targets.is_hooked(speculative.target_model_config.architecture)
             or not aux_layers.plain(
                 config.requested_ids(speculative), config.target_depth(speculative)
             )
@@ -52,7 +53,7 @@ def _then_attach(
     # model's own type does not tell: Grok's class builds an instance of another.
     asked = kwargs.get("model_config") or vllm_config.model_config
     if (kwargs.get("model_class") or class_of(asked)) is class_of(speculative.target_model_config):
-        from vllm_accel.eagle3.interface import attach
+        from vllm_accel.spec_decode.capture.interface import attach
 
         attach(model, vllm_config)
     return model

@@ -4,11 +4,12 @@ from types import ModuleType
 from typing import Any
 
 from vllm_accel import settings
-from vllm_accel.eagle3 import config, fields
-from vllm_accel.eagle3.aux_layers import AuxLayerError, Origin
 from vllm_accel.log import get_logger
 from vllm_accel.patching import Edits, Patch
 from vllm_accel.releases import LINES
+from vllm_accel.spec_decode import config
+from vllm_accel.spec_decode.aux_layers import AuxLayerError, Origin
+from vllm_accel.spec_decode.draft import fields
 
 logger = get_logger(__name__)
 

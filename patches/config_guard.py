@@ -2,10 +2,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from vllm_accel.eagle3 import targets
 from vllm_accel.patching import Edits, Patch
 from vllm_accel.patching.registry import registry
 from vllm_accel.releases import LINES
+from vllm_accel.spec_decode.capture import targets
 
 
 class ConfigGuard(Patch):

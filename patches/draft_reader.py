@@ -33,12 +33,12 @@ def _with_the_draft_read(
 ) -> Any:
     if not engine_args.speculative_config and not getattr(engine_args, "spec_model", None):
         return create(engine_args, *args, **kw)
-    from vllm_accel.eagle3.drafts import start_up
+    from vllm_accel.spec_decode.draft import start_up
 
     return start_up.create_speculative_config(create, engine_args, *args, **kw)
 
 
 def _or_the_translation(parse: Callable[..., Any], cls: type, json_file: Any) -> Any:
-    from vllm_accel.eagle3.drafts import start_up
+    from vllm_accel.spec_decode.draft import start_up
 
     return start_up.dict_from_json_file(parse, cls, json_file)

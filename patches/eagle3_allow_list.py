@@ -4,8 +4,8 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from vllm_accel.eagle3 import targets
 from vllm_accel.patching import Edits, Misfit, Patch, probes
+from vllm_accel.spec_decode.capture import targets
 
 LISTED_TYPE = "llama"
 

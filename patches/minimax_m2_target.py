@@ -1,8 +1,8 @@
 from types import ModuleType
 from typing import Any
 
-from vllm_accel.eagle3.config import uses_aux_states
 from vllm_accel.patching import Edits, Patch
+from vllm_accel.spec_decode.config import uses_aux_states
 
 
 class MiniMaxM2Target(Patch):
@@ -22,7 +22,7 @@ class MiniMaxM2Target(Patch):
         return not supports_eagle3(module.MiniMaxM2ForCausalLM)
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
-        from vllm_accel.eagle3.capture import OffersAuxStates
+        from vllm_accel.spec_decode.capture.states import OffersAuxStates
 
         model_class = module.MiniMaxM2ForCausalLM
         edits.replace(model_class, "__bases__", (*model_class.__bases__, OffersAuxStates))

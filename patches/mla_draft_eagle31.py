@@ -1,8 +1,9 @@
 from types import ModuleType
 from typing import Any
 
-from vllm_accel.eagle3 import config, eagle31
 from vllm_accel.patching import Edits, Patch
+from vllm_accel.spec_decode import config
+from vllm_accel.spec_decode.draft import eagle31
 
 
 class MLADraftEagle31(Patch):

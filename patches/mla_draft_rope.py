@@ -2,8 +2,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from vllm_accel.eagle3 import config
 from vllm_accel.patching import Edits, Patch, probes
+from vllm_accel.spec_decode import config
 
 ATTENTION = "DeepseekV2MLAAttention"
 

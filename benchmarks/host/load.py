@@ -23,8 +23,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.host import peers
 from tests.support.server import Server, serve
-from vllm_accel import demo
-from vllm_accel.tuning import workload
+from vllm_accel.tools import demo, workload
 
 CLIENTS, CANCELLED_SHARE, NEW_TOKENS = 32, 0.25, 48
 FLAGS = (

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from vllm_accel import demo
-from vllm_accel.demo.engine import MAX_MODEL_LEN, Tally
+from vllm_accel.tools import demo
+from vllm_accel.tools.demo.engine import MAX_MODEL_LEN, Tally
 
 GGUF_NAMES = {
     "model.embed_tokens": "token_embd",

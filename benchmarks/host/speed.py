@@ -24,12 +24,11 @@ from typing import Any
 import torch
 
 from benchmarks.host import peers
-from vllm_accel import demo
-from vllm_accel.demo.engine import MAX_MODEL_LEN, Engine, Tally
-from vllm_accel.host.resources import thread_count
-from vllm_accel.tuning import workload
-from vllm_accel.tuning.processes import Remote
-from vllm_accel.tuning.prompt_files import PromptFileError, read_prompts
+from vllm_accel.platforms.host.resources import thread_count
+from vllm_accel.tools import demo, workload
+from vllm_accel.tools.demo.engine import MAX_MODEL_LEN, Engine, Tally
+from vllm_accel.tools.processes import Remote
+from vllm_accel.tools.prompt_files import PromptFileError, read_prompts
 
 NEW_TOKENS = 128
 CONCURRENCY = 8

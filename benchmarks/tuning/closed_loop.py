@@ -6,7 +6,7 @@ from itertools import count, cycle, islice
 from typing import Any
 
 from benchmarks.tuning.models import TARGET
-from vllm_accel.tuning import engines, workload
+from vllm_accel.tools import engines, workload
 
 ANSWER_LEN = 64
 

@@ -23,9 +23,9 @@ from typing import Any
 from benchmarks.tuning.closed_loop import ClosedLoop
 from benchmarks.tuning.models import DRAFT, vllm_accel_json
 from vllm_accel import settings
-from vllm_accel.tuning.engines import SCHEDULE_KEY
-from vllm_accel.tuning.processes import Remote
-from vllm_accel.tuning.tune.records import Setting
+from vllm_accel.tools.engines import SCHEDULE_KEY
+from vllm_accel.tools.processes import Remote
+from vllm_accel.tools.tune.records import Setting
 
 LENGTHS, ROUNDS = range(6), 5
 # For each concurrency, the answers to wait for, and its batch sizes in a table of lengths.

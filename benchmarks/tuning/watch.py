@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from benchmarks.tuning.models import DRAFT, TARGET
-from vllm_accel.tuning import engines, workload
+from vllm_accel.tools import engines, workload
 
 
 def main() -> None:

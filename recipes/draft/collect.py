@@ -6,9 +6,9 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-from vllm_accel.eagle3.aux_layers import default_ids
-from vllm_accel.tuning import workload
-from vllm_accel.tuning.prompt_files import Prompt, PromptFileError, read_prompts
+from vllm_accel.spec_decode.aux_layers import default_ids
+from vllm_accel.tools import workload
+from vllm_accel.tools.prompt_files import Prompt, PromptFileError, read_prompts
 
 OPENING_TOKENS, LONGEST_PROMPT = 12, 512
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from vllm_accel.tuning import engines, workload
+from vllm_accel.tools import engines, workload
 
 SPECULATIVE_TOKENS, NEW_TOKENS = 2, 48
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.rigs.cases import platform_name
+from tests.simulated.cases import platform_name
 from tests.support import engines
 from tests.support.isolated import isolated
 from vllm_accel import settings
-from vllm_accel.devices.detect import detect
+from vllm_accel.platforms.detect import detect
 from vllm_accel.platforms.resolve import CLASSES
 
 # Naming the host rehearses these checks where there is no card.

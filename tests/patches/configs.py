@@ -5,8 +5,8 @@ from importlib.metadata import version
 
 from tests.support import engines
 from tests.support.drafts import STYLES
-from vllm_accel.eagle3.config import IDS_KEY
 from vllm_accel.releases import line_of
+from vllm_accel.spec_decode.config import IDS_KEY
 
 LINE = line_of(version("vllm"))
 STOCK = {"VLLM_ACCEL_DISABLE_PATCHES": "all"}

@@ -7,7 +7,7 @@ import pytest
 from tests.patches.configs import LINE, STOCK, draft_ids, eagle3, engine_config, refusal
 from tests.support.isolated import isolated
 from tests.support.targets import tiny
-from vllm_accel.eagle3.config import IDS_KEY
+from vllm_accel.spec_decode.config import IDS_KEY
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
 TOO_DEEP = [2, 30, 58]

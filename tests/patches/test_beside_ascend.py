@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.patches.configs import LINE, STOCK, eagle3, engine_config, patch_states, refusal
-from tests.rigs.ascend import on_ascend
-from tests.rigs.ascend_worker import start_worker
+from tests.simulated.ascend import on_ascend
+from tests.simulated.ascend_worker import start_worker
 from tests.support.targets import tiny
 
 pytestmark = [

@@ -3,7 +3,7 @@
 The checkpoints are stand-ins: configs of the same kind, with no weights.
 """
 
-from tests.rigs.cases import LINE, Case
+from tests.simulated.cases import LINE, Case
 
 EXPERTS = {"enable_expert_parallel": True}
 UNSHARDED_DRAFT = {"draft_tensor_parallel_size": 1}

@@ -14,16 +14,16 @@ from safetensors.torch import load_file
 
 from tests.patches.configs import eagle3, engine_config, patch_states
 from tests.platforms import recipes
-from tests.rigs.ascend import CHIPS, on_ascend
-from tests.rigs.cases import LINE, Case, platform_name, run_cases, run_on_stock
-from tests.rigs.rig import once
+from tests.simulated.ascend import CHIPS, on_ascend
+from tests.simulated.cases import LINE, Case, platform_name, run_cases, run_on_stock
+from tests.simulated.machine import once
 from tests.support import drafts
 from tests.support.generated import assert_generated_section, markdown_table
 from tests.support.targets import WIDTH, Target, tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
 
-OURS = "vllm_accel.platforms.ascend.AscendPlatform"
+OURS = "vllm_accel.platforms.ascend.platform.AscendPlatform"
 DENSE, MLA, SPARSE = "AscendAttentionBackend", "AscendMLABackend", "AscendSFABackend"
 TARGET, DRAFT, OLD = (
     "VLLM_ACCEL_ATTENTION_BACKEND",
@@ -93,7 +93,7 @@ RUNNER = "vllm_ascend.worker.model_runner_v1"
 IDS = (5, 0, 2, 2, 8)  # unsorted and repeated, with the first and the last boundary
 
 
-def survey(chip, ours_first):
+def examine(chip, ours_first):
     from importlib import metadata
 
     discover = metadata.entry_points
@@ -112,14 +112,14 @@ def survey(chip, ours_first):
 
 
 def outcomes(chip="A2"):
-    return surveyed_once(chip)
+    return examined_once(chip)
 
 
 @once
-def surveyed_once(chip):
+def examined_once(chip):
     ours_first, allowed = DISCOVERY[chip]
     env = {"VLLM_PLUGINS": allowed} if allowed else {}
-    return on_ascend(survey, chip, ours_first, chip=chip, env=env)
+    return on_ascend(examine, chip, ours_first, chip=chip, env=env)
 
 
 @pytest.fixture(scope="module")
@@ -128,7 +128,7 @@ def stock():
 
 
 def work(targets, rotated, rotated_draft):
-    from tests.rigs import ascend_worker, cases
+    from tests.simulated import ascend_worker, cases
 
     with tempfile.TemporaryDirectory() as folder:
         draft = eagle3(Path(folder, "draft"), list(IDS))

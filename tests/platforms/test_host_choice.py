@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.rigs.cases import Case, run_cases
+from tests.simulated.cases import Case, run_cases
 from tests.support.isolated import isolated
 from vllm_accel import settings
 
@@ -24,10 +24,10 @@ CASES = {
 }
 
 
-def survey():
+def examine():
     from vllm.ray.ray_env import get_env_vars_to_copy
 
-    from tests.rigs.cases import as_a_new_process
+    from tests.simulated.cases import as_a_new_process
 
     found = run_cases(CASES)
     with as_a_new_process(CASES["all set"].env):
@@ -36,7 +36,7 @@ def survey():
 
 @pytest.fixture(scope="module")
 def outcomes():
-    return isolated(survey)
+    return isolated(examine)
 
 
 def test_the_default_suits_the_layer(outcomes):

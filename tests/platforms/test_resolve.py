@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from tests.rigs.rocm import install, on_rocm
+from tests.simulated.rocm import install, on_rocm
 from vllm_accel.platforms.resolve import CLASSES
 
 pytestmark = pytest.mark.slow
@@ -30,7 +30,7 @@ def start(present):
     """Resolve the platform and load the plugins on a machine that has those things."""
     import torch
 
-    from vllm_accel.devices import detect
+    from vllm_accel.platforms import detect
     from vllm_accel.settings import SettingError
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -94,7 +94,7 @@ def test_on_cuda_only_the_patches_load():
     assert (found["platform"], found["error"], found["warnings"]) == (NOTHING, None, [])
     assert found["patches"]
     assert not found["device initialised"]
-    heavy = ("vllm_accel.selection", "vllm_accel.host", "vllm_accel.kernels")
+    heavy = ("vllm_accel.selection", "vllm_accel.platforms.host", "vllm_accel.kernels")
     assert not [name for name in found["modules"] if name.startswith(heavy)]
 
 

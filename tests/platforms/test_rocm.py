@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from tests.platforms import recipes
 from tests.platforms.recipes import AITER, SHUFFLED, ranks
-from tests.rigs import cases
-from tests.rigs.cases import LINE, Case, run_cases, run_on_stock
-from tests.rigs.rig import once
-from tests.rigs.rocm import ARCHS, on_rocm
+from tests.simulated import cases
+from tests.simulated.cases import LINE, Case, run_cases, run_on_stock
+from tests.simulated.machine import once
+from tests.simulated.rocm import ARCHS, on_rocm
 from tests.support.generated import assert_generated_section, markdown_table
-from vllm_accel.devices.catalog import with_arch
+from vllm_accel.platforms.catalog import with_arch
 from vllm_accel.releases import pinned_set
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
@@ -163,26 +163,28 @@ def mla_graph_offers():
     }
 
 
-def survey(arch):
+def examine(arch):
     import sys
 
     found = run_cases(TABLE)
     from vllm.platforms import current_platform
 
     found["platform"] = cases.platform_name(), current_platform.is_rocm()
-    found["imported"] = [name for name in sys.modules if name.startswith("vllm_accel.attention")]
+    found["imported"] = [
+        name for name in sys.modules if name.startswith("vllm_accel.platforms.attention")
+    ]
     found["MLA graphs"] = mla_graph_offers()
     found["property"] = choices_that_upstream_rejects()
     return found | run_cases(MORE.get(arch, {}))
 
 
 def outcomes(arch="gfx942"):
-    return surveyed_once(arch)
+    return examined_once(arch)
 
 
 @once
-def surveyed_once(arch):
-    return on_rocm(survey, arch, arch=arch, aiter=PINNED_AITER)
+def examined_once(arch):
+    return on_rocm(examine, arch, arch=arch, aiter=PINNED_AITER)
 
 
 @pytest.fixture(scope="module")
@@ -192,7 +194,7 @@ def stock():
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_ours_is_active_and_stays_rocm(arch):
-    assert outcomes(arch)["platform"] == ("vllm_accel.platforms.rocm.RocmPlatform", True)
+    assert outcomes(arch)["platform"] == ("vllm_accel.platforms.rocm.platform.RocmPlatform", True)
     assert not outcomes(arch)["imported"]
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tests.rigs.cases import LINE
+from tests.simulated.cases import LINE
 from tests.support import engines
 from tests.support.eagle3 import Eagle3
 
@@ -34,7 +34,7 @@ def gather(target, speculative_config, **engine_args):
 
 
 def _watch(worker):
-    from vllm_accel.host import compat
+    from vllm_accel.platforms.host import compat
 
     worker.seen = seen = Seen()
     draft = compat.draft_model(worker.model_runner)

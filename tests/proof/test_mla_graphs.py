@@ -5,8 +5,8 @@ from pkgutil import resolve_name
 import pytest
 import torch
 
-from tests.rigs import ascend_worker, cases
-from tests.rigs.ascend import on_ascend
+from tests.simulated import ascend_worker, cases
+from tests.simulated.ascend import on_ascend
 from tests.support import drafts, engines, targets
 from tests.support.isolated import IsolatedError, isolated
 
@@ -17,7 +17,7 @@ ALL_DECODE = {"decodes": REQUESTS, "tokens": REQUESTS * (K + 1), "prefills": 0}
 NOT_CAPTURED = "the backend offers no such graph"
 
 TRITON_MLA = "vllm.v1.attention.backends.mla.triton_mla.TritonMLABackend"
-ACCEL_MLA = "vllm_accel.attention.mla.AccelMLABackend"
+ACCEL_MLA = "vllm_accel.platforms.attention.mla.AccelMLABackend"
 
 
 def verify_batch():

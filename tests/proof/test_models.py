@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.proof import evidence
-from tests.rigs.cases import LINE
+from tests.simulated.cases import LINE
 from tests.support import drafts, targets
 from tests.support.isolated import isolated
 

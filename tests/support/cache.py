@@ -9,7 +9,9 @@ from filelock import FileLock
 
 
 def cache_folder():
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vllm-accel", "rigs")
+    folder = Path(
+        os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vllm-accel", "simulated"
+    )
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 

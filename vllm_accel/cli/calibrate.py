@@ -15,7 +15,7 @@ from vllm_accel import settings
 from vllm_accel.cli import measuring
 
 if TYPE_CHECKING:
-    from vllm_accel.tuning.calibration.session import Calibration
+    from vllm_accel.tools.calibrate.session import Calibration
 
 TAKES_VLLM_FLAGS = True
 
@@ -29,9 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from vllm_accel.causes import first_line
-    from vllm_accel.serve_command import UsageError
-    from vllm_accel.tuning.prompt_files import PromptFileError
-    from vllm_accel.tuning.verdict import COLLAPSED_BELOW
+    from vllm_accel.spec_decode.monitor.verdict import COLLAPSED_BELOW
+    from vllm_accel.tools.prompt_files import PromptFileError
+    from vllm_accel.tools.serve_command import UsageError
 
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
@@ -57,8 +57,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _measure(arguments: argparse.Namespace) -> "Calibration":
-    from vllm_accel.tuning.calibration import corrected
-    from vllm_accel.tuning.calibration.session import calibrate
+    from vllm_accel.tools.calibrate import corrected
+    from vllm_accel.tools.calibrate.session import calibrate
 
     prompts = measuring.prompts(arguments)
     if arguments.output:
@@ -68,8 +68,8 @@ def _measure(arguments: argparse.Namespace) -> "Calibration":
 
 
 def _write(arguments: argparse.Namespace, found: "Calibration") -> int:
-    from vllm_accel.eagle3 import aux_layers
-    from vllm_accel.tuning.calibration import corrected
+    from vllm_accel.spec_decode import aux_layers
+    from vllm_accel.tools.calibrate import corrected
 
     try:
         corrected.write(found.source, found.corrected_config, arguments.output)

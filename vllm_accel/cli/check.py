@@ -9,9 +9,10 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from importlib.util import find_spec
 
-from vllm_accel import serve_command, settings
-from vllm_accel.devices import catalog
-from vllm_accel.diagnostics.check.report import Memory, Report
+from vllm_accel import settings
+from vllm_accel.platforms import catalog
+from vllm_accel.tools import serve_command
+from vllm_accel.tools.check.report import Memory, Report
 
 TAKES_VLLM_FLAGS = True
 _QUIET = {"VLLM_LOGGING_LEVEL": "CRITICAL", "TRANSFORMERS_VERBOSITY": "error"}
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from vllm_accel.diagnostics.check.examine import examine
+    from vllm_accel.tools.check.examine import examine
 
     if not find_spec("vllm"):
         print("check needs vLLM. In a clone of vllm-accel: pip install '.[host]'", file=sys.stderr)

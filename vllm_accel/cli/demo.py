@@ -10,13 +10,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from vllm_accel import demo
 from vllm_accel.causes import first_line
 from vllm_accel.cli.measuring import fail, progress_bar
-from vllm_accel.demo.engine import MAX_MODEL_LEN, Engine, Tally
-from vllm_accel.serve_command import UsageError
-from vllm_accel.tuning.processes import ProcessFailure, Remote
-from vllm_accel.tuning.prompt_files import Prompt
+from vllm_accel.tools import demo
+from vllm_accel.tools.demo.engine import MAX_MODEL_LEN, Engine, Tally
+from vllm_accel.tools.processes import ProcessFailure, Remote
+from vllm_accel.tools.prompt_files import Prompt
+from vllm_accel.tools.serve_command import UsageError
 
 TAKES_VLLM_FLAGS = True
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rich.table import Table
 
-    from vllm_accel.diagnostics.doctor import Report
+    from vllm_accel.tools.doctor.examine import Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from vllm_accel.diagnostics.doctor import examine
+    from vllm_accel.tools.doctor.examine import examine
 
     print("Loading vLLM to see which patches apply...", file=sys.stderr)
     report = examine()

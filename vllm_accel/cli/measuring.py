@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from rich.console import Console
     from rich.table import Table
 
-    from vllm_accel.tuning.prompt_files import Prompt
+    from vllm_accel.tools.prompt_files import Prompt
 
 FEWEST_PROMPTS, MOST_PROMPTS = 8, 64
 
@@ -34,8 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def prompts(arguments: argparse.Namespace) -> tuple["Prompt", ...]:
     """Raises PromptFileError."""
-    from vllm_accel.tuning.prompt_files import read_prompts
-    from vllm_accel.tuning.workload import BUILT_IN
+    from vllm_accel.tools.prompt_files import read_prompts
+    from vllm_accel.tools.workload import BUILT_IN
 
     if arguments.prompts is None:
         return BUILT_IN

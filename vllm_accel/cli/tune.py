@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from vllm_accel.cli import measuring
 
 if TYPE_CHECKING:
-    from vllm_accel.tuning.tune.session import Tuning
-    from vllm_accel.tuning.tune.standings import Row
+    from vllm_accel.tools.tune.ranking import Row
+    from vllm_accel.tools.tune.session import Tuning
 
 TAKES_VLLM_FLAGS = True
 BAR_WIDTH = 40
@@ -49,11 +49,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from vllm_accel import settings
-    from vllm_accel.serve_command import UsageError, serve_command, user_variables
-    from vllm_accel.tuning.processes import ProcessFailure
-    from vllm_accel.tuning.prompt_files import PromptFileError
-    from vllm_accel.tuning.tune.records import Task
-    from vllm_accel.tuning.tune.session import tune
+    from vllm_accel.tools.processes import ProcessFailure
+    from vllm_accel.tools.prompt_files import PromptFileError
+    from vllm_accel.tools.serve_command import UsageError, serve_command, user_variables
+    from vllm_accel.tools.tune.records import Task
+    from vllm_accel.tools.tune.session import tune
 
     variables, flags = user_variables(os.environ), tuple(arguments.vllm_flags)
     sizes = arguments.draft_lengths, arguments.concurrency, arguments.input_len
@@ -73,9 +73,11 @@ def run(arguments: argparse.Namespace) -> int:
 
     command = None
     if tuning.best:
-        survey, setting = tuning.survey, tuning.best.setting
-        variables |= survey.variables(setting)
-        command = serve_command(task.target, flags, survey.speculative_config(setting), variables)
+        candidates, setting = tuning.candidates, tuning.best.setting
+        variables |= candidates.variables(setting)
+        command = serve_command(
+            task.target, flags, candidates.speculative_config(setting), variables
+        )
     if arguments.json:
         print(json.dumps(_as_json(tuning, command), indent=2))
     else:
@@ -98,11 +100,13 @@ def _as_json(tuning: "Tuning", command: str | None) -> dict[str, Any]:
 
 
 def _print(tuning: "Tuning", command: str | None) -> None:
-    from vllm_accel.tuning.tune import standings
+    from vllm_accel.tools.tune import ranking
 
     console, best = measuring.console(), tuning.best
     if best:
-        console.print(f"Decoded tokens a second, at {tuning.survey.input_len} tokens of context:")
+        console.print(
+            f"Decoded tokens a second, at {tuning.candidates.input_len} tokens of context:"
+        )
         headings = ["Backend", "Draft length", "Acceptance length"]
         headings += [f"{n} at once" for n in best.speed_up] + ["Speed-up"]
         rows = [_cells(row) for row in tuning.rows if not row.dropped]
@@ -113,12 +117,12 @@ def _print(tuning: "Tuning", command: str | None) -> None:
         if row.dropped
     ]
     lines += [f"The trials' logs are in {tuning.logs}"] if lines else []
-    if best and (left_out := sorted(set(tuning.survey.concurrencies) - set(best.speed_up))):
+    if best and (left_out := sorted(set(tuning.candidates.concurrencies) - set(best.speed_up))):
         lines.append(f"The KV cache does not hold {left_out[0]} such requests at once.")
     speculating = [row for row in tuning.rows if row.setting.draft_length]
-    if leader := standings.best(speculating):
+    if leader := ranking.best(speculating):
         lines += ["", *_chart(best if best and best.setting.draft_length else leader)]
-    if fixed := standings.best(row for row in speculating if row.break_even):
+    if fixed := ranking.best(row for row in speculating if row.break_even):
         needed = ", ".join(f"{length:.2f} at {n}" for n, length in fixed.break_even.items())
         lines.append(
             f"\nWith draft length {fixed.setting.drafting}, speculation breaks even at an "

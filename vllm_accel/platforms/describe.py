@@ -7,7 +7,7 @@ from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
-from vllm_accel.devices.catalog import Device
+from vllm_accel.platforms.catalog import Device
 from vllm_accel.selection.facts import Aiter, BlockSizes, Engine, Kind, Layer
 
 DRAFT_TAGS = ("eagle_head", "draft_model", "dflash_head", "dspark_head", "medusa_head")

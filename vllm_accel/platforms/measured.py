@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from vllm_accel import settings
-from vllm_accel.devices.detect import ascend_device
 from vllm_accel.log import get_logger
 from vllm_accel.platforms.describe import installed_version
-from vllm_accel.selection import measured
-from vllm_accel.selection.measured import Key, Measured, UnusableResult
+from vllm_accel.platforms.detect import ascend_device
+from vllm_accel.spec_decode import tuned
+from vllm_accel.spec_decode.tuned import Key, Measured, UnusableResult
 
 logger = get_logger(__name__)
 
@@ -35,7 +35,7 @@ def find(config: Any) -> Measured | None:
     if speculative is None or speculative.method != "eagle3" or not os.path.isdir(folder()):  # noqa: PTH112
         return None
     try:
-        return measured.load(folder(), key(config))
+        return tuned.load(folder(), key(config))
     except UnusableResult as error:
         _warn_once(f"{error}, so it is ignored. Run `vllm-accel tune` to replace it.")
         return None

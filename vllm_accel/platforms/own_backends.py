@@ -3,12 +3,12 @@
 import logging
 
 TRITON = {
-    "ACCEL_VERIFY": "vllm_accel.attention.verify.AccelVerifyBackend",
-    "ACCEL_MLA": "vllm_accel.attention.mla.AccelMLABackend",
+    "ACCEL_VERIFY": "vllm_accel.platforms.attention.verify.AccelVerifyBackend",
+    "ACCEL_MLA": "vllm_accel.platforms.attention.mla.AccelMLABackend",
 }
 HOST = {
-    "HOST_ATTN": "vllm_accel.host.attention.HostAttentionBackend",
-    "HOST_MLA": "vllm_accel.host.mla.HostMLABackend",
+    "HOST_ATTN": "vllm_accel.platforms.host.attention.HostAttentionBackend",
+    "HOST_MLA": "vllm_accel.platforms.host.mla.HostMLABackend",
 }
 
 

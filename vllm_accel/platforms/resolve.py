@@ -8,15 +8,15 @@ from importlib.metadata import entry_points
 from importlib.util import find_spec
 
 from vllm_accel import settings
-from vllm_accel.devices import detect
 from vllm_accel.log import get_logger
+from vllm_accel.platforms import detect
 
 logger = get_logger(__name__)
 
 CLASSES = {
-    "ascend": "vllm_accel.platforms.ascend.AscendPlatform",
-    "rocm": "vllm_accel.platforms.rocm.RocmPlatform",
-    "host": "vllm_accel.platforms.host.HostPlatform",
+    "ascend": "vllm_accel.platforms.ascend.platform.AscendPlatform",
+    "rocm": "vllm_accel.platforms.rocm.platform.RocmPlatform",
+    "host": "vllm_accel.platforms.host.platform.HostPlatform",
 }
 
 
@@ -98,7 +98,7 @@ def _stand_in_for_vllm_ascend() -> None:
     """vLLM allows one platform plugin, so ours goes under the name that vllm-ascend returns."""
     import vllm_ascend.platform
 
-    from vllm_accel.platforms.ascend import AscendPlatform
+    from vllm_accel.platforms.ascend.platform import AscendPlatform
 
     vllm_ascend.platform.NPUPlatform = AscendPlatform
 

@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_accel import settings
-from vllm_accel.devices.catalog import Device
 from vllm_accel.log import get_logger
 from vllm_accel.platforms import describe, measured, own_backends, wishes
+from vllm_accel.platforms.catalog import Device
 from vllm_accel.platforms.describe import Query
 from vllm_accel.selection.facts import Aiter, Candidate, Engine, Force, Request, Wish
-from vllm_accel.selection.measured import Measured
-from vllm_accel.selection.plan import Choice, SelectionError, choose, contenders, plan
+from vllm_accel.selection.ranking import Choice, SelectionError, choose, contenders, plan
+from vllm_accel.spec_decode.tuned import Measured
 
 logger = get_logger(__name__)
 

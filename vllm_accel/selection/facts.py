@@ -5,7 +5,7 @@ from enum import Enum
 
 from packaging.version import Version
 
-from vllm_accel.devices.catalog import Device
+from vllm_accel.platforms.catalog import Device
 
 
 class Kind(Enum):

@@ -1,0 +1,65 @@
+"""SmolLM2 and the demo's draft in the real engine, against transformers."""
+
+import pytest
+
+from tests.support import engines
+from tests.support.isolated import isolated
+from vllm_accel.tools import demo, workload
+
+pytestmark = pytest.mark.slow
+
+NEW_TOKENS = 32
+EAGLE3 = {"method": "eagle3", "model": str(demo.DRAFT), "num_speculative_tokens": 3}
+# Sixteen blocks. The prompts fit together, but they outgrow that as they are answered.
+CRAMPED = {
+    "block_size": 16,
+    "max_model_len": 128,
+    "num_gpu_blocks_override": 16,
+    "max_num_batched_tokens": 32,
+}
+
+
+def from_transformers():
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(demo.TARGET)
+    model = AutoModelForCausalLM.from_pretrained(demo.TARGET, dtype=torch.float32)
+    prompts = workload.tokenize(workload.BUILT_IN[:6], tokenizer, 96)
+    answers = [
+        model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=NEW_TOKENS)[0].tolist()
+        for ids in prompts
+    ]
+    return prompts, [answer[len(ids) :] for ids, answer in zip(prompts, answers, strict=True)]
+
+
+def from_the_engine(prompts, speculative_config):
+    from vllm import LLM
+
+    engines.inspect_models_in_process()
+    options = {"dtype": "float32", "kv_cache_memory_bytes": 64 << 20, "disable_log_stats": False}
+    llm = LLM(demo.TARGET, speculative_config=speculative_config, **options, **CRAMPED)
+    alone = [engines.greedy(llm, [prompt], NEW_TOKENS)[0] for prompt in prompts[:3]]
+    together = engines.greedy(llm, prompts, NEW_TOKENS)
+    counters = {each.name: getattr(each, "value", None) for each in llm.get_metrics()}
+    return alone, together, counters
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return isolated(from_transformers)
+
+
+@pytest.mark.parametrize("speculative_config", [None, EAGLE3], ids=["plain", "eagle3"])
+def test_greedy_tokens_equal_transformers(reference, speculative_config):
+    """Through chunked prefill, prefix caching and preemption."""
+    prompts, expected = reference
+    alone, together, counters = isolated(from_the_engine, prompts, speculative_config)
+    assert alone == expected[: len(alone)]
+    assert together == expected
+    assert min(map(len, prompts)) > CRAMPED["max_num_batched_tokens"]
+    assert counters["vllm:prefix_cache_hits"] > 0
+    assert counters["vllm:num_preemptions"] > 0
+    if speculative_config:
+        accepted = counters["vllm:spec_decode_num_accepted_tokens"]
+        assert accepted > 0.4 * counters["vllm:spec_decode_num_drafts"]

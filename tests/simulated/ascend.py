@@ -1,0 +1,67 @@
+"""The real vllm-ascend and torch_npu, laid over this environment, on stub CANN libraries."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+from functools import cache
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+from tests.simulated import cann
+from tests.simulated.machine import SimulatedMachine
+from tests.support.cache import built_once
+
+PINS = Path(__file__).with_name("pins")
+CHIPS = ("310P", "A2", "A3", "A5")
+
+# A real install fixes its chip when it is built. Here each process may have another.
+BUILD_INFO = (
+    'import os\n__device_type__ = os.environ["SIMULATED_ASCEND_CHIP"].replace("310P", "_310P")\n'
+)
+
+
+def on_ascend(function, *args, chip="A2", env=None, **kwargs):
+    """Return `function(*args, **kwargs)`, computed in a new process on an Ascend machine.
+
+    That process has not imported vLLM yet. Tensors stay on the CPU.
+    """
+    return _machine().run(
+        function, *args, env={"SIMULATED_ASCEND_CHIP": chip, **(env or {})}, **kwargs
+    )
+
+
+@cache
+def _machine():
+    overlay = _overlay()
+    # vllm-ascend writes settings and logs under the home folder.
+    env = {"LD_LIBRARY_PATH": str(overlay / "cann"), "HOME": str(overlay / "home")}
+    return SimulatedMachine([overlay], env, preload=["torch", "torch_npu", "scipy.signal"])
+
+
+def _overlay():
+    line = ".".join(version("vllm").split(".")[:2])
+    pins = PINS / f"ascend-{line}.txt"
+    recipe = [pins.read_text(), Path(cann.__file__).read_text(), BUILD_INFO, version("torch")]
+    recipe = repr([*recipe, sysconfig.get_config_var("SOABI")]).encode()
+    return built_once(f"ascend-{line}", recipe, lambda overlay: _build(pins, overlay))
+
+
+def _build(pins, overlay):
+    tools = overlay / "build-tools"
+    # One release has no wheel. Its Python builds without CANN when its kernels are left out.
+    _install(PINS / "build.txt", tools)
+    _install(pins, overlay, PYTHONPATH=tools, SOC_VERSION="ascend910b1", COMPILE_CUSTOM_KERNELS="0")
+    build_info = overlay / "vllm_ascend" / "_build_info.py"
+    build_info.unlink()  # it may be a link into uv's cache
+    build_info.write_text(BUILD_INFO)
+    torch = Path(find_spec("torch").origin).parent
+    cann.build_stubs(overlay / "torch_npu", torch, overlay / "cann")
+    cann.write_bindings(overlay)
+
+
+def _install(pins, target, **env):
+    flags = ["--quiet", "--no-deps", "--no-build-isolation", "--python", sys.executable]
+    command = ["uv", "pip", "install", *flags, "--target", target, "--requirements", pins]
+    subprocess.run(command, check=True, env={**os.environ, **env})

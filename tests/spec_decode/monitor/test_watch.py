@@ -1,0 +1,121 @@
+"""The watch, through a real `vllm serve`, and through vLLM's stat loggers on every line."""
+
+import json
+import logging
+import os
+import shlex
+import tempfile
+from importlib.metadata import entry_points
+from pathlib import Path
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.simulated.cases import Case, as_a_new_process, engine_config
+from tests.support.engines import inspect_models_in_process
+from tests.support.isolated import isolated
+from tests.support.server import serve
+from tests.tools.support import SMOL, SMOL_DRAFT, TRUE_LAYERS, relabelled
+from vllm_accel.spec_decode.tuned import Measured, Winner
+from vllm_accel.tools.workload import BUILT_IN
+
+METRIC = "vllm:accel_draft_verdict"
+
+
+def verdict_in(metrics):
+    families = text_string_to_metric_families(metrics)
+    samples = [each for family in families if family.name == METRIC for each in family.samples]
+    return [each.labels["verdict"] for each in samples if each.value]
+
+
+def served(draft):
+    """The verdict before and after some traffic, and the watch's lines in the log."""
+    speculative = {"method": "eagle3", "model": str(draft), "num_speculative_tokens": 1}
+    flags = "--max-model-len", 256, "--speculative-config"
+    untuned = {"VLLM_ACCEL_TUNING_DIR": os.devnull}  # whatever was measured on this machine
+    with serve(SMOL, *flags, json.dumps(speculative), env=untuned) as server:
+        before = verdict_in(server.get("/metrics"))
+        prompts, length = [prompt.text for prompt in BUILT_IN[:16]], 32
+        server.client.completions.create(
+            model=SMOL,
+            prompt=prompts,
+            max_tokens=length,
+            temperature=0,
+            extra_body={"min_tokens": length},
+        )
+        warnings = [line for line in server.log().splitlines() if "[watch.py" in line]
+        return before, verdict_in(server.get("/metrics")), warnings
+
+
+@pytest.mark.slow
+def test_it_is_quiet_about_a_healthy_draft():
+    assert served(SMOL_DRAFT) == (["unknown"], ["healthy"], [])
+
+
+@pytest.mark.slow
+def test_it_warns_once_about_reversed_layers(tmp_path):
+    draft = relabelled(tmp_path / "my draft", TRUE_LAYERS[::-1])
+    before, after, [warning] = served(draft)
+    assert (before, after) == (["unknown"], ["collapsed"])
+    assert "WARNING" in warning
+    assert "(1) The draft's layer ids, 28, 18, 5 from its config, are not in ascending" in warning
+    assert shlex.join(["vllm-accel", "calibrate", SMOL, "--draft", str(draft)]) in warning
+
+
+def watched(case, accepted, break_even=None):
+    """The verdict and the warnings after 600 steps, each of which accepts that many tokens."""
+    from prometheus_client import generate_latest
+    from vllm.v1.metrics.loggers import StatLoggerManager
+    from vllm.v1.metrics.stats import SchedulerStats
+    from vllm.v1.spec_decode.metrics import SpecDecodingStats
+
+    from vllm_accel.platforms import measured
+
+    step = SpecDecodingStats.new(3)
+    step.num_drafts, step.num_draft_tokens, step.num_accepted_tokens = 8, 24, 8 * accepted
+    step.num_accepted_tokens_per_pos = [8 * (place < accepted) for place in range(3)]
+    with tempfile.TemporaryDirectory() as folder:
+        with as_a_new_process({"VLLM_ACCEL_TUNING_DIR": folder}):
+            config = engine_config(case, Path(folder))
+            if break_even:
+                key, winner = measured.key(config), Winner(3, None, None, ((1, break_even),))
+                Path(folder, key.file_name).write_text(Measured(key, (winner,)).to_json())
+            manager = StatLoggerManager(config, [0, 1])
+        warnings, watch_logger = [], logging.getLogger("vllm.vllm_accel.spec_decode.monitor.watch")
+        watch_logger.filters = [lambda record: warnings.append(record.getMessage())]
+        for _ in range(600):
+            manager.record(SchedulerStats(spec_decoding_stats=step), None, engine_idx=1)
+    return verdict_in(generate_latest().decode()), warnings
+
+
+def watch_each():
+    inspect_models_in_process()
+    ngrams = Case(draft=None, speculative={"method": "ngram", "prompt_lookup_max": 3})
+    return {
+        "guessed": watched(Case(), accepted=0),
+        "pays": watched(Case(), accepted=1, break_even=1.9),
+        "does not pay": watched(Case(), accepted=1, break_even=2.1),
+        "n-grams": watched(ngrams, accepted=0),
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.every_line
+def test_it_judges_each_engine_from_vllms_own_statistics():
+    found = isolated(watch_each)
+    assert found["n-grams"] == ([], [])
+    assert found["pays"] == (["unknown", "healthy"], [])
+
+    verdicts, [warning] = found["guessed"]
+    assert verdicts == ["unknown", "collapsed"]
+    assert "Likely causes: (1) The draft's layer ids, 2, 16, 29, are a guess" in warning
+
+    verdicts, [warning] = found["does not pay"]
+    assert verdicts == ["unknown", "under_break_even"]
+    assert "2.00, under the break-even of 2.10" in warning
+    assert "vllm-accel tune" in warning
+
+
+def test_no_stat_logger_plugin_overrides_disable_log_stats():
+    plugins = entry_points(group="vllm.stat_logger_plugins")
+    assert not [each for each in plugins if each.module.startswith("vllm_accel")]

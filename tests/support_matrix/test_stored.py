@@ -1,0 +1,88 @@
+"""The stored support matrix, the support table and the answers that are given from it agree."""
+
+from collections import defaultdict
+from importlib.metadata import version
+
+import pytest
+
+from tests.support.generated import assert_generated_section
+from tests.support_matrix import table
+from vllm_accel.releases import LINES, pinned_set
+from vllm_accel.spec_decode.capture import support_matrix, targets
+from vllm_accel.spec_decode.capture.support_matrix import Status
+
+
+@pytest.fixture
+def on(monkeypatch):
+    return lambda release: monkeypatch.setattr(support_matrix, "version", lambda _: release)
+
+
+def test_the_support_table_is_generated():
+    assert_generated_section("docs/models.md", "totals", table.totals())
+    assert_generated_section("docs/models.md", "text", table.architectures(multimodal=False))
+    assert_generated_section("docs/models.md", "wrappers", table.architectures(multimodal=True))
+
+
+@pytest.mark.parametrize("line", LINES)
+def test_each_pinned_release_is_in_the_matrix(line):
+    assert support_matrix.releases()[line].vllm == pinned_set("host", line).pins["vllm"][0]
+
+
+@pytest.mark.every_line
+@pytest.mark.slow
+def test_no_text_architecture_is_left_out():
+    from vllm.model_executor.models.registry import _TEXT_GENERATION_MODELS
+
+    assert set(_TEXT_GENERATION_MODELS) <= set(support_matrix.installed().architectures), version(
+        "vllm"
+    )
+
+
+def test_no_layer_has_two_conventions_and_each_hooked_target_has_its_own():
+    found = defaultdict(set)
+    for release in support_matrix.releases().values():
+        for record in release.architectures.values():
+            assert record.layers or not record.hooked
+            assert record.status in table.RAN or not record.layers
+            assert record.status is Status.VERIFIED or record.reason
+            for layer, convention in record.layers.items():
+                found[layer].add(convention)
+    assert all(len(conventions) == 1 for conventions in found.values())
+
+
+def test_a_refusal_names_the_cause_and_the_way_out(on):
+    on("0.35.0+rocm700")
+    assert targets.refusal("HrmTextForCausalLM") == (
+        "HrmTextForCausalLM cannot give aux hidden states: it runs its layers several times, "
+        "so a layer id names no one state. Use another speculative method."
+    )
+    assert targets.refusal("Glm4MoeForCausalLM") is None
+    assert targets.refusal("SomeVendorsOwnForCausalLM") is None
+
+
+def test_a_refusal_names_a_release_that_serves_the_target(on):
+    on("0.18.0")
+    assert targets.refusal("NemotronHForCausalLM").endswith("or vLLM 0.35.0.")
+
+
+def test_a_release_outside_the_matrix_is_refused_nothing_in_advance(on):
+    on("0.18.1")
+    assert targets.refusal("HrmTextForCausalLM") is None
+    assert targets.pipeline_refusal("GPT2LMHeadModel", ascend=False) is None
+
+
+@pytest.mark.parametrize(
+    ("release", "architecture", "ascend", "works"),
+    [
+        ("0.35.0", "Glm4MoeForCausalLM", False, True),
+        ("0.35.0", "DeepseekV3ForCausalLM", False, True),
+        ("0.23.0", "DeepseekV3ForCausalLM", False, False),
+        ("0.23.0+empty", "DeepseekV3ForCausalLM", True, True),
+        ("0.23.0+empty", "KimiK25ForConditionalGeneration", True, True),
+        ("0.23.0+empty", "GPT2LMHeadModel", True, False),
+        ("0.18.0+empty", "DeepseekV3ForCausalLM", True, False),
+    ],
+)
+def test_where_states_cross_pipeline_stages(on, release, architecture, ascend, works):
+    on(release)
+    assert (targets.pipeline_refusal(architecture, ascend) is None) == works

@@ -1,0 +1,107 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vllm_accel.tools import prompt_files
+from vllm_accel.tools.prompt_files import Prompt, PromptFileError, read_prompts
+
+TEXTS = ["Why is the sky blue?", "[b]Écris[/b] un poème, s'il te plaît."]
+
+
+def lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def share_gpt(text):
+    turns = [("gpt", "...as I said."), ("human", text), ("gpt", "Well"), ("human", "Go on")]
+    return {"id": "x", "conversations": [{"from": who, "value": said} for who, said in turns]}
+
+
+FORMS = {
+    "text": "\n\n".join(f"  {text} " for text in TEXTS),
+    "strings": json.dumps(TEXTS),
+    "prompt": lines({"Prompt": text} for text in TEXTS),
+    "mt-bench": lines({"question_id": 1, "turns": [text, "Again."]} for text in TEXTS),
+    "messages": lines({"messages": [{"role": "User", "content": text}]} for text in TEXTS),
+    "bare messages": lines([{"role": "user", "content": text}] for text in TEXTS),
+    "batch": lines(
+        {"body": {"messages": [{"role": "user", "content": [{"image_url": ""}, {"text": text}]}]}}
+        for text in TEXTS
+    ),
+    "alpaca": json.dumps([{"instruction": text, "input": ""} for text in TEXTS]),
+    "sharegpt": json.dumps([{"conversations": []}, *map(share_gpt, TEXTS)], indent=2),
+    "sharegpt lines": lines(map(share_gpt, TEXTS)),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_every_form_gives_the_same_prompts(tmp_path, form, encoding, newline):
+    file = tmp_path / "prompts"
+    file.write_text(FORMS[form], encoding=encoding, newline=newline)
+    assert read_prompts(file) == [Prompt(text) for text in TEXTS]
+    assert read_prompts(file, limit=1) == [Prompt(TEXTS[0])]
+
+
+def test_a_system_message_is_kept(tmp_path):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
+    (tmp_path / "p.jsonl").write_text(lines([{"messages": messages}]))
+    assert read_prompts(tmp_path / "p.jsonl")[0].messages == messages
+
+
+def test_text_that_starts_with_a_bracket_stays_text(tmp_path):
+    (tmp_path / "p.txt").write_text("[INST] Hello\n{name} is a placeholder\n")
+    assert [each.text for each in read_prompts(tmp_path / "p.txt")] == [
+        "[INST] Hello",
+        "{name} is a placeholder",
+    ]
+
+
+def test_only_the_start_of_a_large_file_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(prompt_files, "MAX_BYTES", 1000)
+    (tmp_path / "p.json").write_text(json.dumps([share_gpt(f"{n}?") for n in range(100)]))
+    assert [each.text for each in read_prompts(tmp_path / "p.json")] == [f"{n}?" for n in range(5)]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "cannot be read: No such file"),
+        (b" \n", "has no prompts"),
+        (b"caf\xe9 au lait", "Save it as UTF-8"),
+        (b"PAR1\x15\x00\x15", "is not text"),
+        (b'{"prompt": "a"}\n{"prompt": "b', "not valid JSON.*line 2"),
+        (b'{"prompt": "a"}\n{"query": "b"}', "line 2 .* has no text under any of: messages"),
+        (b"[" * 100_000, "nested too deeply"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_gets_its_cause(tmp_path, content, cause):
+    if content is not None:
+        (tmp_path / "p.jsonl").write_bytes(content)
+    with pytest.raises(PromptFileError, match=cause):
+        read_prompts(tmp_path / "p.jsonl")
+
+
+KEYS = st.sampled_from(["messages", "turns", "prompt", "role", "content", "body", "text", "x"])
+VALUES = st.recursive(
+    st.none() | st.integers() | st.sampled_from(["user", "system", "", "hi"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
+    max_leaves=10,
+)
+
+
+@given(st.lists(VALUES, max_size=3))
+def test_any_json_gives_prompts_or_our_own_error(tmp_path_factory, records):
+    file = tmp_path_factory.getbasetemp() / "any.jsonl"
+    file.write_text(lines(records))
+    try:
+        prompts = read_prompts(file)
+    except PromptFileError as error:
+        assert str(file) in str(error)  # noqa: PT017
+    else:
+        assert all(isinstance(each.text, str) and each.text for each in prompts)

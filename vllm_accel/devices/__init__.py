@@ -1,1 +1,0 @@
-"""What a card is, and how it is detected."""

@@ -1,1 +1,0 @@
-"""Explains an installation or a configuration, without serving anything."""

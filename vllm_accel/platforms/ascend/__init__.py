@@ -1,0 +1,1 @@
+"""Ascend's NPUs: their chips, backends and limits, and the platform class."""

@@ -1,0 +1,17 @@
+"""NumPy forms of the Triton kernels that vLLM 0.35's model runner launches in each step.
+
+Triton's interpreter gives the same results, a thousand times slower. It remains the reference in
+the tests, and runs whatever has no fallback.
+"""
+
+from vllm_accel.platforms.host.fallbacks import (  # noqa: F401  (importing declares them)
+    block_tables,
+    drafting,
+    inputs,
+    logits,
+    logprobs,
+    sampling,
+)
+from vllm_accel.platforms.host.fallbacks.registry import install
+
+__all__ = ["install"]

@@ -1,0 +1,111 @@
+"""The platform that runs vLLM's engine on the CPU."""
+
+import platform
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import psutil
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from vllm_accel import settings
+from vllm_accel.log import get_logger
+from vllm_accel.platforms.host import config as host_config
+from vllm_accel.platforms.host import interpreter
+from vllm_accel.platforms.host.card import selector
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+logger = get_logger(__name__)
+
+
+class HostPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = "cpu"
+    device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+    simple_compile_backend = "eager"
+    # vLLM asks Ray for a device for each worker. Ray's are only counted: `ray start --num-gpus=2`.
+    ray_device_key = "GPU"
+    device_control_env_var = "CUDA_VISIBLE_DEVICES"
+    ray_noset_device_env_vars: ClassVar = ["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"]
+
+    _announced = False
+
+    def __init__(self) -> None:
+        interpreter.enable()
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        # Without a parser an engine is being configured, which only the first process does.
+        if parser is None and not cls._announced and settings.PLATFORM.value() == "auto":
+            cls._announced = True
+            logger.warning(
+                "No accelerator was found, so vllm-accel runs vLLM on this machine's CPU. "
+                "If a card should be here, run `vllm-accel doctor`. Set %s=host to confirm "
+                "the CPU, or %s=off to refuse it.",
+                settings.PLATFORM.name,
+                settings.PLATFORM.name,
+            )
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        host_config.apply_defaults(vllm_config)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        host_config.enforce_limits(vllm_config)
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "vllm_accel.platforms.host.worker.HostWorker"
+        selector.check(vllm_config)
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        return selector.backend_for(selected_backend, attn_selector_config, num_heads)
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return f"{platform.machine()} CPU"
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        return psutil.virtual_memory().total
+
+    @classmethod
+    def get_current_memory_usage(cls, device: Any = None) -> float:
+        return psutil.Process().memory_info().rss
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return torch.get_num_threads()
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        """There is only one."""
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        """torch.manual_seed has covered the CPU."""
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """vLLM's own are built for CUDA."""
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def opaque_attention_op(cls) -> bool:
+        return True
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def check_runner_kv_caches_multi_layer(cls) -> None:
+        """vLLM's own runner binds a cache to each attention layer by name."""

@@ -1,0 +1,1 @@
+"""AMD's cards: their chips, backends and known faults, and the platform class."""

@@ -1,0 +1,1 @@
+"""Speculative decoding: its methods, their drafts, and the states that they take."""

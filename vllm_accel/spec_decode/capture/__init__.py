@@ -1,0 +1,1 @@
+"""Makes a target hand over aux hidden states."""

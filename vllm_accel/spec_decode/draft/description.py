@@ -1,0 +1,73 @@
+"""What a draft is, whoever trained it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_accel.checkpoint import CheckpointError
+from vllm_accel.checkpoint.formats import TensorInfo
+from vllm_accel.spec_decode.aux_layers import Claims
+from vllm_accel.spec_decode.draft import fields
+
+
+@dataclass(frozen=True)
+class VocabularyMap:
+    """The target's token ids that `d2t` points to."""
+
+    lowest: int
+    highest: int
+    identity: bool
+
+
+@dataclass(frozen=True)
+class Draft:
+    name: str
+    dialect: str | None
+    """None if we do not know it, and then nothing below has been cleaned or looked at."""
+    saved: Mapping[str, Any]
+    """Its config.json."""
+    config: Mapping[str, Any]
+    """Flat in every dialect, with clean types, and corrected by the tensors."""
+    tensors: Mapping[str, TensorInfo] | None = None
+    """By the names that vLLM gives them. None where they are unread or quantised."""
+    uninspected: CheckpointError | None = None
+    """Why there are no tensors."""
+    weight_bytes: int | None = None
+    vocabulary_map: VocabularyMap | None = None
+    corrections: tuple[str, ...] = ()
+    """Where the tensors overruled the config."""
+
+    @property
+    def architecture(self) -> str:
+        return fields.architecture(self.config)
+
+    @property
+    def latent(self) -> bool:
+        return self.architecture in fields.LATENT
+
+    @property
+    def uses_aux_states(self) -> bool:
+        return fields.uses_aux_states(self.config)
+
+    @property
+    def claims(self) -> Claims:
+        return fields.claims(self.config)
+
+    @property
+    def hidden_size(self) -> int:
+        return self.config.get("hidden_size") or 0
+
+    def flag(self, name: str) -> bool:
+        return bool(self.config.get(name))
+
+    def shape(self, tensor: str) -> tuple[int, ...]:
+        """Empty if there is no such tensor."""
+        found = (self.tensors or {}).get(tensor)
+        return found.shape if found else ()
+
+    def state_count(self, state_width: int) -> int:
+        """How many of the target's states it takes. fc decides, where it fits that width."""
+        match self.shape("fc.weight"):
+            case (_, columns) if columns and columns % state_width == 0:
+                return columns // state_width
+        return fields.state_count(self.config)

@@ -1,0 +1,73 @@
+"""Where each trainer keeps a draft's settings, and how vLLM wants them back."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vllm_accel.spec_decode.draft import fields
+from vllm_accel.spec_decode.draft.fields import IDS_KEY, NORM_FLAGS
+
+SPECULATORS = "speculators"
+LAYER_KEY = "transformer_layer_config"
+# What speculators keeps beside the layer's config. Some releases of vLLM drop some of these.
+_BESIDE_THE_LAYER = ("draft_vocab_size", "target_hidden_size", IDS_KEY, *NORM_FLAGS)
+# vLLM turns a draft of these types into the target's MTP head, whatever the method.
+_TAKEN_FOR_MTP = ("deepseek_v3", "deepseek_v32")
+
+
+def identify(saved: Mapping[str, Any]) -> str | None:
+    """Only speculators says so itself. The others differ in name alone, and are told by habit."""
+    if saved.get("speculators_model_type") == "eagle3":
+        return SPECULATORS if saved.get(LAYER_KEY) is not None else None
+    if fields.architecture(saved) not in fields.KNOWN:
+        return None
+    nested, written = fields.nested(saved), saved["architectures"][0]
+    if "parallel_draft_step" in nested or "next_layer_regular" in nested:
+        return "ModelOpt"
+    if "use_last_layernorm" in nested or fields.architecture(saved) in fields.LATENT:
+        return "TorchSpec"
+    if written == fields.LLAMA:
+        return "AngelSlim"
+    return "EAGLE" if written == "LlamaForCausalLM" else "SpecForge"
+
+
+def flatten(dialect: str, clean: Mapping[str, Any]) -> dict[str, Any]:
+    """With each setting at the top level, where every release of vLLM reads it."""
+    config = _from_speculators(clean) if dialect == SPECULATORS else dict(clean)
+    nested = fields.nested(config)
+    config |= {flag: nested[flag] for flag in NORM_FLAGS if nested.get(flag) is not None}
+    # Under transformers 4, a base that transformers 5 saved here loses to the default.
+    base = (config.get("rope_parameters") or {}).get("rope_theta")
+    if base and not config.get("rope_theta"):
+        config["rope_theta"] = base
+    if config.get("target_hidden_size", 0) is None:
+        del config["target_hidden_size"]
+    # Two more places that vLLM reads, each with one meaning, but not on every release.
+    after_outputs = [each + 1 for each in config.get("target_layer_ids") or ()]
+    if not config.get(IDS_KEY) and (ids := after_outputs or nested.get("layer_ids")):
+        config[IDS_KEY] = ids
+    if fields.architecture(config) in fields.LATENT and config.get("model_type") in _TAKEN_FOR_MTP:
+        config["model_type"] = "kimi_k2"  # the same config class, under the published drafts' name
+    return config
+
+
+def unflatten(saved: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    """A config.json that has the layout of `saved`, and makes vLLM build `config`."""
+    result = dict(config)
+    if nested := fields.nested(config):
+        result["eagle_config"] = nested | {f: config[f] for f in NORM_FLAGS if nested.get(f)}
+    if identify(saved) != SPECULATORS:
+        return result
+    # vLLM starts from the layer's config, so what it does not know of passes through there.
+    result["model_type"] = "qwen3" if fields.architecture(config) == fields.QWEN3 else "llama"
+    beside = {key: config[key] for key in _BESIDE_THE_LAYER if key in config}
+    return {**saved, **beside, LAYER_KEY: result}
+
+
+def _from_speculators(clean: Mapping[str, Any]) -> dict[str, Any]:
+    layer = clean[LAYER_KEY]
+    return {
+        **layer,
+        "architectures": [fields.QWEN3 if layer.get("model_type") == "qwen3" else fields.LLAMA],
+        "norm_before_residual": True,  # vLLM's default; speculators itself always writes it
+        **{key: clean[key] for key in _BESIDE_THE_LAYER if key in clean},
+    }

@@ -1,0 +1,55 @@
+"""The fields of a draft's config.json that say what it is and which states it takes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vllm_accel.spec_decode.aux_layers import Claims
+
+IDS_KEY = "eagle_aux_hidden_state_layer_ids"
+COUNT_KEY = "num_aux_hidden_states"
+NORM_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+
+LLAMA, QWEN3 = "Eagle3LlamaForCausalLM", "Eagle3Qwen3ForCausalLM"
+LATENT = ("Eagle3DeepseekV2ForCausalLM", "Eagle3DeepseekV3ForCausalLM")
+# The classes whose computation we know. A vendor's own draft class is left alone.
+KNOWN = (
+    LLAMA,
+    "LlamaForCausalLMEagle3",
+    "Eagle3MiniMaxM2ForCausalLM",
+    "Eagle3Qwen2_5vlForCausalLM",
+    "Eagle3Qwen3vlForCausalLM",
+    QWEN3,
+    *LATENT,
+)
+
+
+def architecture(config: Mapping[str, Any]) -> str:
+    """The class that vLLM looks up for this config, or nothing."""
+    match config.get("architectures"):
+        case [str(name), *_]:
+            return name if name.startswith("Eagle3") or name.endswith("Eagle3") else f"Eagle3{name}"
+    return ""
+
+
+def nested(config: Mapping[str, Any]) -> dict[str, Any]:
+    found = config.get("eagle_config")
+    return found if isinstance(found, dict) else {}
+
+
+def uses_aux_states(config: Mapping[str, Any]) -> bool:
+    return bool(nested(config).get("use_aux_hidden_state", True))
+
+
+def claims(config: Mapping[str, Any]) -> Claims:
+    inner = nested(config).get(IDS_KEY) if architecture(config) in KNOWN else None
+    return Claims(_ids(config.get(IDS_KEY)), _ids(inner))
+
+
+def state_count(config: Mapping[str, Any]) -> int:
+    """As far as the config tells."""
+    ids = _ids(config.get(IDS_KEY)) or _ids(nested(config).get(IDS_KEY))
+    return config.get(COUNT_KEY) or len(ids) or 3
+
+
+def _ids(value: Any) -> tuple[int, ...]:
+    return tuple(value) if isinstance(value, list | tuple) else ()

@@ -1,0 +1,217 @@
+"""Whether a draft can serve a target, and the config that makes vLLM build it rightly."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_accel import settings
+from vllm_accel.checkpoint.errors import Uninspectable, shown
+from vllm_accel.spec_decode.aux_layers import name_layers
+from vllm_accel.spec_decode.draft import dialects, fields, layout
+from vllm_accel.spec_decode.draft.description import Draft
+from vllm_accel.spec_decode.draft.layout import Shape
+
+ANOTHER_MODEL = "It was trained for another model."
+INCOMPLETE = "Download it again, or ask its publisher for a complete export."
+# ModelOpt's switches, each with the one value that vLLM computes.
+FIXED_IN_VLLM = {
+    "use_input_layernorm_in_first_layer": True,
+    "use_last_layernorm": True,
+    "use_mtp_layernorm": False,
+}
+# vLLM skips the first two, and itself says when it skips the last.
+_NOT_WORTH_A_WORD = ("t2d", "rotary_emb.inv_freq", "mask_hidden")
+
+
+@dataclass(frozen=True)
+class Target:
+    hidden_size: int
+    vocab_size: int
+    streams: int = 1
+    """Of the residual. A model with several may hand over one state or all of them."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Certain to fail, or to draft nothing but noise."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Doubt:
+    text: str
+
+
+Finding = Problem | Doubt
+
+
+def findings(draft: Draft, target: Target, classes: Collection[str]) -> list[Finding]:
+    """`classes` are the architectures that this vLLM has."""
+    if draft.uninspected and not isinstance(draft.uninspected, Uninspectable):
+        return [Problem(str(draft.uninspected))]
+    if draft.tensors is None:
+        return []
+    return [
+        *_of_the_class(draft, classes),
+        *_of_fc(draft, target),
+        *_of_the_vocabulary(draft, target),
+        *_of_the_tensors(draft, target),
+    ]
+
+
+def config_for_vllm(draft: Draft, target: Target) -> dict[str, Any]:
+    """What vLLM should find in the draft's config.json."""
+    config = dict(draft.config)
+    if draft.uses_aux_states:
+        width = _state_width(draft, target)
+        count = draft.state_count(width)
+        # Left to itself, vLLM sizes fc from the nested ids, or else for three states.
+        if {count, fields.state_count(config), len(draft.claims.nested) or 3} != {3}:
+            config[fields.COUNT_KEY] = count
+        if draft.tensors and width != _claimed_width(draft):
+            config["target_hidden_size"] = width
+    return dialects.unflatten(draft.saved, config)
+
+
+def _claimed_width(draft: Draft) -> int:
+    return draft.config.get("target_hidden_size") or draft.hidden_size
+
+
+def _state_width(draft: Draft, target: Target) -> int:
+    all_streams = target.hidden_size * target.streams
+    return all_streams if _claimed_width(draft) == all_streams else target.hidden_size
+
+
+def _of_the_class(draft: Draft, classes: Collection[str]) -> Iterator[Finding]:
+    if draft.architecture == fields.QWEN3 and fields.QWEN3 not in classes:
+        yield Problem(
+            "The draft has QK norms (q_norm, k_norm), which this vLLM's draft classes lack. "
+            "Use vLLM 0.35, or a Llama-style draft."
+        )
+    if draft.latent and (draft.flag("norm_before_fc") or not draft.uses_aux_states):
+        yield Problem(
+            "vLLM's MLA draft always takes aux states, and has no norm_before_fc. "
+            "Use a Llama-style draft."
+        )
+    for switch, computed in FIXED_IN_VLLM.items():
+        if fields.nested(draft.config).get(switch, computed) != computed:
+            yield Doubt(f"vLLM computes the draft as if {switch} were {str(computed).lower()}.")
+
+
+def _of_fc(draft: Draft, target: Target) -> Iterator[Finding]:
+    if not draft.uses_aux_states:
+        return
+    if len(draft.shape("fc.weight")) != 2:
+        yield Problem(
+            f"The draft takes aux hidden states, but has no matrix fc.weight to read them. "
+            f"{INCOMPLETE}"
+        )
+        return
+    columns, width = draft.shape("fc.weight")[1], _state_width(draft, target)
+    ids = draft.claims.ids or draft.claims.nested
+    stated = len(ids) or fields.state_count(draft.config)
+    as_it_claims = columns == stated * _claimed_width(draft)
+    if not columns or columns % width or (as_it_claims and _claimed_width(draft) != width):
+        made_for = columns // stated if columns % stated == 0 else _claimed_width(draft)
+        yield Problem(
+            f"The draft's fc was made for a target of hidden size {made_for}, but this target's "
+            f"is {width}. {ANOTHER_MODEL}"
+        )
+    elif columns != (len(ids) or 3) * width and not settings.AUX_LAYERS.value():
+        yield Problem(
+            f"The draft's fc takes {columns // width} hidden states, but its config names "
+            f"{name_layers(ids) if ids else 'no layers, and the default is three'}. "
+            f"Name the {columns // width} that it was trained on in {settings.AUX_LAYERS.name}."
+        )
+
+
+def _of_the_vocabulary(draft: Draft, target: Target) -> Iterator[Finding]:
+    whole = draft.config.get("vocab_size") or target.vocab_size
+    size, usable = _head_size(draft, target), min(whole, target.vocab_size)
+    if size < usable and not draft.shape("d2t"):
+        yield Problem(
+            f"The draft's vocabulary is pruned to {size} of {whole} tokens, but it has no d2t to "
+            f"map them back, so its guesses would be wrong. {INCOMPLETE}"
+        )
+    if size < usable and not draft.shape("lm_head.weight"):
+        yield Problem(f"The draft's vocabulary is pruned, but it has no lm_head. {INCOMPLETE}")
+    mapped = draft.vocabulary_map
+    if mapped and size < whole and mapped.identity:
+        yield Doubt(f"The draft's d2t is all zeros, so it can guess only the first {size} tokens.")
+    # A head that is whole, and merely padded further than the target's, never picks its padding.
+    limit = whole if mapped and mapped.identity else usable
+    if mapped and not 0 <= mapped.lowest <= mapped.highest < limit:
+        token = mapped.lowest if mapped.lowest < 0 else mapped.highest
+        yield Problem(
+            f"The draft's d2t points to token {token}, but the vocabulary has {limit}. It was "
+            "trained for another model, or its d2t holds token ids in place of offsets."
+        )
+    elif whole != target.vocab_size:
+        yield Doubt(
+            f"The draft was made for a vocabulary of {whole} tokens, and the target's has "
+            f"{target.vocab_size}. Unless that is padding, it was trained for another model."
+        )
+    borrowed = [name for name in ("embed_tokens", "lm_head") if not draft.shape(f"{name}.weight")]
+    if borrowed and draft.hidden_size != target.hidden_size:
+        yield Problem(
+            f"The draft has no {' or '.join(borrowed)} and so takes the target's, but its hidden "
+            f"size is {draft.hidden_size} and the target's is {target.hidden_size}. {ANOTHER_MODEL}"
+        )
+
+
+def _of_the_tensors(draft: Draft, target: Target) -> Iterator[Finding]:
+    found = {name: each.shape for name, each in (draft.tensors or {}).items()}
+    fused = f"{layout.FIRST_ATTENTION}.qkv_proj.weight" in found
+    needed = layout.layer_shapes(draft.config, fused)
+    expected = needed | _shapes_around_the_layers(draft, target)
+    absent = [name for name in expected if name not in found and (name in needed or "norm" in name)]
+    if lacking := [name for name in absent if "norm" not in name]:
+        yield Problem(f"The draft lacks {_some(lacking)}. {INCOMPLETE}")
+    # Only the first layer has a use for hidden_norm.
+    norms = [n for n in absent if "norm" in n and ("hidden_norm" not in n or "layers.0." in n)]
+    if norms:
+        yield Doubt(f"The draft lacks {_some(norms)}, so vLLM puts ones in their place.")
+    if wrong := [name for name in expected if found.get(name, expected[name]) != expected[name]]:
+        name, *others = wrong
+        likewise = f" Likewise {_some(others)}." if others else ""
+        yield Problem(
+            f"The draft's {name} is {list(found[name])}, but its config and its other tensors "
+            f"imply {list(expected[name])}.{likewise} Check that they belong together."
+        )
+    if unused := [n for n in found if n not in expected and not n.endswith(_NOT_WORTH_A_WORD)]:
+        yield Doubt(
+            f"vLLM has no use for the draft's {_some(map(shown, unused))}. If its loader lets "
+            "that pass, the draft may not compute what it was trained to."
+        )
+
+
+def _shapes_around_the_layers(draft: Draft, target: Target) -> dict[str, Shape]:
+    width, size = draft.hidden_size, _head_size(draft, target)
+    shapes: dict[str, Shape] = {
+        "embed_tokens.weight": (draft.config.get("vocab_size") or 0, width),
+        "lm_head.weight": (size, width),
+        "d2t": (size,),
+    }
+    if not draft.uses_aux_states:
+        return shapes
+    columns = draft.shape("fc.weight")[-1:]  # _of_fc has judged these.
+    shapes["fc.weight"] = (width, *columns)
+    if draft.flag("norm_before_fc"):
+        shapes["input_norm.weight"] = columns or draft.shape("input_norm.weight")
+    if draft.flag("fc_norm"):
+        state = _state_width(draft, target)
+        count = min(draft.state_count(state), len(draft.tensors or ()))
+        shapes |= {f"fc_norm.{index}.weight": (state,) for index in range(count)}
+    return shapes
+
+
+def _head_size(draft: Draft, target: Target) -> int:
+    config = draft.config
+    return config.get("draft_vocab_size") or config.get("vocab_size") or target.vocab_size
+
+
+def _some(names: Iterable[str]) -> str:
+    listed = list(names)
+    more = f" and {len(listed) - 3} more" if len(listed) > 3 else ""
+    return ", ".join(listed[:3]) + more

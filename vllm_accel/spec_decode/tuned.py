@@ -1,0 +1,103 @@
+"""What `vllm-accel tune` measured, and the file that keeps it."""
+
+import hashlib
+import json
+import math
+from dataclasses import asdict, dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+MAX_BYTES = 1 << 20
+
+
+class UnusableResult(ValueError):
+    """A stored result is stale or damaged."""
+
+
+@dataclass(frozen=True)
+class Key:
+    """What a measurement holds for."""
+
+    setup: dict[str, Any]
+    """The device, the models' shapes, parallel sizes, cache dtype and AITER's flags."""
+    versions: dict[str, str]
+
+    @property
+    def file_name(self) -> str:
+        """Without the versions, so that an upgrade finds the old result and can say it is stale."""
+        digest = hashlib.sha256(json.dumps(self.setup, sort_keys=True).encode()).hexdigest()
+        return f"{digest[:16]}.json"
+
+
+@dataclass(frozen=True)
+class Winner:
+    """The fastest setting for one draft length."""
+
+    draft_length: int
+    backend: str | None
+    """None where the rules' own choice was not in the sweep."""
+    draft_backend: str | None
+    break_even: tuple[tuple[int, float], ...]
+    """By rising concurrency, the acceptance length at which speculation starts to pay."""
+
+    def break_even_at(self, concurrency: float) -> float:
+        """Linear between the concurrencies that were measured, and level outside them."""
+        concurrency = max(concurrency, self.break_even[0][0])
+        for (low, at_low), (high, at_high) in pairwise(self.break_even):
+            if concurrency <= high:
+                return at_low + (at_high - at_low) * (concurrency - low) / (high - low)
+        return self.break_even[-1][1]
+
+
+@dataclass(frozen=True)
+class Measured:
+    key: Key
+    winners: tuple[Winner, ...]
+
+    def nearest(self, draft_length: float) -> Winner:
+        return min(self.winners, key=lambda each: abs(each.draft_length - draft_length))
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n"
+
+
+def load(folder: Path, key: Key) -> Measured | None:
+    """None if nothing is stored for this setup. Raises UnusableResult."""
+    path = folder / key.file_name
+    try:
+        with path.open("rb") as file:
+            stored = json.loads(file.read(MAX_BYTES))
+        if stored["format"] != FORMAT:
+            raise UnusableResult(f"{path} has a format that this vllm-accel does not read")
+        measured = Measured(Key(**stored["key"]), tuple(map(_winner, stored["winners"])))
+        if measured.key.setup != key.setup or not measured.winners:
+            raise ValueError
+        then, now = dict(measured.key.versions), key.versions
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise UnusableResult(f"{path} cannot be read ({error.strerror})") from None
+    except UnusableResult:
+        raise
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
+        raise UnusableResult(f"{path} is damaged") from None
+    changes = [
+        f"{name} was {then.get(name, 'absent')} and is {now.get(name, 'absent')}"
+        for name in then | now
+        if then.get(name) != now.get(name)
+    ]
+    if changes:
+        raise UnusableResult(f"{path} is stale ({'; '.join(changes)})")
+    return measured
+
+
+def _winner(stored: dict[str, Any]) -> Winner:
+    points = {int(concurrency): float(length) for concurrency, length in stored["break_even"]}
+    names = stored["backend"], stored["draft_backend"]
+    if not points or not all(0 < length < math.inf for length in points.values()):
+        raise ValueError
+    if not all(isinstance(name, str | None) for name in names):
+        raise TypeError
+    return Winner(int(stored["draft_length"]), *names, tuple(sorted(points.items())))

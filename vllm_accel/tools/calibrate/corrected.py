@@ -1,0 +1,67 @@
+"""Writes a copy of a draft whose config names its layers where every vLLM looks for them."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from vllm_accel.checkpoint.hubs import Repository
+from vllm_accel.checkpoint.json_files import CONFIG
+from vllm_accel.checkpoint.sources import Folder, Source
+from vllm_accel.spec_decode.draft import Draft, fields, start_up
+from vllm_accel.tools.serve_command import UsageError
+
+
+def expect_room(output: Path, draft: str) -> None:
+    """Refuse now what would be found out after minutes of measuring. Raises UsageError."""
+    output = output.resolve()
+    if os.path.isdir(draft) and output.is_relative_to(Path(draft).resolve()):  # noqa: PTH112
+        raise UsageError("--output is in the draft's own folder, which is never changed.")
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise UsageError(f"{output} exists. Give --output a new or empty folder.")
+    parent = next(each for each in output.parents if each.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise UsageError(f"--output cannot be made: {parent} is no folder that you can write to.")
+
+
+def config(draft: Draft, ids: Sequence[int], target_model_config: Any) -> dict[str, Any]:
+    """With whatever else the reader puts right at start-up, since stock vLLM has no reader."""
+    flat = {**draft.config, fields.IDS_KEY: list(ids)}
+    if fields.IDS_KEY in fields.nested(flat):
+        flat["eagle_config"] = fields.nested(flat) | {fields.IDS_KEY: list(ids)}
+    return start_up.review(replace(draft, config=flat), target_model_config).config or flat
+
+
+def write(source: Source, config: dict[str, Any], output: Path) -> None:
+    """All of it or nothing. Raises OSError."""
+    output = output.resolve()
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{output.name}.", dir=output.parent) as scratch:
+        copy = Path(scratch, "draft")
+        copy.mkdir()
+        for file in _on_disk(source).iterdir():
+            # Contents, not links: a hub's cache is made of those, and so writing would follow them.
+            if file.is_file() and file.name != CONFIG and not file.name.startswith("."):
+                shutil.copyfile(file, copy / file.name)
+        (copy / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+        copy.replace(output)
+
+
+def _on_disk(source: Source) -> Path:
+    if isinstance(source, Folder):
+        return source.path
+    from huggingface_hub import snapshot_download
+
+    assert isinstance(source, Repository)
+    wanted = ["*.json", "*.py", "*.md", "LICENSE*"]
+    wanted.append("*.safetensors" if any(".safetensors" in f for f in source.files) else "*model*")
+    cache = source.access.download_dir
+    return Path(
+        snapshot_download(
+            source.name, revision=source.commit, cache_dir=cache, allow_patterns=wanted
+        )
+    )

@@ -1,0 +1,138 @@
+"""One run of calibrate: loads the engine, has the target answer, and searches."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_accel import settings
+from vllm_accel.checkpoint.hubs import Access, locate
+from vllm_accel.checkpoint.sources import Source
+from vllm_accel.spec_decode import aux_layers
+from vllm_accel.spec_decode.draft.reader import read
+from vllm_accel.tools import engines, workload
+from vllm_accel.tools.calibrate import corrected, search
+from vllm_accel.tools.calibrate.scores import FEWEST_TEXTS, Score
+from vllm_accel.tools.calibrate.search import Candidate, Ids
+from vllm_accel.tools.prompt_files import Prompt
+from vllm_accel.tools.serve_command import UsageError
+
+PROBE = "vllm_accel.tools.calibrate.probe.Probe"
+ANSWER_LEN, LONGEST_TEXT = 64, 1024
+# A draft looks past the text, and vLLM skips it where the context has no room for that.
+SPARE_TOKENS = 4
+
+
+class CalibrationError(ValueError):
+    """This draft cannot be measured on this target."""
+
+
+class _StateMissing(CalibrationError):
+    pass
+
+
+@dataclass(frozen=True)
+class Calibration:
+    winner: Candidate
+    candidates: list[Candidate]
+    served: Ids
+    """What the draft gets as it stands, with the plugin."""
+    depth: int
+    texts: int
+    tokens: int
+    source: Source
+    """The draft's files."""
+    corrected_config: dict[str, Any]
+
+
+def calibrate(
+    target: str,
+    draft_name: str,
+    flags: Sequence[str],
+    prompts: Sequence[Prompt],
+    progress: Callable[[str], None],
+) -> Calibration:
+    """Raises CalibrationError, UsageError, or whatever keeps vLLM from loading the models."""
+    progress("Loading the target and the draft")
+    chosen = settings.AUX_LAYERS.value()
+    os.environ.setdefault(settings.AUX_LAYERS.name, "")  # vLLM learns of it as the plugin loads
+    arguments = engines.arguments(target, flags)
+    if arguments.pipeline_parallel_size > 1:
+        raise UsageError("Every layer has to be on one rank: use --tensor-parallel-size instead.")
+    speculative = engines.eagle3(arguments, draft_name)
+    access = Access(speculative.get("revision"), arguments.download_dir, may_download=True)
+    draft = read(draft_name, access)
+    if not draft.uses_aux_states:
+        raise CalibrationError("This draft takes only the target's last state: it has no layers.")
+    model = arguments.create_model_config()
+    depth = model.get_total_num_hidden_layers()
+    served = chosen or aux_layers.interpret(draft.claims, depth).ids
+    count = draft.state_count(model.get_hidden_size())
+    # Nested ids as they are written, since their two readings are a shift apart.
+    origins = search.starting_points(draft.claims.ids or draft.claims.nested, count, depth)
+    if len(served) == count:
+        origins.setdefault(served, settings.AUX_LAYERS.name)
+
+    room = min(model.max_model_len, LONGEST_TEXT)
+    # The draft's own ids may be out of range, or at odds with each other.
+    os.environ[settings.AUX_LAYERS.name] = ",".join(map(str, aux_layers.spread(count, depth)))
+    engine = engines.start(for_measuring(arguments, speculative, room, len(prompts)))
+    progress("Letting the target answer the prompts")
+    texts = _texts(engine, prompts, room - SPARE_TOKENS)
+    tried: set[Ids] = set()
+
+    def score(candidates: Sequence[Ids], text: int) -> list[Score]:
+        tried.update(candidates)
+        progress(f"Scoring candidates: {len(tried)} so far, on answer {text + 1} of {len(texts)}")
+        return score_answer(engine, candidates, *texts[text])
+
+    try:
+        ranked = search.Search(score, len(texts), range(depth + 1)).run(origins)
+    except _StateMissing:  # A model's own capture may lack the embeddings and the last boundary.
+        ranked = search.Search(score, len(texts), range(1, depth)).run(origins)
+    tokens = sum(len(answer) for _, answer in texts)
+    winner = search.winner(ranked, origins)
+    source, config = locate(draft_name, access), corrected.config(draft, winner.aux_layers, model)
+    return Calibration(winner, ranked, served, depth, len(texts), tokens, source, config)
+
+
+def for_measuring(arguments: Any, speculative: dict[str, Any], room: int, requests: int) -> Any:
+    """The probe needs each text in one eager step, with nothing of it cached."""
+    arguments.speculative_config = speculative | {"num_speculative_tokens": 1}
+    arguments.worker_extension_cls = PROBE
+    arguments.enforce_eager, arguments.compilation_config.mode = True, None
+    arguments.enable_prefix_caching = arguments.async_scheduling = False
+    arguments.max_model_len, arguments.max_num_batched_tokens = room, 2 * LONGEST_TEXT
+    arguments.max_num_seqs, arguments.long_prefill_token_threshold = requests, 0
+    return arguments
+
+
+def _texts(engine: Any, prompts: Sequence[Prompt], room: int) -> list[tuple[list[int], list[int]]]:
+    """Each prompt with the target's own answer, which is the text that a draft has to guess."""
+    answer_len = min(ANSWER_LEN, room // 2)
+    questions = workload.tokenize(prompts, engine.get_tokenizer(), room - answer_len)
+    answers = engines.complete(engine, questions, answer_len)
+    # After the last token, which may end the text, there is nothing to guess.
+    pairs = zip(questions, answers, strict=True)
+    texts = [(question, each.tokens[:-1]) for question, each in pairs if len(each.tokens) > 1]
+    if len(texts) < FEWEST_TEXTS:
+        raise CalibrationError(
+            f"The target answered only {len(texts)} of the prompts, and {FEWEST_TEXTS} are needed. "
+            "Give others with --prompts."
+        )
+    return texts
+
+
+def score_answer(
+    engine: Any, candidates: Sequence[Ids], question: list[int], answer: list[int]
+) -> list[Score]:
+    text = question + answer
+    plan = [list(ids) for ids in candidates], len(question), len(text)
+    engine.collective_rpc("accel_begin_pass", args=plan)
+    engines.complete(engine, [text], 1)
+    by_rank = engine.collective_rpc("accel_end_pass")
+    if None in by_rank:
+        raise _StateMissing("The target does not give the hidden state of each of its layers.")
+    if not any(by_rank):
+        raise CalibrationError("This release of vLLM did not run the draft over the prompt.")
+    return [Score(len(answer), *sums) for sums in next(filter(None, by_rank))]

@@ -1,0 +1,132 @@
+"""Puts vLLM's config into the terms of the memory estimate, and the estimate into words."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from vllm_accel.platforms import describe
+from vllm_accel.platforms.catalog import Device
+from vllm_accel.tools.check import memory, weights
+from vllm_accel.tools.check.memory import GIB, Cache, Deployment, Weights
+from vllm_accel.tools.check.report import Memory, Report
+
+_WINDOWED = ("sliding_attention", "chunked_attention")
+_WITHOUT_CACHE = ("linear_attention", "mamba", "conv")
+
+
+def deployment(config: Any, target: Weights, draft_bytes: float | None) -> Deployment:
+    model, parallel = config.model_config, config.parallel_config
+    fits_itself = getattr(model, "original_max_model_len", None) == -1
+    found = Deployment(
+        target,
+        _cache(config, "target", model),
+        query_heads=getattr(model.hf_text_config, "num_attention_heads", 0),
+        length=memory.LENGTH_STEP if fits_itself else model.max_model_len,
+        tensor_parallel=parallel.tensor_parallel_size,
+        pipeline_parallel=parallel.pipeline_parallel_size,
+        replicas=parallel.data_parallel_size * parallel.prefill_context_parallel_size,
+        decode_context_parallel=parallel.decode_context_parallel_size,
+        expert_parallel=parallel.enable_expert_parallel,
+        redundant_experts=parallel.eplb_config.num_redundant_experts or 0,
+        offloaded=config.offload_config.uva.cpu_offload_gb * GIB,
+        cache_bytes=config.cache_config.kv_cache_memory_bytes,
+    )
+    if config.speculative_config is None:
+        return found
+    draft = config.speculative_config.draft_model_config
+    if draft_bytes is None:
+        draft_bytes = weights.from_config(None, draft).dense
+    return replace(found, draft_bytes=draft_bytes, draft_cache=_cache(config, "draft", draft))
+
+
+def budget(config: Any, device: Device | None, here: bool) -> float | None:
+    """The bytes that vLLM may use on one device. None if we do not know the device's memory."""
+    from vllm.platforms import current_platform
+
+    total = device.memory_gib * GIB if device and device.memory_gib else None
+    if total is None and here:
+        with suppress(Exception):  # Each vendor's library fails in its own way.
+            total = current_platform.get_device_total_memory()
+        if total and current_platform.device_type == "cpu":
+            total //= config.parallel_config.world_size
+    if not total:
+        return None
+    cache, share = config.cache_config, config.cache_config.gpu_memory_utilization
+    # Where vLLM leaves the share open, it grows the cache into whatever a GPU has free.
+    if cache.kv_cache_memory_bytes or (share is None and device and device.vendor == "rocm"):
+        return total
+    return total * (share or cache.resolved_gpu_memory_utilization)
+
+
+def judge(report: Report, planned: Deployment, limit: float | None, basis: str) -> dict[str, int]:
+    """Fill in the report. Returns the flags that would make it fit, each enough alone."""
+    fits = planned.fits(limit) if limit else None
+    report.memory = estimate = Memory(
+        weights_gib=_gib(planned.weights_on_a_device()),
+        kv_cache_gib=_gib(planned.cache_on_a_device()),
+        reserve_gib=_gib(memory.RESERVE),
+        available_gib=_gib(limit) if limit else None,
+        tokens=planned.length,
+        basis=basis,
+        fits=fits,
+    )
+    _compare_pages(report, planned)
+    if fits or not limit:
+        return {}
+    remedies = {
+        "--max-model-len": planned.longest_length(limit),
+        "--tensor-parallel-size": planned.smallest_tensor_parallel_size(limit),
+    }
+    found = {flag: value for flag, value in remedies.items() if value}
+    way_out = " or ".join(f"{flag} {value}" for flag, value in found.items())
+    fixed = planned.cache_bytes
+    cache = f", of which --kv-cache-memory-bytes gives the cache {_gib(fixed)}" if fixed else ""
+    report.problems.append(
+        f"By estimate it does not fit. A device needs {estimate.weights_gib} GiB for weights, "
+        f"{estimate.kv_cache_gib} for one request of {planned.length:,} tokens and "
+        f"{estimate.reserve_gib} in reserve, and has {estimate.available_gib}{cache}. "
+        f"Use {way_out or 'more devices (--pipeline-parallel-size), or a quantised target'}."
+    )
+    return found
+
+
+def _cache(config: Any, role: str, model: Any) -> Cache:
+    query, text = describe.expected_query(config, role), model.hf_text_config
+    depth = model.get_total_num_hidden_layers()
+    window = getattr(text, "attention_chunk_size", None) or model.get_sliding_window() or 0
+    kinds = getattr(text, "layer_types", None) or [_WINDOWED[0] if window else "full"] * depth
+    cached = [kind for kind in kinds[:depth] if kind not in _WITHOUT_CACHE]
+    windowed = sum(kind in _WINDOWED for kind in cached) if window else 0
+    if model.is_hybrid and len(cached) == depth:  # It marks its layers in a way of its own.
+        with suppress(ValueError):
+            in_one_stage = model.get_num_layers_by_block_type(config.parallel_config, "attention")
+            cached = cached[: in_one_stage * config.parallel_config.pipeline_parallel_size]
+    if config.scheduler_config.disable_hybrid_kv_cache_manager and windowed < len(cached):
+        windowed = 0
+    width = 1 if query.layer.fp8_cache else model.dtype.itemsize
+    latent = query.shape.use_mla
+    return Cache(
+        full_layers=len(cached) - windowed,
+        windowed_layers=windowed,
+        window=window + config.scheduler_config.max_num_batched_tokens,
+        heads=1 if latent else model.get_total_num_kv_heads(),
+        head_bytes=query.shape.head_size * width * (1 if latent else 2),
+    )
+
+
+def _compare_pages(report: Report, planned: Deployment) -> None:
+    """With two kinds of layer, vLLM gives all of them one page size."""
+    target, draft = planned.cache, planned.draft_cache
+    small, large = sorted(each.page(planned.tensor_parallel) for each in (target, draft))
+    if target.windowed_layers and small and large % small:
+        report.notes.append(
+            f"A token takes {target.page(planned.tensor_parallel):.0f} bytes in a layer of the "
+            f"target and {draft.page(planned.tensor_parallel):.0f} in the draft's. Neither divides "
+            "the other, so vLLM may be unable to lay out the cache beside windowed layers. "
+            "If so, pass --disable-hybrid-kv-cache-manager."
+        )
+
+
+def _gib(size: float) -> float:
+    return math.ceil(size / GIB * 10) / 10

@@ -1,0 +1,1 @@
+"""Explains an installation, without serving anything."""

@@ -1,0 +1,100 @@
+"""What passes between tune and the processes that it starts."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm_accel import settings
+from vllm_accel.spec_decode.tuned import Key
+from vllm_accel.tools.engines import SCHEDULE_KEY
+from vllm_accel.tools.prompt_files import Prompt
+
+
+@dataclass(frozen=True)
+class Task:
+    """What the user asked for. None leaves a size to the device."""
+
+    target: str
+    draft: str
+    flags: tuple[str, ...]
+    prompts: tuple[Prompt, ...]
+    draft_lengths: tuple[int, ...]
+    concurrencies: tuple[int, ...] | None = None
+    input_len: int | None = None
+
+
+@dataclass(frozen=True)
+class Setting:
+    backend: str | None
+    """None on a platform whose backends are not ours to choose."""
+    draft_length: int = 0
+    draft_backend: str | None = None
+    """None leaves it to the rules."""
+    schedule: tuple[tuple[int, int, int], ...] = ()
+    """vLLM's table: from this batch size, to that one, so many draft tokens."""
+
+    def length_at(self, concurrency: int) -> int:
+        spans = (length for low, high, length in self.schedule if low <= concurrency <= high)
+        return next(spans, self.draft_length)
+
+    @property
+    def drafting(self) -> str:
+        spans = [f"{length} up to {high}" for _, high, length in self.schedule[:-1]]
+        if spans:
+            return f"{', '.join(spans)}, then {self.schedule[-1][2]}"
+        return str(self.draft_length or "none")
+
+    @property
+    def backends(self) -> str:
+        target = self.backend or "vLLM's choice"
+        return f"{target} + {self.draft_backend}" if self.draft_backend else target
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """What is worth timing here, as the engine's own config says."""
+
+    key: Key
+    folder: str
+    contenders: dict[int, dict[str | None, list[str]]]
+    """By draft length, the target's backends and the draft's beside each. The rules' are first."""
+    speculative: dict[str, Any]
+    """The user's speculative config, without a length."""
+    takes_schedule: bool
+    max_num_seqs: int
+    concurrencies: tuple[int, ...]
+    input_len: int
+    answer_len: int
+
+    def speculative_config(self, setting: Setting) -> dict[str, Any] | None:
+        if not setting.draft_length:
+            return None
+        config = self.speculative | {"num_speculative_tokens": setting.draft_length}
+        return config | {SCHEDULE_KEY: list(setting.schedule)} if setting.schedule else config
+
+    def contested(self, setting: Setting) -> str | None:
+        """The setting's backend, unless it has no rival: then the user or the rules give it."""
+        return setting.backend if len(self.contenders[setting.draft_length]) > 1 else None
+
+    def variables(self, setting: Setting) -> dict[str, str]:
+        chosen = {
+            settings.ATTENTION_BACKEND.name: self.contested(setting),
+            settings.DRAFT_ATTENTION_BACKEND.name: setting.draft_backend,
+        }
+        return {name: value for name, value in chosen.items() if value}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one trial."""
+
+    failure: str | None = None
+    hopeless: bool = False
+    """Whether the backend is so slow that no other trial of it is worth the time."""
+    lone_step_seconds: float = 0.0
+    """The quickest step of one short request."""
+    step_seconds: dict[int, float] = field(default_factory=dict)
+    """By concurrency. One whose requests do not all fit in the cache is absent."""
+    acceptance_length: float = 1.0
+    answers: list[list[int]] = field(default_factory=list)
+    near_ties: list[list[list[int]]] = field(default_factory=list)
+    """Without speculation: for each token of each answer, those that rounding could have given."""

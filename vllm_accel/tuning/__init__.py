@@ -1,1 +1,0 @@
-"""Measuring on the card that is there: the watch on acceptance, calibrate and tune."""
