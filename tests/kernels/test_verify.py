@@ -1,7 +1,11 @@
-"""The verify kernels against torch, in Triton's interpreter."""
+"""The verify kernels against torch: on the GPU if there is one, or in Triton's interpreter.
+
+On a GPU they need no vLLM, so they also run on a machine that has only torch and Triton.
+"""
 
 import functools
 from dataclasses import replace
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -9,26 +13,35 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.isolated import isolated
-from tests.support.line import LINE
+from vllm_accel.kernels.verify.tiles import LATENT, tiles_for
 
-CPU = torch.device("cpu")
+GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if GPU else "cpu")
 FP8 = [torch.float8_e4m3fn, torch.float8_e4m3fnuz]
-NEWEST_FP8 = FP8[1] if LINE == "0.35" else FP8[0]  # Triton 3.6 cannot interpret fnuz.
+if GPU:  # A card has one of the two.
+    FP8 = [FP8["gfx942" in getattr(torch.cuda.get_device_properties(0), "gcnArchName", "")]]
+elif version("triton").startswith("3.6."):  # Its interpreter lacks fnuz.
+    FP8 = FP8[:1]
+
+needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
+needs_interpreter = pytest.mark.skipif(GPU, reason="runs in the interpreter")
 
 
-def interpreted(test):
-    """Run the test in a process whose Triton interprets, which is fixed when it is imported."""
+def in_own_process(test):
+    """Whether Triton interprets is fixed on import, and a fault on a GPU ruins its process."""
 
     def body(**arguments):
         import tests.conftest  # noqa: F401  (seeds Hypothesis in this process too)
-        from vllm_accel.host import interpreter
 
-        interpreter.prepare()
+        if not GPU:
+            from vllm_accel.platforms.host import interpreter
+
+            interpreter.prepare()
         test(**arguments)
 
     @functools.wraps(test)
     def run(**arguments):
-        isolated(body, env={"TRITON_INTERPRET": "1"}, **arguments)
+        isolated(body, env={"TRITON_INTERPRET": "0" if GPU else "1"}, fresh=GPU, **arguments)
 
     return run
 
@@ -36,15 +49,16 @@ def interpreted(test):
 def problem_of(lengths, **shape):
     from vllm_accel.kernels.verify.problems import Shape, random_problem
 
-    return random_problem(Shape(**shape), lengths, CPU)
+    return random_problem(Shape(**shape), lengths, DEVICE)
 
 
 def scratch_for(problem, arch="gfx942", units=3):
+    """The interpreter takes any architecture's tiles. A GPU takes its own."""
     from vllm_accel.kernels.verify.launch import Card
 
-    scratch = problem.scratch(Card(arch, units))
-    scratch.piece_out.fill_(torch.nan)
-    scratch.piece_lse.fill_(torch.nan)
+    scratch = problem.scratch(Card(Card.of(DEVICE).arch if GPU else arch, units))
+    scratch.partial_out.fill_(torch.nan)
+    scratch.partial_lse.fill_(torch.nan)
     return scratch
 
 
@@ -52,7 +66,7 @@ def assert_solved(problem, scratch):
     from vllm_accel.kernels.verify.problems import TOLERANCE, relative_error
 
     out = problem.blank_output()
-    lse = torch.full(out.shape[:2], torch.nan)
+    lse = torch.full(out.shape[:2], torch.nan, device=out.device)
     problem.solve(scratch, out, lse)
     expected, expected_lse = problem.reference()
     assert relative_error(out, expected) <= TOLERANCE[out.dtype]
@@ -79,7 +93,7 @@ common = {
 
 
 @pytest.mark.slow
-@interpreted
+@in_own_process
 def test_dense_attention_equals_torch():
     @settings(max_examples=30)
     @given(
@@ -100,7 +114,7 @@ def test_dense_attention_equals_torch():
 
 
 @pytest.mark.slow
-@interpreted
+@in_own_process
 def test_mla_equals_torch():
     plain = {"block_size": 16, "dtype": torch.bfloat16, "arch": "gfx942", "units": 16}
 
@@ -109,7 +123,7 @@ def test_mla_equals_torch():
     # Those in which AITER is reported to fail: K + 1 not a power of two, 8 heads a rank, and an fp8
     # cache with 32 heads or with more than 4 tokens.
     @example(lengths=[(3, 150), (3, 20)], heads=8, fp8=None, **plain)
-    @example(lengths=[(5, 150)], heads=32, fp8=torch.float8_e4m3fn, **plain)
+    @example(lengths=[(5, 150)], heads=32, fp8=FP8[0], **plain)
     @example(lengths=[(1, 140), (1, 0)], heads=128, fp8=None, **plain)
     def check(lengths, arch, units, **shape):
         problem = problem_of(lengths, kv_heads=1, size=512, rope=64, **shape)
@@ -123,43 +137,45 @@ def test_mla_equals_torch():
     "shape",
     [
         {"heads": 6, "kv_heads": 2, "size": 80, "window": 200, "soft_cap": 3.0, "sinks": True},
-        {"heads": 4, "kv_heads": 1, "size": 128, "block_size": 48, "fp8": NEWEST_FP8},
+        {"heads": 4, "kv_heads": 1, "size": 128, "block_size": 48, "fp8": FP8[-1]},
         {"heads": 5, "kv_heads": 1, "size": 512, "rope": 64, "dtype": torch.float16},
     ],
     ids=["window, cap and sinks", "fp8", "mla"],
 )
-@interpreted
+@in_own_process
 def test_a_ragged_batch_with_padding(shape):
     problem = problem_of([(4, 290), (0, 0), (1, 1), (3, 0), (2, 70)], **shape)
     assert_solved(problem, scratch_for(problem))
 
 
 @pytest.mark.parametrize("requests", [1, 5, 17], ids="{} requests".format)
-@interpreted
-def test_a_context_in_more_pieces_than_the_merge_takes_at_once(requests):
-    pieces = {1: 66, 5: 18, 17: 6}[requests]
-    lengths = [(1, 128 * pieces)] + [(0, 0)] * (requests - 1)
+@in_own_process
+def test_a_context_in_more_splits_than_the_merge_takes_at_once(requests):
+    splits = {1: 66, 5: 18, 17: 6}[requests]
+    lengths = [(1, 128 * splits)] + [(0, 0)] * (requests - 1)
     problem = problem_of(lengths, heads=2, kv_heads=1, size=64)
     scratch = scratch_for(problem, units=33)
     assert_solved(problem, scratch)
-    assert scratch.spans[0].tolist() == [0, pieces - 1]
+    assert scratch.split_ranges[0, 1] >= splits - 1
 
 
-@interpreted
+@needs_interpreter
+@in_own_process
 def test_a_long_request_among_short_ones_gets_most_of_the_card():
-    problem = problem_of([(4, 60), (4, 1792), (4, 60)], heads=4, kv_heads=1, size=128)
+    lengths = [(4, 60), (4, 1792), (4, 60)]
+    problem = problem_of(lengths, heads=4, kv_heads=1, size=128)
     scratch = scratch_for(problem, units=5)
     assert_solved(problem, scratch)
-    assert scratch.spans.tolist() == [[0, 0], [0, 9], [9, 9]]
+    assert scratch.split_ranges.tolist() == [[0, 0], [0, 9], [9, 9]]
 
 
-@interpreted
+@in_own_process
 def test_a_batch_of_more_than_256_requests():
     problem = problem_of([(0, 0)] * 256 + [(2, 200)], heads=2, kv_heads=1, size=64)
     assert_solved(problem, scratch_for(problem))
 
 
-@interpreted
+@in_own_process
 def test_scores_too_large_for_exp_are_merged_stably():
     problem = problem_of([(4, 500)], heads=4, kv_heads=1, size=64, dtype=torch.float16)
     problem = replace(problem, layer=replace(problem.layer, scale=20.0))
@@ -167,7 +183,7 @@ def test_scores_too_large_for_exp_are_merged_stably():
     assert_solved(problem, scratch_for(problem))
 
 
-@interpreted
+@in_own_process
 def test_tokens_outside_every_request_are_left_alone():
     problem = problem_of([(3, 300)], heads=4, kv_heads=2, size=80)
     padded = replace(problem, query=torch.cat([problem.query, problem.query]))
@@ -177,15 +193,18 @@ def test_tokens_outside_every_request_are_left_alone():
     assert out[3:].isnan().all()
 
 
-@interpreted
+@in_own_process
 def test_a_cache_past_two_to_the_31_elements(tmp_path):
     problem = problem_of([(4, 200)], heads=4, kv_heads=2, size=64, fp8=FP8[0])
     blocks, block_size, _, size = problem.layer.keys.shape
-    # Both the last blocks and the second head lie past 2^31. The file is sparse.
+    # Both the last blocks and the second head lie past 2^31.
     strides = (2**28, 2 * size, 2**31 + 2**20, 1)
-    with (tmp_path / "cache").open("wb") as file:
-        file.truncate(2**33)
-    memory = torch.from_file(str(tmp_path / "cache"), shared=True, size=2**33, dtype=torch.uint8)
+    if GPU:
+        memory = torch.empty(2**33, dtype=torch.uint8, device=DEVICE)
+    else:
+        with (sparse := tmp_path / "cache").open("wb") as file:
+            file.truncate(2**33)
+        memory = torch.from_file(str(sparse), shared=True, size=2**33, dtype=torch.uint8)
     keys, values = (
         memory.view(FP8[0]).as_strided((blocks, block_size, 2, size), strides, offset).copy_(part)
         for offset, part in [(0, problem.layer.keys), (size, problem.layer.values)]
@@ -195,7 +214,8 @@ def test_a_cache_past_two_to_the_31_elements(tmp_path):
     assert_solved(far, scratch_for(far))
 
 
-@interpreted
+@needs_interpreter
+@in_own_process
 def test_a_captured_launch_is_right_for_other_lengths():
     """Does what a graph does: records the launches, and repeats them on the same memory."""
     from torch.utils._python_dispatch import TorchDispatchMode
@@ -203,7 +223,8 @@ def test_a_captured_launch_is_right_for_other_lengths():
 
     from vllm_accel.kernels.verify.problems import TOLERANCE, relative_error
 
-    problem = problem_of([(4, 600), (1, 30), (3, 200)], heads=8, kv_heads=2, size=64)
+    lengths = [(4, 600), (1, 30), (3, 200)]
+    problem = problem_of(lengths, heads=8, kv_heads=2, size=64)
     batch, scratch, out = problem.batch, scratch_for(problem), problem.blank_output()
     starts, seq_lens = batch.query_starts.clone(), batch.seq_lens.clone()
     batch.query_starts.copy_(torch.tensor([0, 4, 8, 8]))
@@ -227,7 +248,64 @@ def test_a_captured_launch_is_right_for_other_lengths():
     assert relative_error(out, problem.reference()[0]) <= TOLERANCE[out.dtype]
 
 
-@interpreted
+@needs_gpu
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"heads": 8, "kv_heads": 2, "size": 128},
+        {"heads": 16, "kv_heads": 2, "size": 64, "window": 128, "sinks": True},
+        {"heads": 16, "kv_heads": 1, "size": LATENT, "rope": 64},
+    ],
+    ids=["dense", "window", "mla"],
+)
+@in_own_process
+def test_a_graph_is_right_for_other_lengths(shape):
+    from vllm_accel.kernels.verify.problems import TOLERANCE, relative_error
+
+    problem = problem_of([(4, 9000), (1, 30), (0, 0), (3, 700)], **shape)
+    batch, scratch, out = problem.batch, scratch_for(problem, units=100), problem.blank_output()
+    real = batch.query_starts.tolist(), batch.seq_lens.tolist()
+    batch.seq_lens.fill_(1)  # as vLLM does for a capture
+    problem.solve(scratch, out)  # Compiling cannot be captured.
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        problem.solve(scratch, out)
+
+    for starts, seq_lens in [real, ([0, 4, 4, 4, 7], [9000, 0, 0, 700]), real]:
+        batch.query_starts.copy_(torch.tensor(starts))
+        batch.seq_lens.copy_(torch.tensor(seq_lens))
+        out.fill_(torch.nan)
+        graph.replay()
+        assert relative_error(out[: starts[-1]], problem.reference()[0]) <= TOLERANCE[out.dtype]
+
+
+@needs_gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("options", ["plain", "fp8", "odd"])
+@pytest.mark.parametrize("width", [64, 128, 256, LATENT])
+@in_own_process
+def test_every_tile_of_this_gpu_equals_torch_and_repeats_exactly(width, options):
+    from vllm_accel.kernels.verify.launch import Card
+
+    card = Card.of(DEVICE)
+    shape = {"heads": 8, "kv_heads": 2, "size": width}
+    odd = {"size": width * 3 // 4, "window": 1500, "soft_cap": 3.0, "sinks": True}
+    if width == LATENT:
+        shape, odd = {"heads": 4, "kv_heads": 1, "size": LATENT, "rope": 64}, {}
+    odd |= {"block_size": 48, "dtype": torch.float16}
+    shape |= {"plain": {}, "fp8": {"fp8": FP8[0]}, "odd": odd}[options]
+    for tile in tiles_for(card.arch, width):
+        tokens = tile.rows // 4
+        short = [(1 + i % tokens, tokens + 37 * i % 400) for i in range(40)]
+        problem = problem_of([(tokens, 50_001), (0, 0), (1, 0), *short, (1, 3000)], **shape)
+        scratch = scratch_for(problem, units=card.compute_units)
+        assert_solved(problem, scratch)
+        outs = [problem.blank_output() for _ in range(20)]
+        for out in outs:
+            problem.solve(scratch, out)
+        assert all(torch.equal(out, outs[0]) for out in outs)  # A race would show here.
+
+
+@in_own_process
 def test_the_reference_equals_torchs_own_attention():
     problem = problem_of([(5, 48)], heads=6, kv_heads=2, size=64, dtype=torch.float32)
     layer, blocks = problem.layer, problem.batch.block_table[0, :3].long()
@@ -238,14 +316,14 @@ def test_the_reference_equals_torchs_own_attention():
         problem.query.transpose(0, 1),
         keys,
         values,
-        attn_mask=torch.ones(5, 48, dtype=torch.bool).tril(43),
+        attn_mask=torch.ones(5, 48, dtype=torch.bool, device=DEVICE).tril(43),
         scale=layer.scale,
         enable_gqa=True,
     )
     torch.testing.assert_close(problem.reference()[0], expected.transpose(0, 1))
 
 
-@interpreted
+@in_own_process
 def test_arguments_that_would_corrupt_memory_are_refused():
     one = problem_of([(2, 20)], heads=2, kv_heads=2, size=64)
     two = problem_of([(2, 20)] * 2, heads=2, kv_heads=2, size=64)

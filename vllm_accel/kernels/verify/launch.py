@@ -8,11 +8,11 @@ from vllm_accel.kernels.verify import programs
 from vllm_accel.kernels.verify.inputs import Batch, Layer
 from vllm_accel.kernels.verify.tiles import choose_tile, tiles_for
 
-# A worker takes at least this many keys: with fewer, its piece costs more to merge than it saves.
-SHORTEST_RUN = 128
+# A split has at least this many keys: a shorter one costs more to merge than it saves.
+SHORTEST_SPLIT = 128
 # Smaller batches share one compiled kernel.
 _REQUESTS_AT_LEAST = 256
-_MERGE_PAIRS = 64  # (row, piece) pairs that a merging program loads at once
+_MERGE_PAIRS = 64  # (row, split) pairs that a merging program loads at once
 _MERGE_COLUMNS = 128
 
 
@@ -33,9 +33,9 @@ class Card:
 
 
 class Scratch:
-    """Room for the pieces of split requests. Launches on one stream may share it.
+    """Room for the partial outputs of split requests. Launches on one stream may share it.
 
-    There are two pieces for each program that the card holds, whatever the batch and the context.
+    There are two for each program that the card holds, whatever the batch and the context.
     """
 
     def __init__(
@@ -44,9 +44,9 @@ class Scratch:
         tiles = tiles_for(card.arch, size)
         rows = 2 * card.compute_units * max(tile.rows * tile.resident for tile in tiles)
         self.card = card
-        self.piece_out = torch.empty(rows, size, dtype=dtype, device=device)
-        self.piece_lse = torch.empty(rows, dtype=torch.float32, device=device)
-        self.spans = torch.empty(max_requests, 2, dtype=torch.int32, device=device)
+        self.partial_out = torch.empty(rows, size, dtype=dtype, device=device)
+        self.partial_lse = torch.empty(rows, dtype=torch.float32, device=device)
+        self.split_ranges = torch.empty(max_requests, 2, dtype=torch.int32, device=device)
 
 
 def verify_attention(
@@ -77,10 +77,17 @@ def verify_attention(
     rows = group * batch.max_query_len
     tile = choose_tile(card.arch, size, rows)
     row_tiles = _ceil_div(rows, tile.rows)
-    lanes = kv_heads * row_tiles
-    workers = max(card.compute_units * tile.resident // lanes, 1)
+    out_tiles = kv_heads * row_tiles
+    splits = max(card.compute_units * tile.resident // out_tiles, 1)
     rope = 0 if query_rope is None else query_rope.shape[2]
-    results = (out, lse, scratch.piece_out, scratch.piece_lse, scratch.spans, batch.query_starts)
+    results = (
+        out,
+        lse,
+        scratch.partial_out,
+        scratch.partial_lse,
+        scratch.split_ranges,
+        batch.query_starts,
+    )
     shape = {"HEADS": heads, "GROUP": group, "SIZE": size, "ROWS": tile.rows}
     options = {"num_warps": tile.warps, "num_stages": 1}
     if card.arch.startswith("gfx9"):
@@ -88,7 +95,7 @@ def verify_attention(
         # 32-wide matrix instruction would leave warps without rows of their own.
         options |= {"waves_per_eu": tile.resident * tile.warps // 4, "matrix_instr_nonkdim": 16}
 
-    programs.attend[lanes, workers](
+    programs.attend[out_tiles, splits](
         query,
         query_rope,
         _unbounded(layer.keys),
@@ -116,23 +123,23 @@ def verify_attention(
         TOKENS=tile.tokens,
         SLICES=tile.slices,
         ROPE_SLICES=min(tile.slices, _padded(rope) // 16),
-        SHORTEST_RUN=_ceil_div(SHORTEST_RUN, tile.tokens),
+        SHORTEST_SPLIT=_ceil_div(SHORTEST_SPLIT, tile.tokens),
         REQUESTS=max(_padded(requests), _REQUESTS_AT_LEAST),
         **options,
     )
-    if workers == 1:
+    if splits == 1:
         return
 
-    # Few requests mean many pieces of few rows, and many requests the reverse.
-    pieces = next((count for count in (4, 16) if workers <= count * requests), _MERGE_PAIRS)
-    some_rows = _MERGE_PAIRS // pieces
+    # Few requests mean many splits of few rows, and many requests the reverse.
+    some_splits = next((count for count in (4, 16) if splits <= count * requests), _MERGE_PAIRS)
+    some_rows = _MERGE_PAIRS // some_splits
     columns = min(_padded(size), _MERGE_COLUMNS)
     programs.merge[requests, _ceil_div(rows, some_rows), kv_heads * _ceil_div(size, columns)](
         *results,
         row_tiles,
         **shape,
         SOME_ROWS=some_rows,
-        SOME_PIECES=pieces,
+        SOME_SPLITS=some_splits,
         SOME_COLUMNS=columns,
     )
 
@@ -147,7 +154,7 @@ def _check(
         )
     if layer.values is not None and layer.values.stride() != layer.keys.stride():
         raise ValueError("Keys and values must have the same strides.")
-    room, made_for = scratch.spans.shape[0], scratch.piece_out
+    room, made_for = scratch.split_ranges.shape[0], scratch.partial_out
     if requests > room or (made_for.shape[1], made_for.dtype) != (query.shape[2], query.dtype):
         raise ValueError(
             f"The scratch is for {room} requests of size {made_for.shape[1]} in {made_for.dtype}, "

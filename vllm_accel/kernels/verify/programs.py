@@ -1,14 +1,16 @@
-"""The two Triton kernels: `attend` walks the cache, and `merge` joins what it cut in pieces.
+"""The two Triton kernels: `attend` walks splits of the cache, and `merge` joins their outputs.
 
-A lane is one tile of query rows for one KV head. Its rows are (token, query head) pairs, so one
+An output tile is ROWS query rows of one KV head. Its rows are (token, query head) pairs, so one
 pass over the cache serves every token and every head of the group.
 
-Each lane lays the batch's contexts end to end, counts them in steps of TOKENS keys, and gives every
-worker an equal run of steps. The kernel works that out from the lengths on the device, so the load
-is even however ragged the batch, and a captured launch stays right when the lengths change.
+The splits are stream-K's: the batch's contexts are laid end to end, counted in steps of TOKENS
+keys, and cut into equal splits, with one program for each split and output tile. The kernel works
+that out from the lengths on the device, so the load is even however ragged the batch, and a
+captured launch stays right when the lengths change.
 
-A request that lies within one run is written straight to the output. Any other leaves a piece with
-each of its workers. A worker holds at most two: the end of one request and the start of another.
+A request that lies within one split is written straight to the output. Any other leaves a partial
+output in each of its splits, as in flash-decoding. A split has at most two: the end of one request
+and the start of another.
 """
 
 import triton
@@ -80,20 +82,24 @@ def _scores(q: tl.tensor, k: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _accumulate(
-    weighted: tl.tensor, decay: tl.tensor, weights: tl.tensor, v: tl.tensor, SLICES: tl.constexpr
+    acc: tl.tensor, decay: tl.tensor, weights: tl.tensor, v: tl.tensor, SLICES: tl.constexpr
 ) -> tl.tensor:
     if SLICES > 1:
         weights = weights[None, :, :].broadcast_to(SLICES, weights.shape[0], weights.shape[1])
         decay = decay[None, :]
-    return tl.dot(weights, _in_slices(v, SLICES), weighted * tl.expand_dims(decay, -1))
+    return tl.dot(weights, _in_slices(v, SLICES), acc * tl.expand_dims(decay, -1))
 
 
 @triton.jit
-def _piece(
-    worker: tl.tensor, opens: tl.tensor, lane: tl.tensor, lanes: tl.tensor, ROWS: tl.constexpr
+def _partial_row(
+    split: tl.tensor,
+    opens: tl.tensor,
+    out_tile: tl.tensor,
+    out_tiles: tl.tensor,
+    ROWS: tl.constexpr,
 ) -> tl.tensor:
-    """The scratch row at which a worker keeps the piece that opens a request, or its other one."""
-    return ((2 * worker + opens.to(tl.int32)) * lanes + lane) * ROWS
+    """The scratch row of a split's partial output: the one that opens a request, or its other."""
+    return ((2 * split + opens.to(tl.int32)) * out_tiles + out_tile) * ROWS
 
 
 @triton.jit(do_not_specialize=["requests", "row_tiles", "table_stride"])
@@ -104,9 +110,9 @@ def attend(
     values: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
-    piece_out: tl.tensor,
-    piece_lse: tl.tensor,
-    spans: tl.tensor,
+    partial_out: tl.tensor,
+    partial_lse: tl.tensor,
+    split_ranges: tl.tensor,
     query_starts: tl.tensor,
     seq_lens: tl.tensor,
     block_table: tl.tensor,
@@ -137,27 +143,27 @@ def attend(
     TOKENS: tl.constexpr,
     SLICES: tl.constexpr,
     ROPE_SLICES: tl.constexpr,
-    SHORTEST_RUN: tl.constexpr,
+    SHORTEST_SPLIT: tl.constexpr,
     REQUESTS: tl.constexpr,
 ) -> None:
-    """Grid: (lanes, workers). Without `values` it is MLA: a key is its value, then ROPE more."""
-    lane, worker = tl.program_id(0), tl.program_id(1)
-    kv_head = lane // row_tiles
-    first_row = lane % row_tiles * ROWS
+    """Grid: (output tiles, splits). With no `values` it is MLA: a key is a value and ROPE more."""
+    out_tile, split = tl.program_id(0), tl.program_id(1)
+    kv_head = out_tile // row_tiles
+    first_row = out_tile % row_tiles * ROWS
 
-    # Find this worker's run of steps, and the requests that it covers.
+    # Find this split's steps, and the requests that it covers.
     each = tl.arange(0, REQUESTS)
     real = each < requests
     query_lens = tl.load(query_starts + each + 1, real, 0) - tl.load(query_starts + each, real, 0)
     _, all_steps = _extent(query_lens, tl.load(seq_lens + each, real, 0), WINDOW, TOKENS)
     total = tl.sum(all_steps)
-    run = tl.maximum((total - 1) // tl.num_programs(1) + 1, SHORTEST_RUN)
-    run_start = worker * run
-    run_end = tl.minimum(run_start + run, total)
+    split_steps = tl.maximum((total - 1) // tl.num_programs(1) + 1, SHORTEST_SPLIT)
+    split_start = split * split_steps
+    split_end = tl.minimum(split_start + split_steps, total)
     ends = tl.cumsum(all_steps, 0)
-    first_request = tl.sum((ends <= run_start).to(tl.int32))
-    last_request = tl.sum((ends < run_end).to(tl.int32))
-    request_start = tl.sum(tl.where(ends <= run_start, all_steps, 0))
+    first_request = tl.sum((ends <= split_start).to(tl.int32))
+    last_request = tl.sum((ends < split_end).to(tl.int32))
+    request_start = tl.sum(tl.where(ends <= split_start, all_steps, 0))
 
     if key_scale is not None:
         scale *= tl.load(key_scale)
@@ -173,10 +179,10 @@ def attend(
         seq_len = tl.load(seq_lens + request)
         first_key, steps = _extent(query_len, seq_len, WINDOW, TOKENS)
         request_end = request_start + steps
-        opens = request_start >= run_start
-        if opens & (lane == 0):
-            tl.store(spans + 2 * request, worker)
-            tl.store(spans + 2 * request + 1, (request_end - 1) // run)
+        opens = request_start >= split_start
+        if opens & (out_tile == 0):
+            tl.store(split_ranges + 2 * request, split)
+            tl.store(split_ranges + 2 * request + 1, (request_end - 1) // split_steps)
 
         if first_row < query_len * GROUP:
             rows = first_row + tl.arange(0, ROWS)
@@ -190,18 +196,18 @@ def attend(
                 rope_at = query_rope + token * rope_token_stride + head * rope_head_stride
                 q_rope = _in_slices(_load_query(rope_at, live, ROPE, ROPE_PADDED), ROPE_SLICES)
 
-            # An online softmax in base 2. A sink is a key with no value, in the first piece.
-            peak = tl.full([ROWS], FLOOR, tl.float32)
-            mass = tl.zeros([ROWS], tl.float32)
-            weighted = _in_slices(tl.zeros([ROWS, PADDED], tl.float32), SLICES)
+            # An online softmax in base 2. A sink is a key with no value, in the first split.
+            running_max = tl.full([ROWS], FLOOR, tl.float32)
+            running_sum = tl.zeros([ROWS], tl.float32)
+            acc = _in_slices(tl.zeros([ROWS, PADDED], tl.float32), SLICES)
             if sinks is not None:
                 sink = tl.where(opens, tl.load(sinks + head).to(tl.float32) * LOG2_E, -float("inf"))
-                peak = tl.maximum(peak, sink)
-                mass = tl.exp2(sink - peak)
+                running_max = tl.maximum(running_max, sink)
+                running_sum = tl.exp2(sink - running_max)
 
             table = block_table + tl.cast(request, tl.int64) * table_stride
-            start = first_key + tl.maximum(run_start - request_start, 0) * TOKENS
-            stop = tl.minimum(first_key + (run_end - request_start) * TOKENS, seq_len)
+            start = first_key + tl.maximum(split_start - request_start, 0) * TOKENS
+            stop = tl.minimum(first_key + (split_end - request_start) * TOKENS, seq_len)
             if start < stop:
                 # Keys are loaded one step ahead and block numbers two, so that no load waits for
                 # another. Triton's own pipelining leaves the block numbers in the way.
@@ -230,32 +236,34 @@ def attend(
                         visible &= key[None, :] > position[:, None] - WINDOW
                     scores = tl.where(visible, scores, -float("inf"))
 
-                    new_peak = tl.maximum(peak, tl.max(scores, 1))
-                    decay = tl.exp2(peak - new_peak)
-                    weights = tl.exp2(scores - new_peak[:, None])
-                    mass = mass * decay + tl.sum(weights, 1)
-                    weighted = _accumulate(weighted, decay, weights.to(v.dtype), v, SLICES)
-                    peak = new_peak
+                    new_max = tl.maximum(running_max, tl.max(scores, 1))
+                    decay = tl.exp2(running_max - new_max)
+                    weights = tl.exp2(scores - new_max[:, None])
+                    running_sum = running_sum * decay + tl.sum(weights, 1)
+                    acc = _accumulate(acc, decay, weights.to(v.dtype), v, SLICES)
+                    running_max = new_max
 
-            divisor = tl.where(mass > 0, mass, 1.0)
-            row_lse = tl.where(mass > 0, peak + tl.log2(divisor), -float("inf"))
+            divisor = tl.where(running_sum > 0, running_sum, 1.0)
+            row_lse = tl.where(running_sum > 0, running_max + tl.log2(divisor), -float("inf"))
             factor = 1 / divisor
             if value_scale is not None:
                 factor *= tl.load(value_scale)
             if SLICES > 1:
-                weighted = weighted.permute(1, 0, 2).reshape(ROWS, PADDED)
-            result = (weighted * factor[:, None]).to(q.dtype)
+                acc = acc.permute(1, 0, 2).reshape(ROWS, PADDED)
+            result = (acc * factor[:, None]).to(q.dtype)
             columns = tl.arange(0, PADDED)[None, :]
             written = live[:, None] & (columns < SIZE)
-            if opens & (request_end <= run_end):
+            if opens & (request_end <= split_end):
                 at = token * HEADS + head
                 tl.store(out + at[:, None] * SIZE + columns, result, written)
                 if lse is not None:
                     tl.store(lse + at, row_lse / LOG2_E, live)
             else:
-                at = _piece(worker, opens, lane, tl.num_programs(0), ROWS) + tl.arange(0, ROWS)
-                tl.store(piece_out + at[:, None] * SIZE + columns, result, written)
-                tl.store(piece_lse + at, row_lse, live)
+                at = _partial_row(split, opens, out_tile, tl.num_programs(0), ROWS) + tl.arange(
+                    0, ROWS
+                )
+                tl.store(partial_out + at[:, None] * SIZE + columns, result, written)
+                tl.store(partial_lse + at, row_lse, live)
 
         request_start = request_end
 
@@ -264,9 +272,9 @@ def attend(
 def merge(
     out: tl.tensor,
     lse: tl.tensor,
-    piece_out: tl.tensor,
-    piece_lse: tl.tensor,
-    spans: tl.tensor,
+    partial_out: tl.tensor,
+    partial_lse: tl.tensor,
+    split_ranges: tl.tensor,
     query_starts: tl.tensor,
     row_tiles: tl.tensor,
     HEADS: tl.constexpr,
@@ -274,7 +282,7 @@ def merge(
     SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     SOME_ROWS: tl.constexpr,
-    SOME_PIECES: tl.constexpr,
+    SOME_SPLITS: tl.constexpr,
     SOME_COLUMNS: tl.constexpr,
 ) -> None:
     """Grid: (requests, a KV head's rows in groups, KV heads x columns in groups)."""
@@ -283,44 +291,47 @@ def merge(
     kv_head, column_group = tl.program_id(2) % kv_heads, tl.program_id(2) // kv_heads
     first_token = tl.load(query_starts + request)
     live_rows = (tl.load(query_starts + request + 1) - first_token) * GROUP
-    first_worker, last_worker = tl.load(spans + 2 * request), tl.load(spans + 2 * request + 1)
-    if (first_row >= live_rows) | (first_worker == last_worker):
+    first_split, last_split = (
+        tl.load(split_ranges + 2 * request),
+        tl.load(split_ranges + 2 * request + 1),
+    )
+    if (first_row >= live_rows) | (first_split == last_split):
         return
 
-    lane = kv_head * row_tiles + first_row // ROWS
+    out_tile = kv_head * row_tiles + first_row // ROWS
     rows = first_row + tl.arange(0, SOME_ROWS)
     live = rows < live_rows
     columns = column_group * SOME_COLUMNS + tl.arange(0, SOME_COLUMNS)
-    peak = tl.full([SOME_ROWS], FLOOR, tl.float32)
-    mass = tl.zeros([SOME_ROWS], tl.float32)
-    weighted = tl.zeros([SOME_ROWS, SOME_COLUMNS], tl.float32)
-    for next_worker in range(first_worker, last_worker + 1, SOME_PIECES):
-        workers = next_worker + tl.arange(0, SOME_PIECES)[None, :]
-        pieces = _piece(workers, workers == first_worker, lane, kv_heads * row_tiles, ROWS)
-        pieces += (rows % ROWS)[:, None]
-        held = live[:, None] & (workers <= last_worker)
-        scores = tl.load(piece_lse + pieces, held, -float("inf"))
+    running_max = tl.full([SOME_ROWS], FLOOR, tl.float32)
+    running_sum = tl.zeros([SOME_ROWS], tl.float32)
+    acc = tl.zeros([SOME_ROWS, SOME_COLUMNS], tl.float32)
+    for next_split in range(first_split, last_split + 1, SOME_SPLITS):
+        splits = next_split + tl.arange(0, SOME_SPLITS)[None, :]
+        partials = _partial_row(splits, splits == first_split, out_tile, kv_heads * row_tiles, ROWS)
+        partials += (rows % ROWS)[:, None]
+        held = live[:, None] & (splits <= last_split)
+        scores = tl.load(partial_lse + partials, held, -float("inf"))
         results = tl.load(
-            piece_out + pieces[:, :, None] * SIZE + columns[None, None, :],
+            partial_out + partials[:, :, None] * SIZE + columns[None, None, :],
             held[:, :, None] & (columns < SIZE)[None, None, :],
             0.0,
         )
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        decay = tl.exp2(peak - new_peak)
-        weights = tl.exp2(scores - new_peak[:, None])
-        mass = mass * decay + tl.sum(weights, 1)
-        weighted = weighted * decay[:, None] + tl.sum(
-            weights[:, :, None] * results.to(tl.float32), 1
-        )
-        peak = new_peak
+        new_max = tl.maximum(running_max, tl.max(scores, 1))
+        decay = tl.exp2(running_max - new_max)
+        weights = tl.exp2(scores - new_max[:, None])
+        running_sum = running_sum * decay + tl.sum(weights, 1)
+        acc = acc * decay[:, None] + tl.sum(weights[:, :, None] * results.to(tl.float32), 1)
+        running_max = new_max
 
-    divisor = tl.where(mass > 0, mass, 1.0)
+    divisor = tl.where(running_sum > 0, running_sum, 1.0)
     at = (first_token + rows // GROUP) * HEADS + kv_head * GROUP + rows % GROUP
     tl.store(
         out + at[:, None] * SIZE + columns[None, :],
-        weighted / divisor[:, None],
+        acc / divisor[:, None],
         live[:, None] & (columns < SIZE)[None, :],
     )
     if lse is not None:
-        row_lse = tl.where(mass > 0, (peak + tl.log2(divisor)) / LOG2_E, -float("inf"))
+        row_lse = tl.where(
+            running_sum > 0, (running_max + tl.log2(divisor)) / LOG2_E, -float("inf")
+        )
         tl.store(lse + at, row_lse, live & (column_group == 0))
