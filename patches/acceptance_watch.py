@@ -2,9 +2,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from vllm_accel.compat.configs import Speculation
 from vllm_accel.log import get_logger
 from vllm_accel.patching import Edits, Patch, probes
 from vllm_accel.releases import LINES
+from vllm_accel.spec_decode import methods
 
 logger = get_logger(__name__)
 
@@ -20,25 +22,33 @@ class AcceptanceWatch(Patch):
     touches = ("StatLoggerManager.__init__",)
     tested_on = LINES
     upstream = "https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/v1/spec_decode/metrics.py"
+    removable = "a stat-logger plugin no longer overrides `--disable-log-stats`"
+    optional = True
     observes = True
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
         probes.expect_parameters(module.StatLoggerManager.__init__, "vllm_config")
         edits.wrap(module.StatLoggerManager, "__init__", _then_watch)
 
+    def required_by(self, speculation: Speculation) -> bool:
+        return methods.of(speculation).has_draft
+
 
 def _then_watch(
     initialize: Callable[..., None], manager: Any, vllm_config: Any, *args: Any, **kwargs: Any
 ) -> None:
     initialize(manager, vllm_config, *args, **kwargs)
-    if getattr(vllm_config.speculative_config, "method", None) != "eagle3":
+    if not methods.named(getattr(vllm_config.speculative_config, "method", None)).has_draft:
         return
     try:
         from vllm_accel.spec_decode.monitor.watch import Watch
+        from vllm_accel.startup.plan import Plan
+        from vllm_accel.startup.seams import plan_of
 
         # The Prometheus logger's own kind of gauge: Ray Serve brings another.
         exporter = next(each for each in manager.stat_loggers if hasattr(each, "_gauge_cls"))
-        watch = Watch(vllm_config, manager.engine_indexes, exporter._gauge_cls)
+        plan, engines = plan_of(vllm_config) or Plan(), manager.engine_indexes
+        watch = Watch(vllm_config, engines, exporter._gauge_cls, plan.aux_layers, plan.tuned)
     except Exception as error:  # A server that works must not fail for want of a watch.
         logger.warning("vllm-accel cannot watch the draft's acceptance on this vLLM: %r", error)
     else:

@@ -2,8 +2,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Misfit, Patch, probes
-from vllm_accel.spec_decode import config
+from vllm_accel.spec_decode import methods
+from vllm_accel.spec_decode.draft import fields
 
 DEFAULT_GETTER = "get_eagle3_default_aux_hidden_state_layers"
 CONFIG_READER = "_get_eagle3_aux_layers_from_config"
@@ -20,6 +22,7 @@ class AscendAuxLayers(Patch):
         "https://github.com/vllm-project/vllm-ascend/blob/v0.18.0/"
         "vllm_ascend/worker/model_runner_v1.py#L2586"
     )
+    removable = "vllm-ascend 0.18 is dropped"
 
     def needed(self, module: ModuleType) -> bool:
         names = probes.names_used(module.NPUModelRunner.load_model)
@@ -30,13 +33,18 @@ class AscendAuxLayers(Patch):
             raise Misfit("NPUModelRunner.load_model no longer calls get_model")
         edits.wrap(module, "get_model", _default_to_draft_ids)
 
-    def required_by(self, speculative: Any) -> bool:
-        return config.uses_aux_states(speculative) and bool(config.declared_ids(speculative))
+    def required_by(self, speculation: Speculation) -> bool:
+        return bool(_declared_ids(speculation))
+
+
+def _declared_ids(speculation: Speculation | None) -> tuple[int, ...]:
+    if speculation and methods.uses_aux_states(speculation):
+        return fields.claims(speculation.draft_fields).ids
+    return ()
 
 
 def _default_to_draft_ids(get_model: Callable[..., Any], *, vllm_config: Any, **kwargs: Any) -> Any:
     model = get_model(vllm_config=vllm_config, **kwargs)
-    speculative = vllm_config.speculative_config
-    if config.uses_aux_states(speculative) and (ids := config.declared_ids(speculative)):
+    if ids := _declared_ids(Speculation.of(vllm_config.speculative_config)):
         setattr(model, DEFAULT_GETTER, lambda: ids)
     return model

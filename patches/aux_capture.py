@@ -3,11 +3,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Patch, probes
-from vllm_accel.patching.registry import registry
+from vllm_accel.platforms.catalog import current_card
 from vllm_accel.releases import LINES
-from vllm_accel.spec_decode import aux_layers, config
+from vllm_accel.spec_decode import aux_layers, methods
 from vllm_accel.spec_decode.capture import targets
+from vllm_accel.spec_decode.draft import fields
 
 
 class AuxCapture(Patch):
@@ -23,6 +25,7 @@ class AuxCapture(Patch):
     touches = ("initialize_model",)
     tested_on = LINES
     upstream = "https://github.com/sgl-project/sglang/pull/32334"
+    removable = "every decoder in vLLM gives its states in the order asked"
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
         initialize = probes.defined_in(module, module.initialize_model)
@@ -30,13 +33,12 @@ class AuxCapture(Patch):
         # In place, because every loader has imported it by name.
         edits.wrap_in_place(initialize, functools.partial(_then_attach, module.get_model_cls))
 
-    def required_by(self, speculative: Any) -> bool:
-        return config.uses_aux_states(speculative) and (
-            targets.is_hooked(speculative.target_model_config.architecture)
-            or not aux_layers.plain(
-                config.requested_ids(speculative), config.target_depth(speculative)
-            )
-        )
+    def required_by(self, speculation: Speculation) -> bool:
+        if not methods.uses_aux_states(speculation):
+            return False
+        target = speculation.target
+        ids = aux_layers.interpret(fields.claims(speculation.draft_fields), target.depth).ids
+        return targets.is_hooked(target.architecture) or not aux_layers.plain(ids, target.depth)
 
 
 def _then_attach(
@@ -44,10 +46,12 @@ def _then_attach(
 ) -> Any:
     model = initialize(vllm_config, **kwargs)
     speculative = vllm_config.speculative_config
-    if speculative is None:
+    if (speculation := Speculation.of(speculative)) is None:
         return model
-    registry().confirm(speculative)  # The worker's and the model's modules are in by now.
-    if not config.uses_aux_states(speculative):
+    from vllm_accel.startup import seams
+
+    seams.model_built(vllm_config, speculation, current_card())
+    if not methods.uses_aux_states(speculation):
         return model
     # Drafts come this way too, and so does the language model inside a multimodal target. The
     # model's own type does not tell: Grok's class builds an instance of another.

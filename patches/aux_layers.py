@@ -1,17 +1,14 @@
-import logging
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from vllm_accel import settings
-from vllm_accel.log import get_logger
+from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Patch
+from vllm_accel.platforms.catalog import current_card
 from vllm_accel.releases import LINES
-from vllm_accel.spec_decode import config
-from vllm_accel.spec_decode.aux_layers import AuxLayerError, Origin
+from vllm_accel.spec_decode import methods
 from vllm_accel.spec_decode.draft import fields
-
-logger = get_logger(__name__)
 
 
 class AuxLayers(Patch):
@@ -23,45 +20,20 @@ class AuxLayers(Patch):
     touches = ("VllmConfig.try_verify_and_update_config",)
     tested_on = LINES
     upstream = "https://github.com/vllm-project/vllm/pull/48260"
+    removable = "vLLM reads and checks a draft's layer ids wherever its trainer put them"
     observes = True
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
         edits.wrap(module.VllmConfig, "try_verify_and_update_config", _then_settle)
 
-    def required_by(self, speculative: Any) -> bool:
-        if not config.uses_aux_states(speculative):
-            return False
-        claims = fields.claims(config.draft_fields(speculative))
-        return bool(settings.AUX_LAYERS.value() or claims.nested)
+    def required_by(self, speculation: Speculation) -> bool:
+        named = settings.AUX_LAYERS.value() or fields.claims(speculation.draft_fields).nested
+        return methods.uses_aux_states(speculation) and bool(named)
 
 
 def _then_settle(verify: Callable[[Any], None], vllm_config: Any) -> None:
     verify(vllm_config)
-    speculative = vllm_config.speculative_config
-    if not config.uses_aux_states(speculative):
-        return
-    only_report = settings.MODE.value() == "report"
-    try:
-        layers = config.resolve(vllm_config)
-    except AuxLayerError as error:
-        if not only_report:
-            raise
-        logger.warning("Would refuse to start: %s", error)
-        return
-    if not config.differs(speculative, layers):
-        if layers.origin is Origin.DEFAULT:
-            _say(logging.INFO, "The draft names no layers, so the target's default is a guess.")
-    elif only_report:
-        _say(logging.WARNING, f"Would give the draft layers {layers.ids}: {layers.reason}.")
-    else:
-        config.settle(speculative, layers)
-        plainly = f"The draft gets layers {layers.ids}: {layers.reason}."
-        _say(logging.WARNING if layers.warning else logging.INFO, layers.warning or plainly)
+    if vllm_config.speculative_config is not None and vllm_config.model_config is not None:
+        from vllm_accel.startup import seams
 
-
-def _say(level: int, message: str) -> None:
-    from vllm.config import get_current_vllm_config_or_none
-
-    # Models copy the config for their parts as they load, which builds it again.
-    if get_current_vllm_config_or_none() is None:
-        logger.log(level, "%s", message)
+        seams.engine_begun(vllm_config, current_card())

@@ -2,7 +2,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Patch, probes
+from vllm_accel.spec_decode import methods
 
 
 class AuxPipeline(Patch):
@@ -16,6 +18,8 @@ class AuxPipeline(Patch):
     touches = ("get_eagle_decoder",)
     tested_on = ("0.35",)
     upstream = "https://github.com/vllm-project/vllm/pull/45985"
+    removable = "every decoder in vLLM opts in to the relay"
+    optional = True
 
     def needed(self, module: ModuleType) -> bool:
         return hasattr(module, "get_eagle_decoder")
@@ -26,6 +30,9 @@ class AuxPipeline(Patch):
         )
         # In place, because the runner has imported it by name.
         edits.wrap_in_place(probes.defined_in(module, module.get_eagle_decoder), _our_stage_first)
+
+    def required_by(self, speculation: Speculation) -> bool:
+        return methods.uses_aux_states(speculation) and speculation.parallel.pipeline > 1
 
 
 def _our_stage_first(get_eagle_decoder: Callable[[Any], Any], model: Any) -> Any:

@@ -3,6 +3,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Patch
 from vllm_accel.patching.registry import registry
 from vllm_accel.releases import LINES
@@ -19,6 +20,8 @@ class CompileCacheKey(Patch):
     touches = ("SpeculativeConfig.compile_factors", "SpeculativeConfig.compute_hash")
     tested_on = LINES
     upstream = "https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/config/speculative.py"
+    removable = "no other patch changes a traced graph"
+    optional = True
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
         if hasattr(module.SpeculativeConfig, "compile_factors"):
@@ -26,12 +29,21 @@ class CompileCacheKey(Patch):
         else:
             edits.wrap(module.SpeculativeConfig, "compute_hash", _extend_hash)
 
+    def required_by(self, speculation: Speculation) -> bool:
+        others = (patch for patch in registry().patches if not patch.optional)
+        return any(patch.required_by(speculation) for patch in others)
+
+
+def _in_effect(speculative: Any) -> list[str]:
+    speculation = Speculation.of(speculative)
+    return registry().in_effect(speculation) if speculation else []
+
 
 def _extend_factors(factors: Callable[[Any], dict[str, Any]], speculative: Any) -> dict[str, Any]:
-    names = registry().in_effect(speculative)
+    names = _in_effect(speculative)
     return factors(speculative) | ({"vllm_accel_patches": names} if names else {})
 
 
 def _extend_hash(compute_hash: Callable[[Any], str], speculative: Any) -> str:
-    theirs, names = compute_hash(speculative), registry().in_effect(speculative)
+    theirs, names = compute_hash(speculative), _in_effect(speculative)
     return hashlib.sha256(f"{theirs} {names}".encode()).hexdigest() if names else theirs

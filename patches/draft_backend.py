@@ -1,8 +1,12 @@
 from types import ModuleType
 from typing import Any
 
+from vllm_accel import settings
+from vllm_accel.compat.attention import role_being_built
+from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Misfit, Patch, probes
 from vllm_accel.releases import LINES
+from vllm_accel.spec_decode import methods
 
 
 class DraftBackend(Patch):
@@ -15,12 +19,17 @@ class DraftBackend(Patch):
     touches = ("_cached_get_attn_backend",)
     tested_on = LINES
     upstream = "https://github.com/vllm-project/vllm/pull/47882"
+    removable = "vLLM remembers its choice of backend for each model apart"
+    optional = True
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
         cached = module._cached_get_attn_backend
         if "_cached_get_attn_backend" not in probes.names_used(module.get_attn_backend):
             raise Misfit("get_attn_backend no longer calls _cached_get_attn_backend")
         edits.replace(module, "_cached_get_attn_backend", _PerModelCache(cached))
+
+    def required_by(self, speculation: Speculation) -> bool:
+        return methods.of(speculation).has_draft or bool(settings.DRAFT_ATTENTION_BACKEND.text())
 
 
 class _PerModelCache:
@@ -33,8 +42,6 @@ class _PerModelCache:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         from vllm.config import get_current_vllm_config_or_none
         from vllm.platforms import current_platform
-
-        from vllm_accel.platforms.describe import role_being_built
 
         if type(current_platform).__module__.startswith("vllm_accel."):
             speculative = getattr(get_current_vllm_config_or_none(), "speculative_config", None)

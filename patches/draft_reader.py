@@ -1,9 +1,13 @@
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from vllm_accel.compat.configs import DraftArguments, Speculation
 from vllm_accel.patching import Edits, Patch, probes
 from vllm_accel.releases import LINES
+from vllm_accel.spec_decode import methods
 
 
 class DraftReader(Patch):
@@ -18,6 +22,8 @@ class DraftReader(Patch):
     touches = ("EngineArgs.create_speculative_config", "PretrainedConfig._dict_from_json_file")
     tested_on = LINES
     upstream = "https://github.com/vllm-project/vllm/pull/54598"
+    removable = "vLLM reads every trainer's drafts, and checks them before it loads weights"
+    optional = True
     observes = True
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
@@ -27,18 +33,22 @@ class DraftReader(Patch):
         edits.wrap(module.EngineArgs, "create_speculative_config", _with_the_draft_read)
         edits.wrap(PretrainedConfig, "_dict_from_json_file", _or_the_translation)
 
+    def required_by(self, speculation: Speculation) -> bool:
+        return methods.of(speculation).has_draft
+
 
 def _with_the_draft_read(
-    create: Callable[..., Any], engine_args: Any, *args: Any, **kw: Any
+    create: Callable[..., Any], engine_args: Any, target_model_config: Any, *args: Any, **kw: Any
 ) -> Any:
-    if not engine_args.speculative_config and not getattr(engine_args, "spec_model", None):
-        return create(engine_args, *args, **kw)
-    from vllm_accel.spec_decode.draft import start_up
+    proceed = partial(create, engine_args, target_model_config, *args, **kw)
+    if (draft := DraftArguments.of(engine_args)) is None:
+        return proceed()
+    from vllm_accel.startup import seams
 
-    return start_up.create_speculative_config(create, engine_args, *args, **kw)
+    return seams.before_the_draft_is_opened(draft, target_model_config, proceed)
 
 
 def _or_the_translation(parse: Callable[..., Any], cls: type, json_file: Any) -> Any:
-    from vllm_accel.spec_decode.draft import start_up
+    from vllm_accel.spec_decode.draft import translation
 
-    return start_up.dict_from_json_file(parse, cls, json_file)
+    return translation.of(Path(json_file)) or parse(cls, json_file)

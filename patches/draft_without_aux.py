@@ -2,8 +2,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Patch, probes
-from vllm_accel.spec_decode import config
+from vllm_accel.spec_decode import methods
 
 SWITCH = "use_aux_hidden_state_outputs"
 
@@ -18,24 +19,30 @@ class DraftWithoutAux(Patch):
     upstream = (
         "https://github.com/vllm-project/vllm/blob/v0.23.0/vllm/v1/worker/gpu/model_runner.py#L195"
     )
+    removable = "vLLM 0.23 is dropped"
 
     def needed(self, module: ModuleType) -> bool:
         initialize = module.GPUModelRunner.__init__
         names = probes.names_used(initialize)
-        by_method_alone = "eagle3" in probes.constants_used(initialize)
+        by_method_alone = methods.EAGLE3.name in probes.constants_used(initialize)
         return SWITCH in names and by_method_alone and "uses_aux_hidden_states" not in names
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
         edits.wrap(module.GPUModelRunner, "__init__", _then_ask_the_draft)
 
-    def required_by(self, speculative: Any) -> bool:
-        return speculative.method == "eagle3" and not config.uses_aux_states(speculative)
+    def required_by(self, speculation: Speculation) -> bool:
+        return _declines_states(speculation)
+
+
+def _declines_states(speculation: Speculation) -> bool:
+    method = methods.of(speculation)
+    return method.has_draft and method.takes_aux_states and not methods.uses_aux_states(speculation)
 
 
 def _then_ask_the_draft(
     initialize: Callable[..., None], runner: Any, *args: Any, **kw: Any
 ) -> None:
     initialize(runner, *args, **kw)
-    speculative = runner.speculative_config
-    if speculative and speculative.method == "eagle3" and not config.uses_aux_states(speculative):
+    speculation = Speculation.of(runner.speculative_config)
+    if speculation and _declines_states(speculation):
         setattr(runner, SWITCH, False)

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
+from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Misfit, Patch, probes
+from vllm_accel.spec_decode import methods
 from vllm_accel.spec_decode.capture import targets
 
 LISTED_TYPE = "llama"
@@ -21,6 +23,7 @@ class Eagle3AllowList(Patch):
     touches = ("SpeculativeConfig._verify_args",)
     tested_on = ("0.18",)
     upstream = "https://github.com/vllm-project/vllm/issues/22152"
+    removable = "vLLM 0.18 is dropped"
 
     def needed(self, module: ModuleType) -> bool:
         return "model_type" in probes.names_used(_validator(module))
@@ -31,12 +34,12 @@ class Eagle3AllowList(Patch):
         # In place, because pydantic has compiled it into this config and all that enclose it.
         edits.wrap_in_place(validator, functools.partial(_verify, _listed_types(validator)))
 
-    def required_by(self, speculative: Any) -> bool:
+    def required_by(self, speculation: Speculation) -> bool:
         try:
             listed = _listed_types(_validator(sys.modules[self.module]))
         except Misfit:
             return False  # Whoever replaced the validator speaks for it.
-        return bool(listed) and _wrongly_refused(listed, speculative)
+        return bool(listed) and _wrongly_refused(listed, speculation)
 
 
 def _validator(module: ModuleType) -> FunctionType:
@@ -50,18 +53,18 @@ def _listed_types(validator: FunctionType) -> tuple[str, ...]:
     return ()
 
 
-def _wrongly_refused(listed: tuple[str, ...], speculative: Any) -> bool:
-    target = speculative.target_model_config
+def _wrongly_refused(listed: tuple[str, ...], speculation: Speculation) -> bool:
+    target = speculation.target
     return (
-        speculative.method in ("eagle3", "extract_hidden_states")
-        and target is not None
-        and not any(name in target.hf_text_config.model_type for name in listed)
+        methods.of(speculation).takes_aux_states
+        and not any(name in target.text_fields["model_type"] for name in listed)
         and targets.refusal(target.architecture) is None
     )
 
 
 def _verify(listed: tuple[str, ...], verify: Callable[[Any], Any], speculative: Any) -> Any:
-    if not _wrongly_refused(listed, speculative):
+    speculation = Speculation.of(speculative)
+    if not (speculation and _wrongly_refused(listed, speculation)):
         return verify(speculative)
     config = speculative.target_model_config.hf_text_config
     true_type, config.model_type = config.model_type, LISTED_TYPE

@@ -3,6 +3,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Misfit, Patch, probes
 
 ARCHITECTURE = "LongcatFlashNgramForCausalLM"
@@ -20,6 +21,7 @@ class LongcatNgramHistory(Patch):
         "https://github.com/vllm-project/vllm/blob/v0.35.0/"
         "vllm/model_executor/models/longcat_flash_ngram.py"
     )
+    removable = "LongCat's model state keeps only accepted tokens"
 
     def needed(self, module: ModuleType) -> bool:
         from vllm.model_executor.models.registry import ModelRegistry
@@ -30,8 +32,8 @@ class LongcatNgramHistory(Patch):
         probes.expect_parameters(module.resolve_model_state_cls, "vllm_config", "model")
         edits.wrap(module, "resolve_model_state_cls", _with_accepted_tokens)
 
-    def required_by(self, speculative: Any) -> bool:
-        return getattr(speculative.target_model_config, "architecture", None) == ARCHITECTURE
+    def required_by(self, speculation: Speculation) -> bool:
+        return speculation.target.architecture == ARCHITECTURE
 
 
 def _with_accepted_tokens(resolve: Callable[..., Any], vllm_config: Any, model: Any) -> Any:

@@ -1,6 +1,6 @@
 from types import ModuleType
-from typing import Any
 
+from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Patch
 
 ARCHITECTURE = "Eagle3MiniMaxM2ForCausalLM"
@@ -16,6 +16,7 @@ class MiniMaxM2Draft(Patch):
     touches = (f'ModelRegistry.models["{ARCHITECTURE}"]',)
     tested_on = ("0.18",)
     upstream = "https://github.com/vllm-project/vllm/pull/37512"
+    removable = "vLLM 0.18 is dropped"
 
     def needed(self, module: ModuleType) -> bool:
         return not hasattr(module.ModelRegistry.models.get(ARCHITECTURE), "load_model_cls")
@@ -24,6 +25,5 @@ class MiniMaxM2Draft(Patch):
         models = module.ModelRegistry.models
         edits.put(models, ARCHITECTURE, models["Eagle3LlamaForCausalLM"])
 
-    def required_by(self, speculative: Any) -> bool:
-        draft = speculative.draft_model_config
-        return draft is not None and ARCHITECTURE in draft.architectures
+    def required_by(self, speculation: Speculation) -> bool:
+        return ARCHITECTURE in (speculation.draft_fields.get("architectures") or ())

@@ -1,8 +1,8 @@
 from types import ModuleType
-from typing import Any
 
+from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Patch
-from vllm_accel.spec_decode.config import uses_aux_states
+from vllm_accel.spec_decode import methods
 
 
 class MiniMaxM2Target(Patch):
@@ -15,6 +15,7 @@ class MiniMaxM2Target(Patch):
     touches = ("MiniMaxM2ForCausalLM.__bases__",)
     tested_on = ("0.18",)
     upstream = "https://github.com/vllm-project/vllm/pull/37512"
+    removable = "vLLM 0.18 is dropped"
 
     def needed(self, module: ModuleType) -> bool:
         from vllm.model_executor.models.interfaces import supports_eagle3
@@ -27,8 +28,6 @@ class MiniMaxM2Target(Patch):
         model_class = module.MiniMaxM2ForCausalLM
         edits.replace(model_class, "__bases__", (*model_class.__bases__, OffersAuxStates))
 
-    def required_by(self, speculative: Any) -> bool:
-        return (
-            uses_aux_states(speculative)
-            and speculative.target_model_config.architecture == "MiniMaxM2ForCausalLM"
-        )
+    def required_by(self, speculation: Speculation) -> bool:
+        wanted = methods.uses_aux_states(speculation)
+        return wanted and speculation.target.architecture == "MiniMaxM2ForCausalLM"

@@ -1,9 +1,8 @@
 from types import ModuleType
-from typing import Any
 
+from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Patch
-from vllm_accel.spec_decode import config
-from vllm_accel.spec_decode.draft import eagle31
+from vllm_accel.spec_decode.draft import eagle31, fields
 
 
 class MLADraftEagle31(Patch):
@@ -13,6 +12,7 @@ class MLADraftEagle31(Patch):
     touches = ("Eagle3DeepseekV2ForCausalLM.__init__", "Eagle3DeepseekV2ForCausalLM.forward")
     tested_on = ("0.18",)
     upstream = "https://github.com/vllm-project/vllm/pull/46488"
+    removable = "vLLM 0.18 is dropped"
 
     def needed(self, module: ModuleType) -> bool:
         return eagle31.lacking(module.Eagle3DeepseekV2ForCausalLM)
@@ -20,5 +20,5 @@ class MLADraftEagle31(Patch):
     def apply(self, module: ModuleType, edits: Edits) -> None:
         eagle31.add_to(module.Eagle3DeepseekV2ForCausalLM, edits)
 
-    def required_by(self, speculative: Any) -> bool:
-        return eagle31.used_by(speculative) and config.draft_is_latent(speculative)
+    def required_by(self, speculation: Speculation) -> bool:
+        return eagle31.used_by(speculation) and fields.is_latent(speculation.draft_fields)

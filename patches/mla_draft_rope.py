@@ -2,8 +2,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Patch, probes
-from vllm_accel.spec_decode import config
+from vllm_accel.spec_decode.draft import fields
 
 ATTENTION = "DeepseekV2MLAAttention"
 
@@ -16,6 +17,7 @@ class MLADraftRope(Patch):
     touches = (ATTENTION,)
     tested_on = ("0.18", "0.23")
     upstream = "https://github.com/vllm-project/vllm/pull/51092"
+    removable = "vLLM 0.23 is dropped"
 
     def needed(self, module: ModuleType) -> bool:
         layer = module.DeepseekV2Eagle3DecoderLayer
@@ -26,13 +28,13 @@ class MLADraftRope(Patch):
         probes.expect_parameters(attention, "vllm_config", "config")
         edits.replace(module, ATTENTION, lambda **kwargs: _with_own_rope(attention, **kwargs))
 
-    def required_by(self, speculative: Any) -> bool:
-        rope = config.draft_fields(speculative).get("rope_parameters") or {}
-        return config.draft_is_latent(speculative) and rope.get("rope_type") == "default"
+    def required_by(self, speculation: Speculation) -> bool:
+        rope = speculation.draft_fields.get("rope_parameters") or {}
+        return fields.is_latent(speculation.draft_fields) and rope.get("rope_type") == "default"
 
 
 def _with_own_rope(attention: Callable[..., Any], **kwargs: Any) -> Any:
-    draft = config.draft_fields(kwargs["vllm_config"].speculative_config)
-    if rope := draft.get("rope_parameters"):
+    speculation = Speculation.of(kwargs["vllm_config"].speculative_config)
+    if rope := speculation and speculation.draft_fields.get("rope_parameters"):
         kwargs["config"].rope_parameters = dict(rope)  # vLLM made this config for the one layer.
     return attention(**kwargs)

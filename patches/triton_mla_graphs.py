@@ -1,6 +1,8 @@
 from types import ModuleType
 
+from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Patch
+from vllm_accel.spec_decode.draft import fields
 
 
 class TritonMLAGraphs(Patch):
@@ -15,6 +17,8 @@ class TritonMLAGraphs(Patch):
     touches = ("TritonMLAMetadataBuilder._cudagraph_support",)
     tested_on = ("0.23",)
     upstream = "https://github.com/vllm-project/vllm/pull/47144"
+    removable = "vLLM 0.23 is dropped"
+    optional = True
 
     def needed(self, module: ModuleType) -> bool:
         builder = module.TritonMLABackend.get_builder_cls()
@@ -24,3 +28,6 @@ class TritonMLAGraphs(Patch):
     def apply(self, module: ModuleType, edits: Edits) -> None:
         single_tokens = module.AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
         edits.replace(module.TritonMLAMetadataBuilder, "_cudagraph_support", single_tokens)
+
+    def required_by(self, speculation: Speculation) -> bool:
+        return speculation.target.mla or fields.is_latent(speculation.draft_fields)

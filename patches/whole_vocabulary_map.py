@@ -2,8 +2,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Patch, probes
 from vllm_accel.releases import LINES
+from vllm_accel.spec_decode import methods
 
 MAP = "draft_id_to_target_id"
 
@@ -17,12 +19,19 @@ class WholeVocabularyMap(Patch):
     touches = ("process_eagle_weight",)
     tested_on = LINES
     upstream = "https://github.com/SafeAILab/EAGLE/issues/222"
+    removable = "vLLM's draft classes make room for a `d2t` of any size"
+    optional = True
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
         # Every draft class calls it for each tensor before loading, by a name that it has imported.
         notice = probes.defined_in(module, module.process_eagle_weight)
         probes.expect_parameters(notice, "model", "name")
         edits.wrap_in_place(notice, _then_make_room)
+
+    def required_by(self, speculation: Speculation) -> bool:
+        draft = speculation.draft_fields
+        whole = draft.get("draft_vocab_size") in (None, draft.get("vocab_size"))
+        return methods.of(speculation).has_draft and whole
 
 
 def _then_make_room(notice: Callable[[Any, str], None], model: Any, name: str) -> None:

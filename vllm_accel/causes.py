@@ -2,11 +2,18 @@
 
 
 def first_line(error: BaseException) -> str:
-    """pydantic's own first line only counts the errors, so its first error is given instead."""
+    return next(iter(_text(error).strip().splitlines()), "") or type(error).__name__
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(_text(error).split()) or type(error).__name__
+
+
+def _text(error: BaseException) -> str:
+    """pydantic's own text begins with a count of the errors, and repeats all of its input."""
     from pydantic import ValidationError
 
-    if isinstance(error, ValidationError):
-        text = error.errors()[0]["msg"].removeprefix("Value error, ")
-    else:
-        text = str(error)
-    return next(iter(text.strip().splitlines()), "") or type(error).__name__
+    if not isinstance(error, ValidationError):
+        return str(error)
+    parts = ((*each["loc"], each["msg"].removeprefix("Value error, ")) for each in error.errors())
+    return "; ".join(": ".join(map(str, part)) for part in parts)

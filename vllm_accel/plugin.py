@@ -9,7 +9,7 @@ logger = get_logger(__name__)
 
 def platform_plugin() -> str | None:
     """Name the platform class to use, or None to leave the choice to others."""
-    return resolve.platform_class_name()
+    return None if settings.MODE.value_or_default() == "off" else resolve.platform_class_name()
 
 
 def general_plugin() -> None:
@@ -33,4 +33,4 @@ def general_plugin() -> None:
             "`vllm-accel doctor` lists them.",
             vllm.__version__,
         )
-    registry().install(mode, settings.DISABLE_PATCHES.value())
+    registry().install(settings.DISABLE_PATCHES.value(), only_report=mode == "report")

@@ -106,16 +106,8 @@ TUNING_DIR = Variable(
     "The folder for the results of `vllm-accel tune`; by default `accel` in vLLM's cache folder.",
 )
 
-VARIABLES: tuple[Variable, ...] = (
-    MODE,
-    PLATFORM,
-    ATTENTION_BACKEND,
-    DRAFT_ATTENTION_BACKEND,
-    LEGACY_ATTENTION_BACKEND,
-    AUX_LAYERS,
-    DISABLE_PATCHES,
-    TUNING_DIR,
-)
+BACKENDS = (ATTENTION_BACKEND, DRAFT_ATTENTION_BACKEND, LEGACY_ATTENTION_BACKEND)
+VARIABLES = (MODE, PLATFORM, *BACKENDS, AUX_LAYERS, DISABLE_PATCHES, TUNING_DIR)
 
 
 def validate() -> None:

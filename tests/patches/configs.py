@@ -1,14 +1,11 @@
 """Real vLLM configs for the patches' tests. Call the functions in an `isolated` process."""
 
 import json
-from importlib.metadata import version
 
 from tests.support import engines
 from tests.support.drafts import STYLES
-from vllm_accel.releases import line_of
-from vllm_accel.spec_decode.config import IDS_KEY
+from vllm_accel.spec_decode.draft.fields import IDS_KEY
 
-LINE = line_of(version("vllm"))
 STOCK = {"VLLM_ACCEL_DISABLE_PATCHES": "all"}
 
 

@@ -5,8 +5,9 @@ import textwrap
 
 import pytest
 
-from tests.patches.configs import LINE, STOCK, eagle3, engine_config, patch_states, refusal
+from tests.patches.configs import STOCK, eagle3, engine_config, patch_states, refusal
 from tests.support.isolated import isolated
+from tests.support.line import LINE
 from tests.support.targets import tiny
 
 pytestmark = [

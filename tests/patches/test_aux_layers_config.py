@@ -4,10 +4,11 @@ import os
 
 import pytest
 
-from tests.patches.configs import LINE, STOCK, draft_ids, eagle3, engine_config, refusal
+from tests.patches.configs import STOCK, draft_ids, eagle3, engine_config, refusal
 from tests.support.isolated import isolated
+from tests.support.line import LINE
 from tests.support.targets import tiny
-from vllm_accel.spec_decode.config import IDS_KEY
+from vllm_accel.spec_decode.draft.fields import IDS_KEY
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
 TOO_DEEP = [2, 30, 58]
@@ -80,7 +81,7 @@ def test_report_mode_logs_and_changes_nothing(tmp_path, capsys):
     assert found["too deep"] == found["dummy"] == found["chosen"] == TOO_DEEP
     log = capsys.readouterr().out
     assert "Would refuse to start: The draft asks for hidden states from layers 2, 30" in log
-    assert "Would give the draft layers (7, 1, 3): VLLM_ACCEL_AUX_LAYERS names them" in log
+    assert "Aux layers:  7, 1, 3: VLLM_ACCEL_AUX_LAYERS names them" in log
     assert "(compile-cache-key)" in log
 
 

@@ -6,9 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.patches.configs import LINE, STOCK, eagle3, engine_config, patch_states, refusal
+from tests.patches.configs import STOCK, eagle3, engine_config, patch_states, refusal
 from tests.simulated.ascend import on_ascend
 from tests.simulated.ascend_worker import start_worker
+from tests.support.line import LINE
 from tests.support.targets import tiny
 
 pytestmark = [

@@ -14,6 +14,7 @@ def test_each_file_is_one_patch_that_declares_itself():
     assert [patch.name for patch in patches] == [file.stem.replace("_", "-") for file in FILES]
     for patch in patches:
         assert patch.why.endswith("."), patch.name
+        assert patch.removable, patch.name
         assert patch.touches, patch.name
         assert set() < set(patch.tested_on) <= set(LINES), patch.name
         assert patch.upstream.startswith("https://"), patch.name
@@ -39,12 +40,13 @@ def test_installing_the_patches_imports_nothing_heavy():
 def test_generated_table_of_patches():
     rows = [
         [
-            f"`{patch.name}`",
+            f"`{patch.name}`{'*' if patch.optional else ''}",
             f"{patch.why} [Upstream]({patch.upstream})",
             f"{', '.join(f'`{name}`' for name in patch.touches)} in `{patch.module}`",
             ", ".join(sorted(patch.tested_on)),
+            patch.removable,
         ]
         for patch in registry().patches
     ]
-    table = markdown_table(["Patch", "Why", "Touches", "Tested on"], rows)
+    table = markdown_table(["Patch", "Why", "Touches", "Tested on", "Can be removed when"], rows)
     assert_generated_section("docs/patches.md", "patches", table)

@@ -9,7 +9,7 @@ import pytest
 
 from vllm_accel.patching import Misfit, Patch
 from vllm_accel.patching.patch import State
-from vllm_accel.patching.registry import PatchError, Registry
+from vllm_accel.patching.registry import Registry
 from vllm_accel.settings import SettingError
 
 UPSTREAM = """
@@ -136,7 +136,7 @@ def test_it_retires_where_upstream_has_the_fix(name):
     registry = installed(patch)
     assert behaviour(importlib.import_module(name)) == STOCK
     assert registry.status(patch).state is State.NOT_NEEDED
-    registry.confirm("needs it")
+    assert registry.in_effect("needs it") == []
 
 
 def misfit(module, edits):
@@ -169,22 +169,21 @@ def test_an_attribute_has_one_owner(name):
     assert registry.status(second).reason == "Model.limit belongs to the patch sample-fix"
 
 
-def test_a_declined_patch_stops_only_a_configuration_that_needs_it(name):
+def test_a_decline_is_heard_of_when_the_module_comes(name):
+    patch, heard = make_patch(name, misfit), []
+    registry = installed(patch)
+    registry.on_decline = lambda: heard.append(registry.wanted_by("needs it"))
     importlib.import_module(name)
-    registry = installed(make_patch(name, misfit))
-    registry.confirm("does not need it")
-    with pytest.raises(PatchError, match=r"sample-fix.*the loop has moved.*vLLM 0\.23\.0"):
-        registry.confirm("needs it")
+    assert heard == [{patch: (State.DECLINED, "the loop has moved")}]
+    assert registry.wanted_by("does not need it") == {}
 
 
-def test_a_displaced_patch_warns_once_and_its_undoing_spares_the_newcomer(name, log):
+def test_a_displaced_patch_says_so_and_its_undoing_spares_the_newcomer(name):
     module, patch = importlib.import_module(name), make_patch(name)
     registry = installed(patch)
     module.Model.limit = 7
     assert registry.status(patch).state is State.DISPLACED
-    registry.confirm("needs it")
-    registry.confirm("needs it")
-    assert log.text.count("has since patched Model.limit") == 1
+    assert "has since patched Model.limit" in registry.status(patch).reason
     registry.uninstall()
     assert behaviour(module) == (5, 1, 1, 7, {"old": 1})
 
@@ -192,7 +191,7 @@ def test_a_displaced_patch_warns_once_and_its_undoing_spares_the_newcomer(name, 
 @pytest.mark.parametrize(
     "options",
     [{"disabled": [each]} for each in ("all", "sample-fix", "sample_fix")]
-    + [{"mode": each} for each in ("off", "report")],
+    + [{"only_report": True}],
     ids=str,
 )
 def test_a_disabled_patch_changes_and_stops_nothing(name, options):
@@ -200,16 +199,15 @@ def test_a_disabled_patch_changes_and_stops_nothing(name, options):
     registry = installed(patch, **options)
     assert behaviour(importlib.import_module(name)) == STOCK
     assert registry.status(patch).state is State.DISABLED
-    registry.confirm("needs it")
     assert registry.in_effect("needs it") == []
 
 
 def test_report_mode_logs_what_it_would_do(name, log):
     importlib.import_module(name)
-    registry = installed(make_patch(name), make_patch(name, misfit, "unfit"), mode="report")
-    registry.confirm("needs it")
+    registry = installed(make_patch(name), make_patch(name, misfit, "unfit"), only_report=True)
     assert "Would patch things (sample-fix). Why." in log.text
-    assert "Would refuse to start: This configuration needs the patch unfit" in log.text
+    states = [status.state for status in registry.wanted_by("needs it").values()]
+    assert states == [State.APPLIED, State.DECLINED]
 
 
 def test_a_misspelt_name_gets_the_nearest(name):

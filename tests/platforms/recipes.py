@@ -3,7 +3,8 @@
 The checkpoints are stand-ins: configs of the same kind, with no weights.
 """
 
-from tests.simulated.cases import LINE, Case
+from tests.simulated.cases import Case
+from tests.support.line import LINE
 
 EXPERTS = {"enable_expert_parallel": True}
 UNSHARDED_DRAFT = {"draft_tensor_parallel_size": 1}

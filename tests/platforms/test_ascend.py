@@ -15,10 +15,11 @@ from safetensors.torch import load_file
 from tests.patches.configs import eagle3, engine_config, patch_states
 from tests.platforms import recipes
 from tests.simulated.ascend import CHIPS, on_ascend
-from tests.simulated.cases import LINE, Case, platform_name, run_cases, run_on_stock
+from tests.simulated.cases import Case, platform_name, run_cases, run_on_stock
 from tests.simulated.machine import once
 from tests.support import drafts
 from tests.support.generated import assert_generated_section, markdown_table
+from tests.support.line import LINE
 from tests.support.targets import WIDTH, Target, tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
@@ -222,10 +223,7 @@ def test_report_mode_only_says_that_it_would_refuse():
 def test_the_variables_are_honoured():
     named, old = outcomes()["named"], outcomes()["old"]
     assert named.backends == (MLA, DENSE)
-    assert [line.rpartition(": ")[2] for line in named.log] == [
-        f"{TARGET} names it.",
-        f"{DRAFT} names it.",
-    ]
+    assert [why for _, why in named.told.values()] == [f"{TARGET} names it", f"{DRAFT} names it"]
     assert old.backends == (DENSE, DENSE)
     (warning,) = old.warnings
     assert f"{OLD} names 'TRITON_ATTN'" in warning
@@ -275,7 +273,7 @@ def test_the_workers_patches_displace_none_of_ours(worker):
 
 def test_generated_table():
     def cell(outcome):
-        return "refused" if outcome.error else outcome.log[0].split()[2]
+        return "refused" if outcome.error else outcome.told["target"][0]
 
     rows = [[chip, *(cell(outcomes(chip)[kind]) for kind in KINDS)] for chip in CHIPS]
     table = markdown_table(["Chip", *(f"{kind} target" for kind in KINDS)], rows)

@@ -3,7 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from vllm_accel.platforms import catalog, detect
+from vllm_accel.platforms import catalog
+from vllm_accel.platforms.ascend import chips as ascend
+from vllm_accel.platforms.rocm import chips as rocm
 
 
 @pytest.mark.parametrize(
@@ -45,8 +47,8 @@ def test_an_unknown_name_gets_the_nearest_and_the_list():
 
 @pytest.fixture
 def bare_machine(monkeypatch, tmp_path):
-    monkeypatch.setattr(detect, "ASCEND_DRIVER", tmp_path / "davinci_manager")
-    monkeypatch.setattr(detect, "AMD_TOPOLOGY", tmp_path / "nodes")
+    monkeypatch.setattr(ascend, "DRIVER", tmp_path / "davinci_manager")
+    monkeypatch.setattr(rocm, "TOPOLOGY", tmp_path / "nodes")
     monkeypatch.setitem(sys.modules, "amdsmi", None)
     return tmp_path
 
@@ -56,26 +58,26 @@ def bare_machine(monkeypatch, tmp_path):
 )
 def test_an_amd_card_is_seen_without_rocm(bare_machine, target, arch):
     for node, version in enumerate([0, target]):  # The first node is the CPU.
-        folder = detect.AMD_TOPOLOGY / str(node)
+        folder = rocm.TOPOLOGY / str(node)
         folder.mkdir(parents=True)
         (folder / "properties").write_text(f"simd_count 4\ngfx_target_version {version}\n")
-    assert getattr(detect.detect(), "arch", None) == arch
+    assert getattr(catalog.detect(), "arch", None) == arch
 
 
 def test_an_amd_card_is_read_from_amdsmi(bare_machine, monkeypatch):
-    assert detect.detect() is None
+    assert catalog.detect() is None
     monkeypatch.delitem(sys.modules, "amdsmi")
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "simulated" / "amd")
     monkeypatch.setenv("SIMULATED_ROCM_ARCH", "gfx950")
-    assert detect.detect().name == "AMD gfx950 (MI350X, MI355X)"
+    assert catalog.detect().name == "AMD gfx950 (MI350X, MI355X)"
 
 
 def test_an_npu_is_read_from_vllm_ascend_without_importing_it(bare_machine, monkeypatch):
-    detect.ASCEND_DRIVER.touch()
-    assert (detect.detect().vendor, detect.detect().arch) == ("ascend", "")
+    ascend.DRIVER.touch()
+    assert (catalog.detect().vendor, catalog.detect().arch) == ("ascend", "")
     package = bare_machine / "vllm_ascend"
     package.mkdir()
     (package / "__init__.py").write_text("raise ImportError")
     (package / "_build_info.py").write_text("__device_type__ = '_310P'")
     monkeypatch.syspath_prepend(bare_machine)
-    assert detect.detect().name == "Ascend 310P"
+    assert catalog.detect().name == "Ascend 310P"

@@ -30,7 +30,8 @@ def start(present):
     """Resolve the platform and load the plugins on a machine that has those things."""
     import torch
 
-    from vllm_accel.platforms import detect
+    from vllm_accel.findings import Refused
+    from vllm_accel.platforms.ascend import chips
     from vllm_accel.settings import SettingError
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -41,7 +42,7 @@ def start(present):
         if "torch_npu" in present:
             install(folder, "torch-npu", "2", {"torch_npu.py": ""})
         if "NPU" in present:
-            detect.ASCEND_DRIVER = folder
+            chips.DRIVER = folder
         if "ROCm's torch" in present:
             torch.version.hip = "7.2"
         from vllm import platforms, plugins
@@ -53,7 +54,7 @@ def start(present):
         with mock.patch.object(logger, "warning") as warning:
             try:
                 plugins.load_general_plugins()
-            except SettingError as raised:
+            except (SettingError, Refused) as raised:
                 error = str(raised)
     return {
         "platform": f"{active.__module__}.{active.__name__}",

@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from tests.platforms import recipes
 from tests.platforms.recipes import AITER, SHUFFLED, ranks
 from tests.simulated import cases
-from tests.simulated.cases import LINE, Case, run_cases, run_on_stock
+from tests.simulated.cases import Case, run_cases, run_on_stock
 from tests.simulated.machine import once
 from tests.simulated.rocm import ARCHS, on_rocm
 from tests.support.generated import assert_generated_section, markdown_table
-from vllm_accel.platforms.catalog import with_arch
+from tests.support.line import LINE
+from vllm_accel.platforms.rocm.chips import with_arch
 from vllm_accel.releases import pinned_set
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
@@ -232,11 +233,9 @@ def test_eagle3_leaves_stocks_slow_default_and_says_why(stock):
     ours, theirs = outcomes()["dense", False], stock["Eagle3"]
     assert (theirs.backends, ours.backends) == ((ROCM, ROCM), (TRITON, TRITON))
     assert ours.compile_key != theirs.compile_key
-    assert ours.log == [
-        f"INFO: Using TRITON_ATTN for the {role}'s dense attention: "
-        "the default, ROCM_ATTN, verifies draft tokens through a prefill kernel."
-        for role in ("target", "draft")
-    ]
+    why = "the default, ROCM_ATTN, verifies draft tokens through a prefill kernel"
+    assert ours.told == dict.fromkeys(("target", "draft"), ("TRITON_ATTN", why))
+    assert len(ours.log) == 1  # The layers are as the plan foresaw, and so add nothing to it.
 
 
 @pytest.mark.parametrize(
@@ -333,7 +332,8 @@ def test_the_old_variable_draws_the_same_message_as_a_warning():
 def test_report_mode_changes_nothing(stock):
     reported, misspelt = outcomes()["report"], outcomes()["report, misspelt"]
     assert reported.backends == misspelt.backends == stock["Eagle3"].backends
-    assert reported.log[0].startswith("INFO: Would use ROCM_AITER_FA for the target's")
+    assert reported.log[0].startswith("INFO: Would follow this plan, but only reports:")
+    assert reported.told["target"] == ("ROCM_AITER_FA", f"{TARGET} names it")
     assert misspelt.warnings[0].startswith("WARNING: Would refuse to start:")
 
 
@@ -353,12 +353,12 @@ def test_an_unknown_card_gets_upstreams_choice_and_one_line():
 
 def test_generated_table():
     def cell(outcome):
-        names = [line.split()[2] for line in outcome.log if line.startswith("INFO")]
+        names = [name for name, _ in outcome.told.values()]
         return " / ".join(dict.fromkeys(names)) + ("†" if outcome.warnings else "")
 
     rows = [
         [
-            with_arch("rocm", arch).name,
+            with_arch(arch).name,
             kind,
             *(cell(outcomes(arch)[kind, on]) for on in (False, True)),
         ]

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tests.simulated.cases import LINE
 from tests.support import engines
 from tests.support.eagle3 import Eagle3
+from tests.support.line import LINE
 
 
 @dataclass

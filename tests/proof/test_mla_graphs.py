@@ -9,6 +9,7 @@ from tests.simulated import ascend_worker, cases
 from tests.simulated.ascend import on_ascend
 from tests.support import drafts, engines, targets
 from tests.support.isolated import IsolatedError, isolated
+from tests.support.line import LINE
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
 
@@ -78,17 +79,17 @@ def test_triton_backends_build_every_graph_that_they_offer(tmp_path):
     ours, vllms = capture_on_host(tmp_path, [ACCEL_MLA, TRITON_MLA], env)
 
     assert ours == ALL_DECODE
-    assert vllms == (ALL_DECODE if cases.LINE == "0.35" else NOT_CAPTURED)
+    assert vllms == (ALL_DECODE if LINE == "0.35" else NOT_CAPTURED)
 
 
-@pytest.mark.skipif(cases.LINE != "0.23", reason="Only 0.23 offers graphs that it cannot build.")
+@pytest.mark.skipif(LINE != "0.23", reason="Only 0.23 offers graphs that it cannot build.")
 def test_triton_mla_fails_without_its_patch(tmp_path):
     env = {"VLLM_ACCEL_DISABLE_PATCHES": "triton-mla-graphs"}
     with pytest.raises(IsolatedError, match=r"max_query_len <= self\.reorder_batch_threshold"):
         capture_on_host(tmp_path, [TRITON_MLA], env)
 
 
-@pytest.mark.skipif(cases.LINE != "0.18", reason="Later builders need layers built on a card.")
+@pytest.mark.skipif(LINE != "0.18", reason="Later builders need layers built on a card.")
 def test_vllm_ascend_passes_the_decode_only_assertion(tmp_path):
     def capture_on_ascend():
         engines.inspect_models_in_process()

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from tests.proof import evidence
-from tests.simulated.cases import LINE
 from tests.support import drafts, targets
 from tests.support.isolated import isolated
+from tests.support.line import LINE
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
 

@@ -1,167 +1,28 @@
-"""The rules alone, on releases and libraries that no simulated platform has."""
-
-from dataclasses import replace
+"""The ranking alone, with no vendor behind the candidates."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from packaging.version import Version
 
-from tests.support.generated import assert_generated_section, markdown_table
-from vllm_accel.platforms import catalog
-from vllm_accel.platforms.ascend.limits import exceeded_limits
-from vllm_accel.platforms.rocm.faults import FAULTS, known_faults
-from vllm_accel.selection.facts import (
-    Aiter,
-    BlockSizes,
-    Candidate,
-    Engine,
-    Force,
-    Kind,
-    Layer,
-    Request,
-    Wish,
-)
-from vllm_accel.selection.ranking import SelectionError, choose, plan
-
-AITER_MLA, TRITON_MLA = "ROCM_AITER_MLA", "TRITON_MLA"
-DENSE = ("ROCM_ATTN", "ROCM_AITER_FA", "ROCM_AITER_UNIFIED_ATTN", "TRITON_ATTN")
-
-
-def engine(card="mi355x", vllm="0.23.0", aiter="0.1.13", tokens=3, **others):
-    library = Aiter(installed=True, version=Version(aiter), enabled=True)
-    device, release = catalog.find(card), vllm and Version(vllm)
-    return Engine(device, release, tokens > 0, tokens + 1, aiter=library, **others)
-
-
-def mla(**layer):
-    return Request(Layer(Kind.MLA, **layer), (Candidate(AITER_MLA), Candidate(TRITON_MLA)))
-
-
-FP8 = {"cache_dtype": "fp8"}
-
-
-@pytest.mark.parametrize(
-    ("settings", "layer", "vetoed"),
-    [
-        *[({"tokens": k}, {"heads": 16}, k not in (1, 3, 7, 15)) for k in range(1, 16)],
-        ({"tokens": 2, "card": "mi300x"}, {"heads": 16}, False),
-        ({"tokens": 2, "vllm": "0.35.0"}, {"heads": 16}, False),
-        ({"tokens": 2, "vllm": None}, {"heads": 16}, False),
-        *[
-            ({"aiter": "0.1.16.post2"}, {"heads": n, **FP8}, n in (32, 48))
-            for n in (8, 16, 32, 48, 64)
-        ],
-        ({"aiter": "0.1.16.post2"}, {"heads": 32}, False),
-        ({"aiter": "0.1.16.post2", "card": "mi300x"}, {"heads": 32, **FP8}, False),
-        ({"aiter": "0.1.30"}, {"heads": 32, **FP8}, False),
-        ({"tokens": 7, "vllm": "0.27.0"}, {"heads": 16, "causal": False, **FP8}, True),
-        ({"tokens": 7, "vllm": "0.27.0"}, {"heads": 16, **FP8}, False),
-        ({"tokens": 7, "card": "mi300x", "aiter": "0.1.21.post1"}, {"heads": 16}, True),
-        ({"tokens": 7, "card": "mi300x"}, {"heads": 16}, False),
-        *[({"vllm": "0.18.0"}, {"heads": n}, n in (2, 12, 256)) for n in (2, 8, 12, 128, 256)],
-        *[({}, {"heads": n}, n in (12, 24)) for n in (2, 8, 12, 24, 256)],
-        ({"vllm": "0.19.0"}, {"heads": 16}, False),
-        ({"card": "mi250", "tokens": 0}, {"heads": 16}, True),
-    ],
-    ids=str,
-)
-def test_a_fault_holds_only_within_its_scope(settings, layer, vetoed):
-    choice = choose(engine(**settings), "target", mla(**layer))
-    assert choice.backend == (TRITON_MLA if vetoed else AITER_MLA)
-    assert ("https://" in choice.reason) == vetoed
-
-
-@pytest.mark.parametrize("head_size", [64, 128, 256])
-@pytest.mark.parametrize("release", ["0.1.10.post2", "0.1.12"])
-@pytest.mark.parametrize("shuffled", [False, True])
-def test_the_assembly_kernel_is_kept_to_its_head_size(head_size, release, shuffled):
-    plain = engine(aiter=release, tokens=0)
-    settings = replace(plain, aiter=replace(plain.aiter, shuffled_cache=shuffled))
-    found = known_faults("ROCM_AITER_FA", settings, Layer(head_size=head_size))
-    assert bool(found) == (shuffled and head_size != 128 and release != "0.1.12")
-
-
-def test_a_faulty_backend_with_no_alternative_is_used_with_a_warning():
-    only = Request(Layer(Kind.MLA, heads=12), (Candidate(AITER_MLA),))
-    choice = choose(engine(), "target", only)
-    assert choice.backend == AITER_MLA
-    assert "try another parallel size" in choice.warnings[0]
+from vllm_accel.selection.options import BlockSizes, Candidate, Options, RequestedBackend
+from vllm_accel.selection.ranking import choose, choose_both
 
 
 @pytest.mark.parametrize(
     ("exactly", "block_size", "backend"),
-    [((1,), None, TRITON_MLA), ((1, 64), 64, AITER_MLA), ((1, 64), 16, TRITON_MLA)],
+    [((1,), None, "SECOND"), ((1, 64), 64, "FIRST"), ((1, 64), 16, "SECOND")],
 )
 def test_the_target_leaves_the_draft_a_block_size(exactly, block_size, backend):
-    candidates = Candidate(AITER_MLA, (), BlockSizes(exactly, ())), Candidate(TRITON_MLA)
-    draft = Request(Layer(), (Candidate("TRITON_ATTN", (), BlockSizes(multiples_of=(16,))),))
-    both = plan(engine(block_size=block_size), Request(Layer(Kind.MLA), candidates), draft)
-    assert (both.target.backend, both.draft.warnings) == (backend, ())
-
-
-def test_it_says_why_not_the_others():
-    candidates = [Candidate(name, ("no sinks",) * (name == DENSE[1])) for name in DENSE]
-    choice = choose(engine(), "target", Request(Layer(), tuple(candidates)))
-    assert choice.passed_over == (
-        ("ROCM_ATTN", "verifies draft tokens through a prefill kernel"),
-        ("ROCM_AITER_FA", "no sinks"),
+    targets = Candidate("FIRST", (), BlockSizes(exactly, ())), Candidate("SECOND")
+    drafts = (Candidate("DENSE", (), BlockSizes(multiples_of=(16,))),)
+    target, draft = choose_both(
+        Options("target", "a card", targets, block_size=block_size),
+        Options("draft", "a card", drafts, block_size=block_size),
     )
+    assert (target.backend, draft.findings) == (backend, ())
 
 
 def test_a_very_long_name_is_cut_short():
-    request = Request(Layer(), (Candidate(DENSE[0]),), (Wish("X" * 100_000, "it"),), DENSE)
-    with pytest.raises(SelectionError) as refusal:
-        choose(engine(), "target", request)
-    assert len(str(refusal.value)) < 300
-
-
-engines = st.builds(
-    engine,
-    card=st.sampled_from([each.name for each in catalog.DEVICES if each.vendor == "rocm"]),
-    vllm=st.sampled_from(["0.18.0", "0.23.0", "0.29.1", "0.35.0", None]),
-    tokens=st.integers(0, 8),
-)
-layers = st.builds(Layer, cache_dtype=st.sampled_from(["auto", "fp8", "fp8_e5m2"]))
-verdicts = st.lists(st.booleans(), min_size=len(DENSE), max_size=len(DENSE)).filter(any)
-
-
-@given(engines, layers, verdicts, st.sampled_from(["target", "draft"]), st.sampled_from(DENSE))
-def test_properties_of_every_choice(engine, layer, verdicts, role, name):
-    valid = [each for each, verdict in zip(DENSE, verdicts, strict=True) if verdict]
-    sound = [each for each in valid if not known_faults(each, engine, layer)]
-    candidates = tuple(Candidate(each, () if each in valid else ("no",)) for each in DENSE)
-    chosen = choose(engine, role, Request(layer, candidates)).backend
-    assert chosen in (sound or valid)
-    if not engine.eagle3 and valid[0] in sound:
-        assert chosen == valid[0]
-    if engine.eagle3 and set(sound) - {"ROCM_ATTN"}:
-        assert chosen != "ROCM_ATTN"
-    wished = choose(engine, role, Request(layer, candidates, (Wish(name, "it", Force.WARN),)))
-    assert wished.backend == (name if name in valid else chosen)
-
-
-def test_ascends_limits_are_all_reported_at_once():
-    layers = {"target": Layer(Kind.MLA)}
-    assert len(list(exceeded_limits(engine("310p", tokens=16), "ASCEND", layers))) == 3
-    assert not list(exceeded_limits(engine("910b", tokens=15), "ASCEND_MLA", layers))
-    assert not list(exceeded_limits(engine("910b", tokens=16), "ASCEND_FA3", layers))
-
-
-def test_generated_table():
-    def releases(span):
-        ends = [span.began and f"from {span.began}", span.fixed and f"before {span.fixed}"]
-        return ", ".join(filter(None, ends)) or "any"
-
-    rows = [
-        [
-            ", ".join(fault.backends),
-            f"[{fault.effect}]({fault.link})",
-            ", ".join(fault.archs) or "any",
-            releases(fault.vllm),
-            releases(fault.aiter),
-        ]
-        for fault in FAULTS
-    ]
-    table = markdown_table(["Backend", "Fault", "Architectures", "vLLM", "AITER"], rows)
-    assert_generated_section("docs/rocm.md", "faults", table)
+    requested = (RequestedBackend("X" * 100_000, "it"),)
+    choice = choose(Options("target", "a card", (Candidate("A"),), requested))
+    [refusal] = choice.findings
+    assert (choice.backend, refusal.id) == (None, "backend-unusable")
+    assert len(refusal.message) < 300

@@ -5,17 +5,16 @@ import inspect
 import json
 import logging
 import os
+import re
 import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from importlib.metadata import entry_points, version
+from importlib.metadata import entry_points
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 from tests.support.engines import inspect_models_in_process
-from vllm_accel.releases import line_of
-
-LINE = line_of(version("vllm"))
 
 _SHARED = {
     "hidden_size": 4096,
@@ -91,12 +90,24 @@ class Outcome:
     """`config`, or the model whose layer was being built."""
     log: list = field(default_factory=list)
     """Our records, and vLLM's about variables, as `LEVEL: message`."""
+    plan: object = None
     config: dict = field(default_factory=dict)
     compile_key: dict = field(default_factory=dict)
 
     @property
     def backends(self):
         return self.target, self.draft
+
+    @property
+    def told(self):
+        """By role, the backend and the reason that the log gives last."""
+        told = {}
+        for line in "\n".join(self.log).splitlines():
+            if planned := re.search(r" (target|draft) (\w+): (.*)", line):
+                told[planned[1]] = planned[2], planned[3]
+            if unforeseen := re.match(r"INFO: Using (\w+) for the (\w+)'s .*?: (.*)\.", line):
+                told[unforeseen[2]] = unforeseen[1], unforeseen[3]
+        return told
 
     @property
     def warnings(self):
@@ -168,21 +179,36 @@ def backend_of(config, role, **layer):
             **{name: layer[name] for name in taken},
         )
 
-    with set_current_vllm_config(config):
-        if role == "target":
+    if role == "target":
+        with set_current_vllm_config(config):
             return ask(config.model_config)
-        with set_model_tag("eagle_head"):
-            return ask(config.speculative_config.draft_model_config)
+    with set_current_vllm_config(_as_the_draft_sees_it(config)), set_model_tag("eagle_head"):
+        return ask(config.speculative_config.draft_model_config)
+
+
+def _as_the_draft_sees_it(config):
+    """By the first model runner's own code, where that runner would serve."""
+    from vllm.config import set_current_vllm_config
+
+    if getattr(config, "use_v2_model_runner", True):
+        return config
+    from vllm.v1.spec_decode.llm_base_proposer import SpecDecodeBaseProposer
+
+    proposer = SimpleNamespace(vllm_config=config, speculative_config=config.speculative_config)
+    with set_current_vllm_config(config):
+        return SpecDecodeBaseProposer._create_draft_vllm_config(proposer)
 
 
 def _run(case, folder):
     from vllm import envs
 
+    from vllm_accel.startup.seams import plan_of
+
     outcome, stage = Outcome(), "config"
-    with as_a_new_process(case.env), _recording(outcome.log):
+    with as_a_new_process(case.env), recording(outcome.log):
         try:
             config = engine_config(case, folder)
-            outcome.config = _settled(config, folder)
+            outcome.config, outcome.plan = _settled(config, folder), plan_of(config)
             for stage in ("target", "draft") if case.draft else ("target",):
                 backend = backend_of(config, stage, **(case.layer if stage == "target" else {}))
                 setattr(outcome, stage, backend.__name__)
@@ -195,7 +221,7 @@ def _run(case, folder):
 @contextmanager
 def as_a_new_process(env):
     """Undo what earlier cases left behind, since a process for each would take too long."""
-    from vllm import envs, plugins
+    from vllm import envs, logger, plugins
     from vllm._aiter_ops import rocm_aiter_ops
     from vllm.platforms import current_platform
     from vllm.v1.attention import selector
@@ -204,8 +230,9 @@ def as_a_new_process(env):
 
     plugins.load_general_plugins()
     with mock.patch.dict(os.environ, env), mock.patch.dict(envs.environment_variables):
-        if ours := getattr(inspect.getmodule(type(current_platform)), "selector", None):
-            ours._said.clear()
+        logger._print_info_once.cache_clear()
+        logger._print_warning_once.cache_clear()
+        if hasattr(type(current_platform), "accel_card"):
             general_plugin()
         rocm_aiter_ops.refresh_env_variables()
         selector._cached_get_attn_backend.cache_clear()
@@ -213,13 +240,13 @@ def as_a_new_process(env):
 
 
 @contextmanager
-def _recording(lines):
+def recording(lines):
     """Not a handler, because vLLM replaces those as it builds its first config."""
     handle = logging.Logger.handle
 
     def record_and_handle(logger, record):
         message = record.getMessage()
-        if logger.name.startswith("vllm.vllm_accel.platforms") or "Unknown vLLM env" in message:
+        if logger.name.startswith("vllm.vllm_accel.startup") or "Unknown vLLM env" in message:
             lines.append(f"{record.levelname}: {message}")
         handle(logger, record)
 

@@ -6,6 +6,8 @@ from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
+import wrapt
+
 from tests.simulated.machine import SimulatedMachine
 
 ARCHS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201")
@@ -25,7 +27,7 @@ def _machine():
     # An empty list of devices keeps vLLM from turning Triton off for want of a driver.
     return SimulatedMachine(
         [Path(__file__).with_name("amd")],
-        {"HIP_VISIBLE_DEVICES": ""},
+        {"HIP_VISIBLE_DEVICES": "", "CUDA_VISIBLE_DEVICES": ""},
         preload=["cutlass.cute", "scipy.signal"],
     )
 
@@ -33,6 +35,10 @@ def _machine():
 def _with_aiter(version, function, args, kwargs):
     # vLLM's fusion passes import its compiled kernels, which only a machine with a card can load.
     sys.modules["vllm.compilation.passes.pass_manager"] = SimpleNamespace(PostGradPassManager=None)
+    # So does the allocator that sleep mode needs.
+    wrapt.register_post_import_hook(
+        lambda cumem: setattr(cumem, "cumem_available", True), "vllm.device_allocator.cumem"
+    )
     with tempfile.TemporaryDirectory() as folder:
         if version:
             install(Path(folder), "amd-aiter", version, {"aiter/__init__.py": ""})

@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.patches.configs import LINE
 from tests.support import engines
 from tests.support.isolated import isolated
+from tests.support.line import LINE
 from tests.support_matrix import checkpoints, recipes, reference, trial
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(LINE != "0.35", reason="it has the model")]

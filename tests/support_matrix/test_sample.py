@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.patches.configs import LINE, STOCK, refusal
+from tests.patches.configs import STOCK, refusal
 from tests.support.isolated import isolated
+from tests.support.line import LINE
 from tests.support_matrix import checkpoints, recipes, trial
 from vllm_accel.spec_decode.capture import support_matrix
 

@@ -5,11 +5,19 @@ from importlib.metadata import version
 
 import pytest
 
+from tests.startup import made_up
 from tests.support.generated import assert_generated_section
 from tests.support_matrix import table
+from vllm_accel.compat import version as version_module
+from vllm_accel.compat.configs import Parallel
+from vllm_accel.platforms.ascend.card import AscendCard
+from vllm_accel.platforms.catalog import find
+from vllm_accel.platforms.rocm.card import RocmCard
 from vllm_accel.releases import LINES, pinned_set
 from vllm_accel.spec_decode.capture import support_matrix, targets
 from vllm_accel.spec_decode.capture.support_matrix import Status
+from vllm_accel.startup import stages
+from vllm_accel.startup.plan import Plan
 
 
 @pytest.fixture
@@ -68,7 +76,7 @@ def test_a_refusal_names_a_release_that_serves_the_target(on):
 def test_a_release_outside_the_matrix_is_refused_nothing_in_advance(on):
     on("0.18.1")
     assert targets.refusal("HrmTextForCausalLM") is None
-    assert targets.pipeline_refusal("GPT2LMHeadModel", ascend=False) is None
+    assert targets.pipeline_refusal("GPT2LMHeadModel") is None
 
 
 @pytest.mark.parametrize(
@@ -83,6 +91,9 @@ def test_a_release_outside_the_matrix_is_refused_nothing_in_advance(on):
         ("0.18.0+empty", "DeepseekV3ForCausalLM", True, False),
     ],
 )
-def test_where_states_cross_pipeline_stages(on, release, architecture, ascend, works):
+def test_where_states_cross_pipeline_stages(on, monkeypatch, release, architecture, ascend, works):
     on(release)
-    assert (targets.pipeline_refusal(architecture, ascend) is None) == works
+    monkeypatch.setattr(version_module, "vllm_version", lambda: release)
+    card = AscendCard(find("910b")) if ascend else RocmCard(find("mi300x"))
+    speculation = made_up.speculation(made_up.model(architecture), parallel=Parallel(pipeline=2))
+    assert (stages.target_support(Plan(), speculation, card).findings == ()) == works

@@ -6,10 +6,10 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
-from dataclasses import asdict
 from importlib.util import find_spec
 
 from vllm_accel import settings
+from vllm_accel.findings import Refused
 from vllm_accel.platforms import catalog
 from vllm_accel.tools import serve_command
 from vllm_accel.tools.check.report import Memory, Report
@@ -44,25 +44,20 @@ def run(arguments: argparse.Namespace) -> int:
             report = examine(
                 arguments.target, arguments.draft, device, arguments.vllm_flags, variables
             )
-    except (catalog.UnknownDevice, serve_command.UsageError, settings.SettingError) as error:
+    except (
+        catalog.UnknownDevice,
+        serve_command.UsageError,
+        settings.SettingError,
+        Refused,
+    ) as error:
         print(f"vllm-accel check: error: {error}", file=sys.stderr)
         return 2
-    print(json.dumps(asdict(report), indent=2) if arguments.json else "\n".join(_lines(report)))
+    print(json.dumps(report.as_json(), indent=2) if arguments.json else "\n".join(_lines(report)))
     return 1 if report.problems else 0
 
 
 def _lines(report: Report) -> Iterator[str]:
-    yield f"Device:      {report.device}, with vLLM {report.vllm}"
-    if report.dialect:
-        yield f"Draft:       in the format of {report.dialect}"
-    if layers := report.aux_layers:
-        ids = ", ".join(map(str, layers.ids)) or "none"
-        yield f"Aux layers:  {ids}{' (a guess)' if layers.guessed else ''}: {layers.reason}"
-    for role, backend in report.backends.items():
-        yield f"{'Backends:' if role == 'target' else '':13}{role} {backend.name}: {backend.reason}"
-        yield from (f"{'':15}not {name}: {why}" for name, why in backend.passed_over.items())
-    if report.aux_layers:
-        yield f"Patches:     {', '.join(report.patches) or 'none needed'}"
+    yield from report.plan.lines(passed_over=True)
     if report.memory:
         yield f"Memory:      {_memory(report.memory)}"
     yield ""

@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vllm_accel.cli import measuring
 
@@ -86,8 +86,8 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if tuning.stored else 1
 
 
-def _as_json(tuning: "Tuning", command: str | None) -> dict[str, Any]:
-    def flat(row: "Row") -> dict[str, Any]:
+def _as_json(tuning: "Tuning", command: str | None) -> dict[str, object]:
+    def flat(row: "Row") -> dict[str, object]:
         fields = asdict(row)
         return fields.pop("setting") | fields
 

@@ -1,11 +1,11 @@
 """What a patch declares, and the states it can be in."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from enum import Enum
 from types import ModuleType
-from typing import Any
+from typing import NamedTuple
 
+from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching.edits import Edits
 
 
@@ -22,8 +22,7 @@ class State(Enum):
     DISABLED = "disabled"
 
 
-@dataclass(frozen=True)
-class Status:
+class Status(NamedTuple):
     state: State
     reason: str
 
@@ -41,8 +40,15 @@ class Patch(ABC):
     """Release lines, such as "0.18"."""
     upstream: str
     """Where upstream tracks or fixed the matter."""
+    removable: str
+    """Completes "It can be removed when ..."."""
+    optional = False
+    """True if a configuration that asks for it may yet serve without it.
+
+    Declined, it then draws a warning and not a refusal. Nor does it enter the compile-cache key.
+    """
     observes = False
-    """True keeps it on under VLLM_ACCEL_MODE=report, where it must only log."""
+    """True keeps it on in report mode, where it must change nothing."""
 
     @property
     def name(self) -> str:
@@ -61,9 +67,6 @@ class Patch(ABC):
     def apply(self, module: ModuleType, edits: Edits) -> None:
         """Probe, then change things through `edits` alone. Any exception declines the patch."""
 
-    def required_by(self, speculative: Any) -> bool:
-        """Whether this SpeculativeConfig cannot work without the patch.
-
-        If so the patch enters the compile-cache key, and stops start-up when it is declined.
-        """
-        return False
+    @abstractmethod
+    def required_by(self, speculation: Speculation) -> bool:
+        """Whether this configuration asks for the patch, on a release that has the fault."""

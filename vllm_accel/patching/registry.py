@@ -4,23 +4,19 @@ import difflib
 import functools
 import importlib
 import pkgutil
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from types import ModuleType
-from typing import Any
 
 import wrapt
 
 from vllm_accel import settings
+from vllm_accel.compat.configs import Speculation
 from vllm_accel.log import get_logger
 from vllm_accel.patching.edits import Edits
 from vllm_accel.patching.patch import Misfit, Patch, State, Status
-from vllm_accel.releases import working_release
 
 logger = get_logger(__name__)
-
-
-class PatchError(RuntimeError):
-    """The configuration needs a patch that does not fit this release."""
 
 
 class Registry:
@@ -29,18 +25,18 @@ class Registry:
         self._statuses: dict[str, Status] = {}
         self._edits: dict[str, Edits] = {}
         self._only_report = False
-        self._said: set[str] = set()
+        self._reported: set[str] = set()
+        self.on_decline: Callable[[], None] | None = None
+        """Set once a configuration is known, since some modules are imported after start-up."""
 
-    def install(self, mode: str = "on", disabled: Collection[str] = ()) -> None:
+    def install(self, disabled: Collection[str] = (), only_report: bool = False) -> None:
         """Apply each patch now, or when its module is imported. A second call changes nothing."""
         left_out = self._named(disabled)
-        self._only_report = mode == "report"
+        self._only_report = only_report
         for patch in self.patches:
             if patch.name in self._statuses:
                 continue
-            if mode == "off":
-                self._set(patch, State.DISABLED, f"{settings.MODE.name} is off")
-            elif patch.name in left_out:
+            if patch.name in left_out:
                 self._set(patch, State.DISABLED, f"{settings.DISABLE_PATCHES.name} names it")
             else:
                 self._set(patch, State.WAITING, f"{patch.module} has not been imported")
@@ -59,33 +55,23 @@ class Registry:
             return Status(State.DISPLACED, f"something else has since patched {', '.join(lost)}")
         return self._statuses.get(patch.name, Status(State.DISABLED, "the plugin is not loaded"))
 
-    def in_effect(self, speculative: Any) -> list[str]:
-        """The names of the patches that this SpeculativeConfig requires, and has."""
-        if self._only_report:
-            return []
-        applied = [patch for patch in self.patches if patch.name in self._edits]
-        return [patch.name for patch in applied if patch.required_by(speculative)]
+    def wanted_by(self, speculation: Speculation, load: bool = False) -> dict[Patch, Status]:
+        """The patches that this configuration asks for. `load` imports their modules first.
 
-    def confirm(self, speculative: Any) -> None:
-        """Raise PatchError if this SpeculativeConfig requires a patch that was declined."""
-        for patch in self.patches:
-            status = self.status(patch)
-            if status.state not in (State.DECLINED, State.DISPLACED):
-                continue
-            if not patch.required_by(speculative):
-                continue
-            message = (
-                f"This configuration needs the patch {patch.name}, "
-                f"which is {status.state.value}: {status.reason}."
-            )
-            if status.state is State.DECLINED:  # A displaced one may only have been wrapped.
-                message += f" It works on {working_release(patch.tested_on)}."
-                if not self._only_report:
-                    raise PatchError(message)
-                message = f"Would refuse to start: {message}"
-            if message not in self._said:
-                self._said.add(message)
-                logger.warning("%s", message)
+        One that report mode has held back counts as applied.
+        """
+        wanted = [patch for patch in self.patches if patch.required_by(speculation)]
+        for patch in wanted if load else ():
+            if not patch.optional:
+                with suppress(ImportError):
+                    importlib.import_module(patch.module)
+        held_back = Status(State.APPLIED, "it would be")
+        return {p: held_back if p.name in self._reported else self.status(p) for p in wanted}
+
+    def in_effect(self, speculation: Speculation) -> list[str]:
+        """The names of the patches that this configuration needs, and has."""
+        applied = (p for p in self.patches if p.name in self._edits and not p.optional)
+        return [patch.name for patch in applied if patch.required_by(speculation)]
 
     def _apply(self, patch: Patch, module: ModuleType) -> None:
         if self.status(patch).state is not State.WAITING:
@@ -95,6 +81,8 @@ class Registry:
         except Exception as error:
             reason = str(error) if isinstance(error, Misfit) else repr(error)
             self._set(patch, State.DECLINED, reason)
+            if self.on_decline:
+                self.on_decline()
 
     def _attempt(self, patch: Patch, module: ModuleType) -> tuple[State, str]:
         if not patch.needed(module):
@@ -109,6 +97,7 @@ class Registry:
         if self._only_report and not patch.observes:
             # vLLM 0.35 shows nothing below a warning until it has built a config.
             logger.warning("Would patch %s (%s). %s", touched, patch.name, patch.why)
+            self._reported.add(patch.name)
             return State.DISABLED, f"{settings.MODE.name} is report"
         edits.commit()
         self._edits[patch.name] = edits

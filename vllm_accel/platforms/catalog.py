@@ -1,57 +1,23 @@
-"""The cards that we know, and the names that people know them by."""
+"""The vendors' folders as one: the cards that we know, and the one that this process is on."""
 
 import difflib
+import importlib
 import re
-from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-AMD_SPECIFICATIONS = "https://rocm.docs.amd.com/en/7.13.0-preview/reference/gpu-specs.html"
-VLLM_ROCM = "https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/platforms/rocm.py"
-ASCEND_TUTORIALS = (
-    "https://github.com/vllm-project/vllm-ascend/tree/v0.23.0.post1/docs/source/tutorials/models"
-)
+from vllm_accel.platforms.ascend import chips as ascend
+from vllm_accel.platforms.rocm import chips as rocm
+from vllm_accel.startup.device import Device
+
+if TYPE_CHECKING:
+    from vllm_accel.startup.card import Card
+
+# A name that several cards share, such as an architecture's, means the first of them.
+DEVICES = (*rocm.DEVICES, *ascend.DEVICES)
 
 
 class UnknownDevice(ValueError):
     """No card in the catalog has that name."""
-
-
-@dataclass(frozen=True)
-class Device:
-    vendor: str
-    """`rocm`, `ascend` or `host`."""
-    arch: str
-    """AMD's LLVM target, or vllm-ascend's chip family. Empty if it could not be read."""
-    name: str
-    memory_gib: int | None = None
-    """Of one device as vLLM sees it, which is half of an MI250 or an A3. None where it varies."""
-    aliases: tuple[str, ...] = ()
-    source: str = ""
-
-    @property
-    def known(self) -> bool:
-        return self.vendor == "host" or any(self.arch == each.arch for each in DEVICES)
-
-
-HOST = Device("host", "cpu", "the host's CPU")
-
-# A name that several cards share, such as an architecture's, means the first of them.
-DEVICES = (
-    Device("rocm", "gfx90a", "MI210", 64, ("cdna2",), AMD_SPECIFICATIONS),
-    Device("rocm", "gfx90a", "MI250", 64, ("mi250x",), AMD_SPECIFICATIONS),
-    Device("rocm", "gfx942", "MI300X", 192, ("mi300", "cdna3"), AMD_SPECIFICATIONS),
-    Device("rocm", "gfx942", "MI325X", 256, ("mi325",), AMD_SPECIFICATIONS),
-    Device("rocm", "gfx950", "MI350X", 288, ("mi350", "cdna4"), AMD_SPECIFICATIONS),
-    Device("rocm", "gfx950", "MI355X", 288, ("mi355",), AMD_SPECIFICATIONS),
-    Device("rocm", "gfx1100", "RX 7900 XTX", 24, ("7900xtx", "rdna3"), AMD_SPECIFICATIONS),
-    Device("rocm", "gfx1100", "W7900", 48, (), AMD_SPECIFICATIONS),
-    Device("rocm", "gfx1151", "8060S", None, ("strixhalo", "rdna3.5"), VLLM_ROCM),
-    Device("rocm", "gfx1201", "R9700", None, ("rdna4",), VLLM_ROCM),
-    Device("rocm", "gfx1201", "RX 9070 XT", None, ("9070xt",), VLLM_ROCM),
-    Device("ascend", "310P", "310P", None, ("310p3", "300i", "300iduo"), ASCEND_TUTORIALS),
-    Device("ascend", "A2", "910B", 64, ("910b1", "910b2", "910b3", "800a2"), ASCEND_TUTORIALS),
-    Device("ascend", "A3", "910C", 64, ("800a3",), ASCEND_TUTORIALS),
-    Device("ascend", "A5", "950", 96, ("950dt",), ASCEND_TUTORIALS),
-)
 
 
 def find(name: str) -> Device:
@@ -69,13 +35,33 @@ def find(name: str) -> Device:
     raise UnknownDevice(f"No known device is called {name!r}.{hint} Known: {', '.join(names)}.")
 
 
-def with_arch(vendor: str, arch: str) -> Device:
-    """A card of which only the architecture is known. It need not be in the catalog."""
-    family = [device.name for device in DEVICES if (device.vendor, device.arch) == (vendor, arch)]
-    name = f"{'AMD' if vendor == 'rocm' else 'Ascend'} {arch}".strip()
-    return Device(
-        vendor, arch, f"{name} ({', '.join(family)})" if family not in ([], [arch]) else name
-    )
+def detect() -> Device | None:
+    """This machine's card, found without torch or vLLM, and without initialising it."""
+    return ascend.detect() or rocm.detect()
+
+
+def absent_card(device: Device) -> "Card":
+    return importlib.import_module(f"{__package__}.{device.vendor}.card").absent(device)
+
+
+def current_card() -> "Card":
+    """Under a platform that is not ours, it has no backends to choose from."""
+    from vllm.platforms import current_platform
+
+    from vllm_accel.platforms.ascend.card import AscendCard
+    from vllm_accel.platforms.rocm.card import RocmCard
+    from vllm_accel.startup import policy
+    from vllm_accel.startup.card import Card
+
+    if (run := policy.dry_run()) and run.absent:
+        return run.absent
+    if ours := getattr(type(current_platform), "accel_card", None):
+        return ours()
+    if current_platform.device_type == "npu":
+        return AscendCard(ascend.built_for())
+    if current_platform.is_rocm():
+        return RocmCard(rocm.detect() or rocm.with_arch(""))
+    return Card(Device("", "", current_platform.device_name, known=False))
 
 
 def _plain(name: str) -> str:

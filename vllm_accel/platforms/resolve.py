@@ -9,7 +9,7 @@ from importlib.util import find_spec
 
 from vllm_accel import settings
 from vllm_accel.log import get_logger
-from vllm_accel.platforms import detect
+from vllm_accel.platforms.ascend import chips
 
 logger = get_logger(__name__)
 
@@ -24,16 +24,17 @@ CLASSES = {
 def platform_class_name() -> str | None:
     """vLLM swallows errors from here, so a wrong setting counts as unset until confirm_platform."""
     choice = settings.PLATFORM.value_or_default()
-    if "off" in (choice, settings.MODE.value_or_default()):
+    if choice == "off":
         return None
     vendor = choice if choice != "auto" and not _obstacle(choice) else _detected()
     if vendor == "ascend" and _vendor_plugin_claims():
         _stand_in_for_vllm_ascend()
         return None
     if vendor == "host":
+        from vllm_accel.compat.attention import offer_to_flag
         from vllm_accel.platforms import own_backends
 
-        own_backends.offer_to_flag(own_backends.HOST | own_backends.TRITON)
+        offer_to_flag(own_backends.HOST | own_backends.TRITON)
     return CLASSES[vendor] if vendor else None
 
 
@@ -44,11 +45,12 @@ def confirm_platform() -> None:
     choice, active = settings.PLATFORM.value(), type(current_platform)
     name = f"{active.__module__}.{active.__name__}"
     if choice in CLASSES and name != CLASSES[choice]:
+        from vllm_accel.findings import refusal
+        from vllm_accel.startup import policy
+
         cause = _obstacle(choice) or f"vLLM chose {name}."
         message = f"{settings.PLATFORM.name} is {choice}, but {cause}"
-        if settings.MODE.value() == "on":
-            raise settings.SettingError(message)
-        logger.warning("Would refuse to start: %s", message)
+        policy.enforce([refusal("platform-unavailable", message)])
     elif choice == "auto" and current_platform.is_unspecified() and _npu_is_here():
         logger.warning("This looks like an Ascend machine, but %s", _obstacle("ascend"))
     elif choice == "auto" and name == "vllm_ascend.platform.NPUPlatform":
@@ -108,7 +110,7 @@ def _vendor_plugin_claims() -> bool:
 
 
 def _npu_is_here() -> bool:
-    return find_spec("torch_npu") is not None or detect.ASCEND_DRIVER.exists()
+    return find_spec("torch_npu") is not None or chips.DRIVER.exists()
 
 
 def _torch_is_for_rocm() -> bool:

@@ -1,1 +1,1 @@
-"""The choice of attention backends, as pure functions of plain data: no torch, no vLLM."""
+"""Ranks attention backends. It knows no vendor, torch or vLLM."""

@@ -1,199 +1,144 @@
 """Chooses the target's and the draft's backends together, and says why."""
 
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from vllm_accel.platforms.rocm import speed
-from vllm_accel.platforms.rocm.faults import known_faults
-from vllm_accel.selection.facts import Candidate, Engine, Force, Request, Wish
+from vllm_accel.findings import Finding, refusal, warning
+from vllm_accel.selection.options import Binding, Candidate, Options, RequestedBackend
 
 LONGEST_NAME_SHOWN = 80
 
 
-class SelectionError(ValueError):
-    """No backend, or not the one that was named, can serve a layer."""
-
-
 @dataclass(frozen=True)
 class Choice:
-    backend: str
-    reason: str
-    warnings: tuple[str, ...] = ()
+    backend: str | None
+    """None if the findings refuse the layer."""
+    reason: str = ""
+    findings: tuple[Finding, ...] = ()
     passed_over: tuple[tuple[str, str], ...] = ()
     """Each other candidate that has something against it, and what."""
 
 
-@dataclass(frozen=True)
-class Plan:
-    target: Choice
-    draft: Choice
-
-
-def plan(engine: Engine, target: Request, draft: Request) -> Plan:
+def choose_both(target: Options, draft: Options) -> tuple[Choice, Choice]:
     """The target chooses first, but keeps in mind what the draft could use beside it."""
-    wish, _ = _granted("draft", draft, engine)
-    options = _named(draft, wish.name) if wish else _usable(draft)
-    for_target = choose(engine, "target", target, options)
-    return Plan(for_target, choose(engine, "draft", draft, _named(target, for_target.backend)))
+    granted, _ = _granted(draft)
+    for_target = choose(beside(target, draft.named(granted.name) if granted else draft.usable))
+    return for_target, choose(beside(draft, target.named(for_target.backend)))
 
 
-def choose(
-    engine: Engine, role: str, request: Request, partners: Sequence[Candidate] = ()
-) -> Choice:
-    """One layer's backend: never one that upstream has rejected. Raises SelectionError.
+def beside(options: Options, partners: Sequence[Candidate]) -> Options:
+    """With a fault for each candidate that suits none of the other model's backends."""
+    other = "draft" if options.role == "target" else "target"
+    fault = f"has no kernel block size in common with the {other}'s backend"
 
-    `partners` are the backends that the other model may use.
-    """
-    wish, warnings = _granted(role, request, engine)
-    faults = {
-        each.name: list(_faults(each, request, engine, role, partners))
-        for each in request.candidates
-    }
-    if wish:
-        choice = Choice(wish.name, f"{wish.source} names it")
-    elif request.measured in _sound(request, faults):
-        choice = Choice(str(request.measured), "`vllm-accel tune` measured it fastest here")
-    else:
-        choice = _by_the_rules(engine, role, request, faults)
-        if request.measured:
-            name = request.measured[:LONGEST_NAME_SHOWN]
-            warnings.append(
-                f"`vllm-accel tune` chose {name!r}, which does not suit this {role}. It is ignored."
+    def judged(each: Candidate) -> Candidate:
+        suits = (_share_a_block_size(each, partner, options.block_size) for partner in partners)
+        return replace(each, faults=(*each.faults, fault)) if partners and not any(suits) else each
+
+    return replace(options, candidates=tuple(map(judged, options.candidates)))
+
+
+def choose(options: Options) -> Choice:
+    """One layer's backend: never one that upstream has rejected."""
+    granted, findings = _granted(options)
+    if granted and granted.name not in _valid(options):
+        return Choice(None, findings=(refusal("backend-unusable", _unusable(granted, options)),))
+    if granted:
+        name, reason = granted.name, f"{granted.source} names it"
+    elif options.tuned in [each.name for each in options.sound]:
+        name, reason = str(options.tuned), "`vllm-accel tune` measured it fastest here"
+    elif options.usable:
+        name, reason = _by_the_rules(options)
+        if options.tuned:
+            ignored = (
+                f"`vllm-accel tune` chose {options.tuned[:LONGEST_NAME_SHOWN]!r}, which does not "
+                f"suit this {options.role}. It is ignored."
             )
-    warnings += [f"{choice.backend} {fault}." for fault in faults[choice.backend]]
-    objections = {
-        each.name: "; ".join(each.rejections) or _drawback(each.name, engine, faults)
-        for each in request.candidates
-        if each.name != choice.backend
-    }
-    passed_over = tuple((name, why) for name, why in objections.items() if why)
-    return replace(choice, warnings=tuple(warnings), passed_over=passed_over)
+            findings.append(warning("tuned-backend-ignored", ignored))
+    else:
+        return Choice(None, findings=(refusal("no-backend", _none_fits(options)),))
+    faults = options.named(name)[0].faults
+    findings += [warning("backend-fault", f"{name} {fault}.") for fault in faults]
+    others = (each for each in options.candidates if each.name != name)
+    objections = ((each.name, each.objections or _drawback(each)) for each in others)
+    return Choice(name, reason, tuple(findings), tuple(pair for pair in objections if pair[1]))
 
 
-def contenders(
-    engine: Engine, role: str, request: Request, partners: Sequence[Candidate] = ()
-) -> list[Candidate]:
+def contenders(options: Options) -> list[Candidate]:
     """The backends worth timing: the one that would be chosen, then the others with no fault.
 
-    A backend that the user has named stands alone. Raises SelectionError.
+    A backend that the user has named stands alone.
     """
-    chosen = _named(request, choose(engine, role, request, partners).backend)
-    if _granted(role, request, engine)[0]:
+    chosen = options.named(choose(options).backend)
+    if _granted(options)[0]:
         return chosen
-    return chosen + [
-        each
-        for each in request.candidates
-        if each not in chosen
-        and not each.rejections
-        and not any(_faults(each, request, engine, role, partners))
-    ]
+    return chosen + [each for each in options.sound if each not in chosen]
 
 
-def _by_the_rules(
-    engine: Engine, role: str, request: Request, faults: dict[str, list[str]]
-) -> Choice:
-    names = [each.name for each in _usable(request)]
-    if not names:
-        rejected = "; ".join(
-            f"{each.name}: {', '.join(each.rejections)}" for each in request.candidates
-        )
-        raise SelectionError(
-            f"No attention backend can serve the {role} ({rejected}).{_block_hint(engine, request)}"
-        )
-    default = names[0]
-    if not engine.device.known:
-        return Choice(default, f"vllm-accel has no rules for {engine.device.name}")
+def _granted(options: Options) -> tuple[RequestedBackend | None, list[Finding]]:
+    """The first request that binds or can be met, and warnings about those before it."""
+    findings: list[Finding] = []
+    for each in options.requested:
+        if each.binding is Binding.STRICT or each.name in _valid(options):
+            return each, findings
+        if each.binding is Binding.LENIENT:
+            findings.append(
+                warning("backend-ignored", f"{_unusable(each, options)} It is ignored.")
+            )
+    return None, findings
 
-    def demerits(name: str) -> tuple[bool, bool]:
-        return bool(faults[name]), speed.verifies_slowly(name, engine)
 
-    def rank(name: str) -> tuple[bool, ...]:
-        suits_role = role == "draft" and engine.eagle3 and name == speed.FOR_DRAFTS
-        return *demerits(name), speed.switched_off(name, engine), not suits_role
+def _by_the_rules(options: Options) -> tuple[str, str]:
+    def demerits(each: Candidate) -> tuple[bool, bool]:
+        return bool(each.faults), bool(each.slow)
 
-    best = min(names, key=rank)
+    default = options.usable[0]
+    if not options.has_rules:
+        return default.name, f"vllm-accel has no rules for {options.device}"
+    best = min(options.usable, key=lambda each: (*demerits(each), each.priority))
     if demerits(best) < demerits(default):
-        return Choice(best, f"the default, {default}, {_drawback(default, engine, faults)}")
-    if speed.verifies_slowly(default, engine):
-        return Choice(default, "it verifies through a prefill kernel, but nothing better fits")
-    return Choice(default, f"it is the default on {engine.device.name}")
+        return best.name, f"the default, {default.name}, {_drawback(default)}"
+    if default.slow:
+        return default.name, f"it {default.slow}, but nothing better fits"
+    return default.name, f"it is the default on {options.device}"
 
 
-def _granted(role: str, request: Request, engine: Engine) -> tuple[Wish | None, list[str]]:
-    """The first wish that can be met, and warnings about those before it."""
-    warnings: list[str] = []
-    for wish in request.wishes:
-        candidate = next(iter(_named(request, wish.name)), None)
-        if candidate and not candidate.rejections:
-            return wish, warnings
-        message = _refusal(wish, candidate, role, request, engine)
-        if wish.force is Force.STOP:
-            raise SelectionError(message)
-        if wish.force is Force.WARN:
-            warnings.append(f"{message} It is ignored.")
-    return None, warnings
-
-
-def _refusal(
-    wish: Wish, candidate: Candidate | None, role: str, request: Request, engine: Engine
-) -> str:
-    working = [
-        each.name
-        for each in request.candidates
-        if not each.rejections and not known_faults(each.name, engine, request.layer)
-    ]
-    name = wish.name[:LONGEST_NAME_SHOWN]
-    if candidate:
-        cause = f"cannot serve the {role}: {', '.join(candidate.rejections)}"
+def _unusable(requested: RequestedBackend, options: Options) -> str:
+    name, working = requested.name[:LONGEST_NAME_SHOWN], [each.name for each in options.sound]
+    if known := options.named(requested.name):
+        cause = f"cannot serve the {options.role}: {known[0].objections}"
     else:
-        cause = f"is no attention backend for {engine.device.name}"
-    nearest = difflib.get_close_matches(name, working if candidate else request.names, n=1)
+        cause = f"is no attention backend for {options.device}"
+    nearest = difflib.get_close_matches(name, working if known else options.names, n=1)
     hint = f" Did you mean {nearest[0]}?" if nearest else ""
     way_out = f"These would work: {', '.join(working)}." if working else "No other would work."
     return (
-        f"{wish.source} names {name!r}, which {cause}.{hint} {way_out}"
-        f"{_block_hint(engine, request)}"
+        f"{requested.source} names {name!r}, which {cause}.{hint} {way_out}{_block_hint(options)}"
     )
 
 
-def _block_hint(engine: Engine, request: Request) -> str:
-    if engine.block_size and engine.block_size % 16 and not _usable(request):
-        return f" Replace --block-size {engine.block_size} with a multiple of 16, or leave it out."
+def _none_fits(options: Options) -> str:
+    rejected = "; ".join(f"{each.name}: {each.objections}" for each in options.candidates)
+    return f"No attention backend can serve the {options.role} ({rejected}).{_block_hint(options)}"
+
+
+def _block_hint(options: Options) -> str:
+    if (size := options.block_size) and size % 16 and not options.usable:
+        return f" Replace --block-size {size} with a multiple of 16, or leave it out."
     return ""
 
 
-def _faults(
-    candidate: Candidate, request: Request, engine: Engine, role: str, partners: Sequence[Candidate]
-) -> Iterator[str]:
-    yield from map(str, known_faults(candidate.name, engine, request.layer))
-    if partners and not any(_share_a_block_size(candidate, each, engine) for each in partners):
-        other = "draft" if role == "target" else "target"
-        yield f"has no kernel block size in common with the {other}'s backend"
-
-
-def _share_a_block_size(one: Candidate, other: Candidate, engine: Engine) -> bool:
+def _share_a_block_size(one: Candidate, other: Candidate, block_size: int | None) -> bool:
     """Layers that share a block table need one kernel block size, which divides the cache's."""
-    block = engine.block_size or 1024  # Left to itself, vLLM takes a power of two.
+    block = block_size or 1024  # Left to itself, vLLM takes a power of two.
     sizes = (size for size in range(1, block + 1) if block % size == 0)
     return any(one.block_sizes.takes(size) and other.block_sizes.takes(size) for size in sizes)
 
 
-def _drawback(name: str, engine: Engine, faults: dict[str, list[str]]) -> str:
-    if faults[name]:
-        return faults[name][0]
-    if speed.verifies_slowly(name, engine):
-        return "verifies draft tokens through a prefill kernel"
-    return ""
+def _drawback(candidate: Candidate) -> str:
+    return next(iter(candidate.faults), candidate.slow)
 
 
-def _usable(request: Request) -> list[Candidate]:
-    return [each for each in request.candidates if each.automatic and not each.rejections]
-
-
-def _sound(request: Request, faults: dict[str, list[str]]) -> list[str]:
-    return [each.name for each in request.candidates if not (each.rejections or faults[each.name])]
-
-
-def _named(request: Request, name: str) -> list[Candidate]:
-    return [each for each in request.candidates if each.name == name]
+def _valid(options: Options) -> list[str]:
+    return [each.name for each in options.candidates if not each.rejections]

@@ -10,6 +10,7 @@ from enum import Enum
 from itertools import pairwise
 
 from vllm_accel import settings
+from vllm_accel.compat.configs import Setup
 
 
 class AuxLayerError(ValueError):
@@ -72,6 +73,13 @@ def choose(
     claims: Claims, depth: int, count: int, chosen: Sequence[int] | None, shrunk: Callable[[], bool]
 ) -> AuxLayers:
     """The layers for a draft that takes `count` states, with the user's `chosen` first."""
+    if not depth:  # vLLM's answer for a config that names its layer count in some other way
+        named = f"{settings.AUX_LAYERS.name} names them"
+        return (
+            AuxLayers(tuple(chosen), None, Origin.OVERRIDE, named)
+            if chosen
+            else interpret(claims, 0)
+        )
     if chosen:
         return override(chosen, depth, count)
     if claims.ids and claims.nested:
@@ -79,6 +87,11 @@ def choose(
     wanted = interpret(claims, depth)
     fitted = fit(wanted.ids, depth, shrunk)
     return fitted if fitted.warning else replace(wanted, ids=fitted.ids)
+
+
+def shrunk(setup: Setup) -> bool:
+    """Whether the user has made the target smaller than its draft expects, on purpose."""
+    return setup.dummy_weights or setup.target.depth < setup.target.saved_depth()
 
 
 def default_ids(depth: int) -> tuple[int, ...]:

@@ -10,6 +10,12 @@ from typing import Any
 
 FORMAT = 1
 MAX_BYTES = 1 << 20
+KERNELS = 1
+"""Raise it when our Triton kernels change so that they may be slower on some card.
+
+Our version number says nothing of that, and so an upgrade alone leaves every result in use.
+"""
+_OUR_KERNELS = "the revision of vllm-accel's kernels"
 
 
 class UnusableResult(ValueError):
@@ -20,7 +26,7 @@ class UnusableResult(ValueError):
 class Key:
     """What a measurement holds for."""
 
-    setup: dict[str, Any]
+    setup: dict[str, object]
     """The device, the models' shapes, parallel sizes, cache dtype and AITER's flags."""
     versions: dict[str, str]
 
@@ -42,6 +48,9 @@ class Winner:
     break_even: tuple[tuple[int, float], ...]
     """By rising concurrency, the acceptance length at which speculation starts to pay."""
 
+    def backend_of(self, role: str) -> str | None:
+        return self.backend if role == "target" else self.draft_backend
+
     def break_even_at(self, concurrency: float) -> float:
         """Linear between the concurrencies that were measured, and level outside them."""
         concurrency = max(concurrency, self.break_even[0][0])
@@ -60,7 +69,7 @@ class Measured:
         return min(self.winners, key=lambda each: abs(each.draft_length - draft_length))
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n"
+        return json.dumps({"format": FORMAT, "kernels": KERNELS, **asdict(self)}, indent=2) + "\n"
 
 
 def load(folder: Path, key: Key) -> Measured | None:
@@ -74,7 +83,11 @@ def load(folder: Path, key: Key) -> Measured | None:
         measured = Measured(Key(**stored["key"]), tuple(map(_winner, stored["winners"])))
         if measured.key.setup != key.setup or not measured.winners:
             raise ValueError
-        then, now = dict(measured.key.versions), key.versions
+        then, now = dict(measured.key.versions), dict(key.versions)
+        then.pop("vllm-accel", None)
+        names = (each.backend_of(role) for each in measured.winners for role in ("target", "draft"))
+        if any(name and name.startswith("ACCEL_") for name in names):
+            then[_OUR_KERNELS], now[_OUR_KERNELS] = str(stored.get("kernels", 1)), str(KERNELS)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:

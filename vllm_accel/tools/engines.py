@@ -5,10 +5,17 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
+from vllm_accel.compat.configs import Fields
+from vllm_accel.spec_decode.methods import EAGLE3
 from vllm_accel.tools import serve_command
 from vllm_accel.tools.serve_command import UsageError
+
+if TYPE_CHECKING:
+    from vllm import EngineArgs
+    from vllm.config import VllmConfig
+    from vllm.v1.engine.llm_engine import LLMEngine
 
 SCHEDULE_KEY = "num_speculative_tokens_per_batch_size"
 
@@ -23,8 +30,8 @@ class Answer:
     """Those after the one that gave the first token."""
 
 
-def arguments(target: str, flags: Sequence[str]) -> Any:
-    """vLLM's EngineArgs. Raises UsageError."""
+def arguments(target: str, flags: Sequence[str]) -> "EngineArgs":
+    """Raises UsageError."""
     from vllm.engine.arg_utils import EngineArgs
 
     found = EngineArgs.from_cli_args(serve_command.parse(target, flags))
@@ -36,22 +43,22 @@ def arguments(target: str, flags: Sequence[str]) -> Any:
     return found
 
 
-def eagle3(arguments: Any, draft: str) -> dict[str, Any]:
+def eagle3(arguments: "EngineArgs", draft: str) -> Fields:
     """The user's speculative config, for this draft and with no length."""
     given = arguments.speculative_config or {}
-    ours = {"method": "eagle3", "model": draft}
+    ours = {"method": EAGLE3.name, "model": draft}
     left_out = (*ours, "num_speculative_tokens", SCHEDULE_KEY)
     return ours | {key: value for key, value in given.items() if key not in left_out}
 
 
-def config(arguments: Any) -> Any:
+def config(arguments: "EngineArgs") -> "VllmConfig":
     """With a server's defaults, which differ from those of `vllm.LLM`."""
     from vllm.usage.usage_lib import UsageContext
 
     return arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
 
 
-def start(arguments: Any) -> Any:
+def start(arguments: "EngineArgs") -> "LLMEngine":
     """An LLMEngine whose core is in this process, so that a step is one call and errors arrive."""
     from vllm.usage.usage_lib import UsageContext
     from vllm.v1.engine.llm_engine import LLMEngine
@@ -62,7 +69,7 @@ def start(arguments: Any) -> Any:
 
 @contextmanager
 def running(
-    engine: Any, prompts: Sequence[list[int]], max_tokens: int, **sampling: Any
+    engine: "LLMEngine", prompts: Sequence[list[int]], max_tokens: int, **sampling: object
 ) -> Iterator[list[str]]:
     """Submit greedy requests and give their ids. Those still running at the end are aborted."""
     from vllm import SamplingParams
@@ -79,7 +86,7 @@ def running(
 
 
 def complete(
-    engine: Any, prompts: Sequence[list[int]], max_tokens: int, **sampling: Any
+    engine: "LLMEngine", prompts: Sequence[list[int]], max_tokens: int, **sampling: object
 ) -> list[Answer]:
     with running(engine, prompts, max_tokens, **sampling) as names:
         answers = {name: Answer() for name in names}

@@ -5,10 +5,11 @@ import re
 import pytest
 import torch
 
-from tests.patches.configs import LINE, STOCK, eagle3, refusal
+from tests.patches.configs import STOCK, eagle3, refusal
 from tests.support import engines
 from tests.support.drafts import draft
 from tests.support.isolated import isolated
+from tests.support.line import LINE
 from tests.support.targets import DEPTH, tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]

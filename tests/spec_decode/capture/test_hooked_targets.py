@@ -6,9 +6,10 @@ import sys
 import pytest
 import torch
 
-from tests.patches.configs import LINE, refusal
+from tests.patches.configs import refusal
 from tests.support import engines
 from tests.support.isolated import isolated
+from tests.support.line import LINE
 from tests.support_matrix import checkpoints, reference, trial
 from tests.support_matrix.trial import IDS, PROMPT
 

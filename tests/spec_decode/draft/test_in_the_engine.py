@@ -5,10 +5,10 @@ import traceback
 import pytest
 import torch
 
-from tests.patches.configs import LINE
 from tests.spec_decode.draft import published
 from tests.support import engines
 from tests.support.isolated import isolated
+from tests.support.line import LINE
 from tests.support.targets import tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]

@@ -14,8 +14,11 @@ from tests.spec_decode.draft import published, sparse
 from tests.spec_decode.draft.published import IDS, LLAMA, plain
 from tests.support.targets import DEPTH, VOCABULARY, WIDTH
 from vllm_accel.checkpoint import CheckpointError, Uninspectable
+from vllm_accel.findings import Severity
 from vllm_accel.spec_decode import aux_layers
-from vllm_accel.spec_decode.draft import fields, fit, read
+from vllm_accel.spec_decode.draft import fields, fit
+from vllm_accel.spec_decode.draft.reader import read
+from vllm_accel.startup import stages
 
 TARGET = fit.Target(WIDTH, VOCABULARY)
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
@@ -29,9 +32,11 @@ def verdict(folder, target=TARGET):
     except CheckpointError as error:
         return [str(error)], []
     found = fit.findings(draft, target, fields.KNOWN)
-    if draft.dialect:
-        json.dumps(fit.config_for_vllm(draft, target))
-    return tuple([f.text for f in found if type(f) is kind] for kind in (fit.Problem, fit.Doubt))
+    if draft.uninspected and not isinstance(draft.uninspected, Uninspectable):
+        found.append(stages.unread("weights", draft.uninspected))
+    json.dumps(fit.config_for_vllm(draft, target))
+    kinds = Severity.REFUSAL, Severity.WARNING
+    return tuple([each.message for each in found if each.severity is kind] for kind in kinds)
 
 
 @pytest.mark.parametrize("write", published.ALL)

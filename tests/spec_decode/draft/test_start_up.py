@@ -20,7 +20,7 @@ NO_FC = {"fc.weight": None}
 def outcomes(root):
     from vllm import ModelRegistry
 
-    from vllm_accel.spec_decode.config import resolve
+    from vllm_accel.startup.seams import plan_of
 
     folders = (root / str(number) for number in range(100))
 
@@ -30,8 +30,8 @@ def outcomes(root):
         before = {file: file.read_bytes() for file in folder.iterdir()}
 
         def record(logger, record):
-            if logger.name.endswith(("draft.start_up", "patches.aux_layers")):
-                log.append(record.getMessage())
+            if logger.name.endswith("startup.policy"):
+                log.extend(line.strip() for line in record.getMessage().splitlines())
 
         with (
             mock.patch.object(logging.Logger, "handle", record),
@@ -47,7 +47,7 @@ def outcomes(root):
         draft = vars(built.speculative_config.draft_model_config.hf_config)
         return {
             "log": log,
-            "layers": resolve(built),
+            "layers": plan_of(built).aux_layers,
             "ids": draft.get(IDS),
             "head": draft["head_dim"],
         }
@@ -72,9 +72,9 @@ def found(tmp_path_factory):
 
 
 def test_what_was_assumed_is_logged_and_reaches_other_processes(found):
-    assert found["nested"]["log"] == [
-        "The draft gets layers (2, 3, 7): eagle_config names layers 1, 2 and 6, taken as outputs "
-        "because the first is 1, which is only a hint."
+    assert [line for line in found["nested"]["log"] if "layers" in line] == [
+        "Aux layers:  2, 3, 7 (a guess): eagle_config names layers 1, 2 and 6, taken as outputs "
+        "because the first is 1, which is only a hint"
     ]
     assert (found["nested"]["ids"], found["nested"]["layers"].guessed) == ([2, 3, 7], True)
 
@@ -88,13 +88,14 @@ def test_a_refusal_has_a_line_for_each_problem(found):
 def test_report_mode_only_logs(found):
     assert (found["report"]["ids"], found["report"]["head"]) == (None, 16)
     log = "\n".join(found["report"]["log"])
-    assert "would overrule its config: head_dim is 32" in log
+    assert "Would follow this plan, but only reports:" in log
+    assert "overrule its config: head_dim is 32" in log
     assert "Would refuse to start: The draft takes aux hidden states" in log
 
 
 @pytest.mark.parametrize("case", ["dummy", "quantised", "vendor's class"])
 def test_what_cannot_be_judged_passes_with_one_line(found, case):
-    [line] = found[case]["log"]
+    [line] = [each for each in found[case]["log"] if each.startswith("Note:")]
     assert "not checked" in line
 
 

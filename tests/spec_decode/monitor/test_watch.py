@@ -69,7 +69,9 @@ def watched(case, accepted, break_even=None):
     from vllm.v1.metrics.stats import SchedulerStats
     from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
-    from vllm_accel.platforms import measured
+    from vllm_accel.compat.configs import Setup
+    from vllm_accel.platforms.catalog import current_card
+    from vllm_accel.startup import tuned
 
     step = SpecDecodingStats.new(3)
     step.num_drafts, step.num_draft_tokens, step.num_accepted_tokens = 8, 24, 8 * accepted
@@ -78,8 +80,10 @@ def watched(case, accepted, break_even=None):
         with as_a_new_process({"VLLM_ACCEL_TUNING_DIR": folder}):
             config = engine_config(case, Path(folder))
             if break_even:
-                key, winner = measured.key(config), Winner(3, None, None, ((1, break_even),))
+                key = tuned.key(Setup.of(config), current_card())
+                winner = Winner(3, None, None, ((1, break_even),))
                 Path(folder, key.file_name).write_text(Measured(key, (winner,)).to_json())
+                config = engine_config(case, Path(folder))
             manager = StatLoggerManager(config, [0, 1])
         warnings, watch_logger = [], logging.getLogger("vllm.vllm_accel.spec_decode.monitor.watch")
         watch_logger.filters = [lambda record: warnings.append(record.getMessage())]

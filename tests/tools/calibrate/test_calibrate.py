@@ -41,7 +41,7 @@ def test_smollm2s_draft_comes_back_from_no_ids_to_its_true_layers(tmp_path):
 
 
 def correct(draft, ids, output):
-    from vllm_accel.spec_decode.draft import read
+    from vllm_accel.spec_decode.draft.reader import read
 
     target = SimpleNamespace(
         hf_text_config=None,

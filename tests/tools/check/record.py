@@ -11,18 +11,24 @@ import sys
 import tempfile
 from collections import Counter
 from contextlib import contextmanager, suppress
-from importlib import import_module
 from pathlib import Path
 from typing import get_args
 from unittest import mock
 
 from tests.simulated import ascend, cases, rocm
+from tests.support.line import LINE
 from vllm_accel import releases
-from vllm_accel.platforms import describe
-from vllm_accel.selection.facts import BlockSizes, Candidate
-from vllm_accel.tools.check.absent_card import FORMAT, RECORDED, SWITCHES
+from vllm_accel.compat.attention import Layer, block_sizes
+from vllm_accel.platforms.catalog import current_card
+from vllm_accel.platforms.recorded import FORMAT, file_of
+from vllm_accel.platforms.rocm.card import SWITCHES
+from vllm_accel.selection.options import BlockSizes
 
 ARCHS = {"rocm": rocm.ARCHS, "ascend": ascend.CHIPS}
+ABILITIES = (
+    *("is_cuda_alike", "is_sleep_mode_available", "is_cumem_allocator_available", "supports_eplb"),
+    *("support_hybrid_kv_cache", "support_static_graph_mode"),
+)
 ON_ROCM = ("ROCM_", "TRITON_ATTN", "TRITON_MLA", "TURBOQUANT", "ULTRAQUANT", "FLEX_ATTENTION")
 FEATURES = ("use_kv_connector", "use_dcp", "use_batch_invariant", "has_sink", "has_sliding_window")
 # The facts that decide together. On ROCm each objection is about one of them.
@@ -45,7 +51,7 @@ VARIED = {
 def on_the_simulated_platform(vendor, arch, function, *args):
     if vendor == "ascend":
         return ascend.on_ascend(function, vendor, *args, chip=arch)
-    aiter = releases.pinned_set("rocm", cases.LINE).pins["amd-aiter"][0]
+    aiter = releases.pinned_set("rocm", LINE).pins["amd-aiter"][0]
     return rocm.on_rocm(function, vendor, *args, arch=arch, aiter=aiter)
 
 
@@ -70,20 +76,20 @@ def values(vendor):
 
 
 class Machine:
-    """Puts questions to this process's selector, which asks upstream."""
+    """Puts questions to this process's platform, which asks upstream."""
 
     def __init__(self, vendor, config):
         self.vendor, self.config = vendor, config
-        self.selector = import_module(f"vllm_accel.platforms.{vendor}").selector
+        self.backends = current_card().backends
         self.paths = {
             name: path
-            for name, path in self.selector.paths().items()
+            for name, path in self.backends.paths().items()
             if vendor == "ascend" or name.startswith(ON_ROCM) or name == "FLASH_ATTN"
         }
         self.usual = {fact: each[0] for fact, each in values(vendor).items()}
         self._switches = None
 
-    def query(self, facts):
+    def layer(self, facts):
         """Also sets this process's variables and target as the facts say."""
         import torch
         from vllm._aiter_ops import rocm_aiter_ops
@@ -102,25 +108,19 @@ class Machine:
         facts |= {"use_mla": not dense, "use_sparse": facts["kind"] == "sparse"}
         facts["dtype"] = getattr(torch, facts["dtype"])
         shape = {name: facts[name] for name in facts.keys() & AttentionSelectorConfig._fields}
-        return describe.Query(facts["role"], None, AttentionSelectorConfig(**shape), 16)
+        return Layer.of(facts["role"], None, AttentionSelectorConfig(**shape), 16)
 
     def block_sizes(self, name, facts):
         from vllm.utils.import_utils import resolve_obj_by_qualname
 
-        self.query(facts)
+        self.layer(facts)
         if self.vendor == "rocm" and name != "FLASH_ATTN":
             with suppress(ImportError):
-                return describe.block_sizes(resolve_obj_by_qualname(self.paths[name]))
+                return BlockSizes(*block_sizes(resolve_obj_by_qualname(self.paths[name])))
         return BlockSizes()
 
     def candidates(self, facts, named=()):
-        query = self.query(facts)
-        try:
-            return {each.name: each for each in self.selector.candidates(query, named)}
-        except ValueError as error:  # vllm-ascend raises where vLLM would list an objection.
-            [usual, *_] = self.candidates({"kind": facts["kind"]})
-            why = (" ".join(str(error).split()).rstrip("."),)
-            return {name: Candidate(name, why, automatic=name == usual) for name in (usual, *named)}
+        return {each.name: each for each in self.backends.candidates(self.layer(facts), named)}
 
 
 @contextmanager
@@ -136,6 +136,17 @@ def machine(vendor, configured):
         logging.disable(logging.WARNING)  # vllm-ascend has a line for each question
         with set_current_vllm_config(config):
             yield Machine(vendor, config)
+
+
+def platform_answers(_):
+    """These are the same for each of a vendor's chips."""
+    from vllm.platforms import current_platform
+
+    asked = [name for name in ABILITIES if hasattr(type(current_platform), name)]
+    return {
+        "abilities": {name: getattr(current_platform, name)() for name in asked},
+        "quantization": current_platform.supported_quantization,
+    }
 
 
 def record_here(vendor):
@@ -159,20 +170,21 @@ def record_here(vendor):
             def objections(facts):
                 return list(ask(facts, here.paths)[name].rejections)
 
-            def block_sizes(facts):
-                sizes = here.block_sizes(name, facts)
-                return [list(sizes.exactly), list(sizes.multiples_of)]
+            def sizes(facts):
+                found = here.block_sizes(name, facts)
+                return [list(found.exactly), list(found.multiples_of)]
 
             return {
                 "usual": tree(["kind"], objections),
                 "variations": [tree(["kind", *facts], objections) for facts in VARIED[vendor]],
-                "block_sizes": tree(SWITCHES if vendor == "rocm" else (), block_sizes),
+                "block_sizes": tree(SWITCHES if vendor == "rocm" else (), sizes),
             }
 
         def offered(facts):
             return [[name, each.automatic] for name, each in ask(facts, ()).items()]
 
         return {
+            **platform_answers(vendor),
             "paths": [list(pair) for pair in here.paths.items()],
             "offered": tree(OFFERED_BY[vendor], offered),
             "backends": {name: backend(name) for name in here.paths},
@@ -212,6 +224,7 @@ def merge(by_arch):
     names = sorted(set(itertools.chain(*(table["backends"] for table in by_arch.values()))))
     return {
         "format": FORMAT,
+        **{key: next(iter(by_arch.values()))[key] for key in ("abilities", "quantization")},
         "paths": across(lambda table: table["paths"], by_arch),
         "offered": across(lambda table: table["offered"], by_arch),
         "backends": {name: backend(name) for name in names},
@@ -230,7 +243,7 @@ def main(vendors):
         backends = [f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in table.pop("backends").items()]
         lines = [f" {json.dumps(key)}: {json.dumps(value)}," for key, value in table.items()]
         text = "\n".join(["{", *lines, ' "backends": {', ",\n".join(backends), " }", "}", ""])
-        (RECORDED / f"{vendor}-{cases.LINE}.json").write_text(text)
+        file_of(vendor, LINE).write_text(text)
 
 
 if __name__ == "__main__":

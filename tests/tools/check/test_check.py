@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.patches.configs import LINE
 from tests.spec_decode.draft import published, sparse
 from tests.spec_decode.draft.published import IDS
 from tests.support.isolated import isolated
+from tests.support.line import LINE
 from tests.support.targets import tiny
 from tests.tools.check.models import KIMI_K2, LARGE, LLAMA_8B, MINIMAX_M2, MLA_DRAFT, draft_for
 from tests.tools.check.running import check

@@ -7,11 +7,9 @@ import random
 
 import pytest
 
-from tests.simulated.cases import LINE
+from tests.support.line import LINE
 from tests.tools.check import record
 from vllm_accel.platforms import catalog
-from vllm_accel.selection.ranking import SelectionError
-from vllm_accel.tools.check.absent_card import AbsentCard
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
 # A process knows one architecture, so each line tries another.
@@ -26,27 +24,22 @@ def usable(candidates):
     return [(c.name, c.block_sizes) for c in candidates if c.automatic and not c.rejections]
 
 
-def answer(selector, config, query, named):
-    try:
-        candidates = selector.candidates(query, named)
-        choice = selector.choose(config, query)
-    except (SelectionError, ValueError):  # vllm-ascend raises the latter
-        return None
+def answer(backends, layer, named):
+    candidates = backends.candidates(layer, named)
     by_name = {each.name: (set(each.rejections), each.automatic) for each in candidates}
-    return usable(candidates), by_name, choice.backend, choice.warnings
+    return usable(candidates), by_name
 
 
 def compare(vendor, arch):
     seeded, known, pairs = random.Random(0), record.values(vendor), []
     with record.machine(vendor, configured=True) as here:
-        absent = AbsentCard(catalog.with_arch(vendor, arch))
+        absent = catalog.absent_card(catalog.find(arch)).backends
+        platform = {"abilities": absent.abilities, "quantization": absent.quantization}
+        pairs.append(("the platform", record.platform_answers(vendor), platform))
         for _ in range(QUESTIONS):
             facts = {name: seeded.choice(known[name]) for name in seeded.sample(sorted(known), 7)}
-            query = here.query(facts)
-            answers = (
-                answer(each, here.config, query, here.paths) for each in (here.selector, absent)
-            )
-            pairs.append((facts, *answers))
+            layer = here.layer(facts)
+            pairs.append((facts, *(answer(b, layer, here.paths) for b in (here.backends, absent))))
     return pairs
 
 
@@ -56,4 +49,4 @@ def test_the_record_agrees_with_the_platform(vendor):
     pairs = record.on_the_simulated_platform(vendor, arch, compare, arch)
     for facts, on_the_simulated_platform, recorded in pairs:
         assert recorded == on_the_simulated_platform, facts
-    assert sum(found is not None for _, found, _ in pairs) > QUESTIONS / 2
+    assert sum(bool(usable) for _, (usable, _), _ in pairs[1:]) > QUESTIONS / 2

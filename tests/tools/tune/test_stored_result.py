@@ -13,9 +13,9 @@ from tests.simulated import cases
 from tests.simulated.cases import Case, run_cases
 from tests.simulated.rocm import on_rocm
 from tests.support.engines import inspect_models_in_process
-from vllm_accel.platforms import catalog
+from tests.support.line import LINE
 from vllm_accel.releases import pinned_set
-from vllm_accel.selection.facts import Candidate, Engine, Layer, Request, Wish
+from vllm_accel.selection.options import Candidate, Options, RequestedBackend
 from vllm_accel.selection.ranking import choose, contenders
 from vllm_accel.spec_decode.tuned import Key, Measured, UnusableResult, Winner, load
 
@@ -29,6 +29,27 @@ def test_it_comes_back_as_it_was_stored(tmp_path, encoding):
     (tmp_path / KEY.file_name).write_text(STORED.to_json(), encoding, newline="\r\n")
     assert load(tmp_path, KEY) == STORED
     assert load(tmp_path, replace(KEY, setup={"device": "MI325X"})) is None
+
+
+AS_RELEASED = """{"format": 1,
+ "key": {"setup": {"device": "MI300X"}, "versions": {"vllm-accel": "0.0.9", "vllm": "0.35.0"}},
+ "winners": [{"draft_length": 3, "backend": "%s", "draft_backend": null, "break_even": [[1, 1.2]]}]}
+"""
+
+
+@pytest.mark.parametrize("backend", ["TRITON_ATTN", "ACCEL_VERIFY"])
+def test_our_own_version_does_not_make_a_result_stale(tmp_path, backend):
+    (tmp_path / KEY.file_name).write_text(AS_RELEASED % backend)
+    assert load(tmp_path, KEY).winners == (Winner(3, backend, None, ((1, 1.2),)),)
+
+
+def test_a_change_to_our_kernels_outdates_only_the_results_that_chose_them(tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm_accel.spec_decode.tuned.KERNELS", 99)
+    (tmp_path / KEY.file_name).write_text(AS_RELEASED % "TRITON_ATTN")
+    assert load(tmp_path, KEY).nearest(3).backend == "TRITON_ATTN"
+    (tmp_path / KEY.file_name).write_text(AS_RELEASED % "ACCEL_VERIFY")
+    with pytest.raises(UnusableResult, match="kernels was 1 and is 99"):
+        load(tmp_path, KEY)
 
 
 @pytest.mark.parametrize(
@@ -76,17 +97,16 @@ def test_break_even_between_and_beyond_the_measurements():
 
 
 def test_a_winner_that_no_longer_fits_yields_to_the_rules():
-    engine = Engine(catalog.find("mi300x"), None, eagle3=True, verify_length=4)
     candidates = Candidate("TRITON_ATTN"), Candidate("ACCEL_VERIFY", ("no sinks",))
-    choice = choose(engine, "target", Request(Layer(), candidates, measured="ACCEL_VERIFY"))
+    choice = choose(Options("target", "MI300X", candidates, tuned="ACCEL_VERIFY"))
     assert choice.backend == "TRITON_ATTN"
-    assert "'ACCEL_VERIFY', which does not suit this target" in choice.warnings[0]
+    assert "'ACCEL_VERIFY', which does not suit this target" in choice.findings[0].message
 
 
 def test_a_named_backend_has_no_contenders():
-    engine, candidates = Engine(catalog.HOST, None), (Candidate("A"), Candidate("B"))
-    named = Request(Layer(), candidates, (Wish("B", "it"),))
-    assert contenders(engine, "target", named) == [candidates[1]]
+    candidates = Candidate("A"), Candidate("B")
+    named = Options("target", "CPU", candidates, (RequestedBackend("B", "it"),))
+    assert contenders(named) == [candidates[1]]
 
 
 AITER = {"VLLM_ROCM_USE_AITER": "1"}
@@ -103,18 +123,23 @@ CASES = {
 
 
 def with_a_stored_result():
-    from vllm_accel.platforms import measured
+    from vllm.config import set_current_vllm_config
+
+    from vllm_accel.compat.configs import Setup
+    from vllm_accel.platforms.catalog import current_card
+    from vllm_accel.startup import tuned
+    from vllm_accel.tools.tune import candidates
 
     inspect_models_in_process()
     with tempfile.TemporaryDirectory() as folder:
         env = {"VLLM_ACCEL_TUNING_DIR": folder}
         with cases.as_a_new_process(AITER):
-            from vllm_accel.platforms.rocm.platform import selector
-
             config = cases.engine_config(Case(), Path(folder))
-            found = {length: selector.contenders(config, length) for length in (0, 3)}
+            setup, card = Setup.of(config), current_card()
+            with set_current_vllm_config(config):
+                found = {length: candidates.contenders(setup, card, length) for length in (0, 3)}
         with cases.as_a_new_process({}):
-            key = measured.key(config)
+            key = tuned.key(setup, card)
         file = Path(folder, key.file_name)
         file.write_text(replace(STORED, key=key).to_json())
         found |= run_cases({name: replace(c, env=c.env | env) for name, c in CASES.items()})
@@ -125,7 +150,7 @@ def with_a_stored_result():
 @pytest.mark.slow
 @pytest.mark.every_line
 def test_on_rocm_selection_prefers_the_winner_to_the_rules():
-    aiter = pinned_set("rocm", cases.LINE).pins["amd-aiter"][0]
+    aiter = pinned_set("rocm", LINE).pins["amd-aiter"][0]
     found = on_rocm(with_a_stored_result, aiter=aiter)
     assert {"ACCEL_VERIFY", "ROCM_AITER_FA", "ROCM_ATTN", "TRITON_ATTN"} <= set(found[3])
     assert "ACCEL_MLA" not in found[3]

@@ -2,31 +2,25 @@
 
 from collections.abc import Collection
 
-from vllm_accel.platforms import catalog, own_backends
-from vllm_accel.platforms.describe import Query
-from vllm_accel.platforms.selector import Selector
-from vllm_accel.selection.facts import Candidate
+from vllm_accel.compat.attention import Kind, Layer
+from vllm_accel.platforms import own_backends
+from vllm_accel.selection.options import Candidate
+from vllm_accel.startup.card import Backends, Card
+from vllm_accel.startup.device import Device
 
 
-class HostSelector(Selector):
-    @property
-    def device(self) -> catalog.Device:
-        return catalog.HOST
+class HostCard(Card):
+    timed_though_unlisted = tuple(own_backends.TRITON)
 
+
+class HostBackends(Backends):
     def paths(self) -> dict[str, str]:
         return own_backends.HOST | own_backends.TRITON
 
-    def candidates(self, query: Query, named: Collection[str]) -> list[Candidate]:
-        default = _default(query)
+    def candidates(self, layer: Layer, named: Collection[str]) -> list[Candidate]:
+        default = "HOST_ATTN" if layer.kind is Kind.DENSE else "HOST_MLA"
         others = [name for name in self.paths() if name in named and name != default]
-        return [Candidate(default), *(self.examine(name, query, None) for name in others)]
-
-    def upstream(self, query: Query) -> str:
-        return self.paths()[_default(query)]
+        return [Candidate(default), *(self.examine(name, layer) for name in others)]
 
 
-def _default(query: Query) -> str:
-    return "HOST_MLA" if query.shape.use_mla else "HOST_ATTN"
-
-
-selector = HostSelector()
+CARD = HostCard(Device("host", "cpu", "the host's CPU"), HostBackends())

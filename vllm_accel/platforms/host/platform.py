@@ -1,25 +1,26 @@
 """The platform that runs vLLM's engine on the CPU."""
 
 import platform
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import psutil
 import torch
+from vllm.logger import init_logger
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_accel import settings
-from vllm_accel.log import get_logger
+from vllm_accel.platforms.base import AccelPlatform
 from vllm_accel.platforms.host import config as host_config
 from vllm_accel.platforms.host import interpreter
-from vllm_accel.platforms.host.card import selector
+from vllm_accel.platforms.host.card import CARD, HostCard
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-logger = get_logger(__name__)
+logger = init_logger(f"vllm.{__name__}")
 
 
-class HostPlatform(Platform):
+class HostPlatform(AccelPlatform, Platform):
     _enum = PlatformEnum.OOT
     device_name = "cpu"
     device_type = "cpu"
@@ -31,22 +32,20 @@ class HostPlatform(Platform):
     device_control_env_var = "CUDA_VISIBLE_DEVICES"
     ray_noset_device_env_vars: ClassVar = ["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"]
 
-    _announced = False
-
     def __init__(self) -> None:
         interpreter.enable()
 
     @classmethod
-    def pre_register_and_update(cls, parser: Any = None) -> None:
+    def pre_register_and_update(cls, parser: object = None) -> None:
         # Without a parser an engine is being configured, which only the first process does.
-        if parser is None and not cls._announced and settings.PLATFORM.value() == "auto":
-            cls._announced = True
-            logger.warning(
+        if parser is None and settings.PLATFORM.value() == "auto":
+            logger.warning_once(
                 "No accelerator was found, so vllm-accel runs vLLM on this machine's CPU. "
                 "If a card should be here, run `vllm-accel doctor`. Set %s=host to confirm "
                 "the CPU, or %s=off to refuse it.",
                 settings.PLATFORM.name,
                 settings.PLATFORM.name,
+                scope="process",
             )
 
     @classmethod
@@ -54,17 +53,14 @@ class HostPlatform(Platform):
         host_config.apply_defaults(vllm_config)
 
     @classmethod
-    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+    def adjust_config(cls, vllm_config: "VllmConfig") -> None:
         host_config.enforce_limits(vllm_config)
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "vllm_accel.platforms.host.worker.HostWorker"
-        selector.check(vllm_config)
 
     @classmethod
-    def get_attn_backend_cls(
-        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
-    ) -> str:
-        return selector.backend_for(selected_backend, attn_selector_config, num_heads)
+    def accel_card(cls) -> HostCard:
+        return CARD
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
@@ -75,7 +71,7 @@ class HostPlatform(Platform):
         return psutil.virtual_memory().total
 
     @classmethod
-    def get_current_memory_usage(cls, device: Any = None) -> float:
+    def get_current_memory_usage(cls, device: object = None) -> float:
         return psutil.Process().memory_info().rss
 
     @classmethod

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from packaging.version import Version
 
-from vllm_accel.selection.facts import Engine, Layer
+from vllm_accel.compat.attention import Layer
+from vllm_accel.compat.version import EVERY_RELEASE, Span
 
 VLLM = "https://github.com/vllm-project/vllm"
 AITER = "https://github.com/ROCm/aiter"
@@ -17,22 +18,27 @@ AITER_MLA = ("ROCM_AITER_MLA", "ROCM_AITER_TRITON_MLA")  # They share their deco
 
 
 @dataclass(frozen=True)
-class Span:
-    """The releases from `began` up to, and without, `fixed`. None leaves that end open.
+class Aiter:
+    """AMD's kernel library, and vLLM's switches for it."""
 
-    Where the exact release is not known, an end is the nearest one whose source was read.
-    """
+    installed: bool = False
+    version: Version | None = None
+    enabled: bool = False
+    unified_attention: bool | None = None
+    """None where the user has not set that switch."""
+    shuffled_cache: bool = False
 
-    began: str | None = None
-    fixed: str | None = None
 
-    def __contains__(self, version: Version | None) -> bool:
-        """An unknown version is taken to be in a span only if every version is."""
-        if version is None:
-            return self == Span()
-        return (self.began is None or version >= Version(self.began)) and (
-            self.fixed is None or version < Version(self.fixed)
-        )
+@dataclass(frozen=True)
+class Conditions:
+    """All that a rule sees beside the layer."""
+
+    arch: str
+    vllm: Version | None
+    aiter: Aiter = Aiter()
+    has_draft: bool = False
+    verify_length: int = 1
+    decode_context_parallel: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,22 +47,22 @@ class Fault:
     effect: str
     """Completes a sentence that starts with the backend's name."""
     link: str
-    when: Callable[[Engine, Layer], bool]
+    when: Callable[[Conditions, Layer], bool]
     archs: tuple[str, ...] = ()
     """Empty for every AMD architecture."""
-    vllm: Span = Span()
-    aiter: Span = Span()
+    vllm: Span = EVERY_RELEASE
+    aiter: Span = EVERY_RELEASE
 
     def __str__(self) -> str:
         return f"{self.effect} ({self.link})"
 
 
-def _heads(wrong: Callable[[int], bool]) -> Callable[[Engine, Layer], bool]:
+def _heads(wrong: Callable[[int], bool]) -> Callable[[Conditions, Layer], bool]:
     return lambda _, layer: layer.heads is not None and wrong(layer.heads)
 
 
-def _long_verify_on_few_heads(engine: Engine, layer: Layer) -> bool:
-    return engine.verify_length > 4 and layer.heads is not None and layer.heads <= 16
+def _long_verify_on_few_heads(given: Conditions, layer: Layer) -> bool:
+    return given.verify_length > 4 and layer.heads is not None and layer.heads <= 16
 
 
 FAULTS = (
@@ -64,7 +70,7 @@ FAULTS = (
         (*AITER_FA, *AITER_UNIFIED, *AITER_MLA),
         "needs AITER, which is not installed",
         f"{VLLM}/blob/v0.18.0/vllm/platforms/rocm.py",
-        lambda engine, _: not engine.aiter.installed,
+        lambda given, _: not given.aiter.installed,
     ),
     Fault(
         AITER_MLA,
@@ -77,27 +83,27 @@ FAULTS = (
         AITER_FA,
         "cannot verify draft tokens with VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT=1",
         f"{BACKENDS.format('0.35.0')}/rocm_aiter_fa.py",
-        lambda engine, _: engine.aiter.shuffled_cache and engine.verify_length > 1,
+        lambda given, _: given.aiter.shuffled_cache and given.verify_length > 1,
     ),
     Fault(
         AITER_FA,
         "has no sinks or sliding window with VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT=1",
         f"{BACKENDS.format('0.35.0')}/rocm_aiter_fa.py",
-        lambda engine, layer: engine.aiter.shuffled_cache and (layer.sinks or layer.sliding_window),
+        lambda given, layer: given.aiter.shuffled_cache and (layer.sinks or layer.sliding_window),
         vllm=Span(began="0.23"),
     ),
     Fault(
         AITER_FA,
         "is right only for a head size of 128 with VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT=1",
         f"{AITER}/pull/2273",
-        lambda engine, layer: engine.aiter.shuffled_cache and layer.head_size not in (None, 128),
+        lambda given, layer: given.aiter.shuffled_cache and layer.head_size not in (None, 128),
         aiter=Span(fixed="0.1.12"),
     ),
     Fault(
         AITER_UNIFIED,
         "can overflow RDNA4's LDS, so it waits for VLLM_ROCM_USE_AITER_UNIFIED_ATTENTION=1",
         f"{VLLM}/issues/56021",
-        lambda engine, _: not engine.aiter.unified_attention,
+        lambda given, _: not given.aiter.unified_attention,
         archs=("gfx1201",),
     ),
     Fault(
@@ -120,7 +126,7 @@ FAULTS = (
         AITER_MLA,
         "gives every draft position the same output unless there are 1, 3, 7 or 15 draft tokens",
         f"{AITER}/issues/2720",
-        lambda engine, _: engine.verify_length.bit_count() != 1,
+        lambda given, _: given.verify_length.bit_count() != 1,
         archs=("gfx950",),
         vllm=Span(fixed="0.35"),  # which verifies with another kernel
     ),
@@ -128,7 +134,7 @@ FAULTS = (
         AITER_MLA,
         "verifies more than 3 draft tokens wrongly with up to 16 heads a rank and a 16-bit cache",
         f"{AITER}/issues/5679",
-        lambda engine, layer: _long_verify_on_few_heads(engine, layer) and not layer.fp8_cache,
+        lambda given, layer: _long_verify_on_few_heads(given, layer) and not layer.fp8_cache,
         archs=("gfx942",),
         vllm=Span(fixed="0.35"),  # which hands such steps to a Triton kernel
         aiter=Span(began="0.1.21"),
@@ -137,8 +143,8 @@ FAULTS = (
         AITER_MLA,
         "aborts on a non-causal draft of more than 3 tokens with an fp8 cache",
         f"{AITER}/issues/4752",
-        lambda engine, layer: (
-            _long_verify_on_few_heads(engine, layer) and layer.fp8_cache and not layer.causal
+        lambda given, layer: (
+            _long_verify_on_few_heads(given, layer) and layer.fp8_cache and not layer.causal
         ),
         archs=("gfx950",),
         vllm=Span(fixed="0.35"),  # which quantises the queries
@@ -169,21 +175,19 @@ FAULTS = (
         AITER_MLA,
         "does not return the log-sum-exp that decode context parallelism needs",
         f"{BACKENDS.format('0.23.0')}/mla/rocm_aiter_mla.py",
-        lambda engine, _: engine.decode_context_parallel,
+        lambda given, _: given.decode_context_parallel,
         vllm=Span(fixed="0.24"),
     ),
 )
 
 
-def known_faults(backend: str, engine: Engine, layer: Layer) -> list[Fault]:
-    if engine.device.vendor != "rocm" or not engine.device.known:
-        return []
+def known_faults(backend: str, given: Conditions, layer: Layer) -> list[Fault]:
     return [
         fault
         for fault in FAULTS
         if backend in fault.backends
-        and (not fault.archs or engine.device.arch in fault.archs)
-        and engine.vllm in fault.vllm
-        and engine.aiter.version in fault.aiter
-        and fault.when(engine, layer)
+        and (not fault.archs or given.arch in fault.archs)
+        and given.vllm in fault.vllm
+        and given.aiter.version in fault.aiter
+        and fault.when(given, layer)
     ]

@@ -1,26 +1,27 @@
-"""Which of the supported backends suit Eagle3 on ROCm. This rests on source and users' reports."""
+"""Which of the supported backends suit speculation. This rests on source and users' reports."""
 
-from vllm_accel.platforms.rocm.faults import Span
-from vllm_accel.selection.facts import Engine
+from vllm_accel.compat.attention import Layer
+from vllm_accel.compat.version import EVERY_RELEASE, Span
+from vllm_accel.platforms.rocm.faults import Conditions
 
-VERIFY_THROUGH_PREFILL = {
-    "ROCM_ATTN": Span(),
-    "TRITON_MLA": Span(fixed="0.35"),
-}
-# Acceptance is reported to hold up on it: https://github.com/vllm-project/vllm/pull/47854
-FOR_DRAFTS = "ROCM_AITER_UNIFIED_ATTN"
+VERIFY_THROUGH_PREFILL = {"ROCM_ATTN": EVERY_RELEASE, "TRITON_MLA": Span(fixed="0.35")}
+UNIFIED = "ROCM_AITER_UNIFIED_ATTN"
 
 
-def verifies_slowly(backend: str, engine: Engine) -> bool:
+def slowness(backend: str, given: Conditions) -> str:
     releases = VERIFY_THROUGH_PREFILL.get(backend)
-    return engine.eagle3 and releases is not None and engine.vllm in releases
+    slow = given.has_draft and releases is not None and given.vllm in releases
+    return "verifies draft tokens through a prefill kernel" if slow else ""
 
 
-def switched_off(backend: str, engine: Engine) -> bool:
+def priority(backend: str, given: Conditions, layer: Layer) -> int:
     """vLLM lists AITER's unified attention when AITER is merely installed."""
-    if backend != "ROCM_AITER_UNIFIED_ATTN":
-        return False
-    wanted = engine.aiter.unified_attention
+    if backend != UNIFIED:
+        return 0
+    wanted = given.aiter.unified_attention
     if wanted is None:
-        wanted = engine.device.arch.startswith("gfx9")  # On RDNA it is unproven.
-    return not (engine.aiter.enabled and wanted)
+        wanted = given.arch.startswith("gfx9")  # On RDNA it is unproven.
+    if not (given.aiter.enabled and wanted):
+        return 1
+    # Acceptance is reported to hold up on it: https://github.com/vllm-project/vllm/pull/47854
+    return -1 if layer.role == "draft" and given.has_draft else 0

@@ -4,8 +4,9 @@ from typing import Any
 
 from vllm.model_executor.models.interfaces import SupportsEagle3
 
+from vllm_accel.compat.configs import Setup
 from vllm_accel.log import get_logger
-from vllm_accel.spec_decode import aux_layers, config
+from vllm_accel.spec_decode import aux_layers
 from vllm_accel.spec_decode.capture import embeddings, pipeline, targets
 from vllm_accel.spec_decode.capture.decoder import declared_setter
 from vllm_accel.spec_decode.capture.states import capture, own_capture
@@ -18,10 +19,10 @@ def attach(model: Any, vllm_config: Any) -> None:
 
     Only the instance changes, so a model that is built without speculation is as vLLM wrote it.
     """
-    declared = declared_setter(model) is not None
+    setup, declared = Setup.of(vllm_config), declared_setter(model) is not None
     # Layers that we can read are not enough, where the support matrix names another obstacle.
     as_in_the_matrix = not declared and type(model).__module__.startswith("vllm.")
-    if as_in_the_matrix and (why := targets.refusal(vllm_config.model_config.architecture)):
+    if as_in_the_matrix and (why := targets.refusal(setup.target.architecture)):
         raise aux_layers.AuxLayerError(why)
     if hasattr(model, "check_version"):  # vLLM's Transformers backend asks this after loading.
         model.check_version("5.2.0", "Eagle3 support")
@@ -29,14 +30,16 @@ def attach(model: Any, vllm_config: Any) -> None:
 
     def set_layers(ids: tuple[int, ...]) -> None:
         # Some runners find ids in places that the check at configuration time leaves alone.
-        layers = config.fit(ids, vllm_config)
-        if layers.warning:
-            logger.warning("%s", layers.warning)
-        capture(model, layers.ids)
+        if depth := setup.target.depth:
+            layers = aux_layers.fit(ids, depth, lambda: aux_layers.shrunk(setup))
+            ids = layers.ids
+            if layers.warning:
+                logger.warning("%s", layers.warning)
+        capture(model, ids)
 
     model.set_aux_hidden_state_layers = set_layers
     if own is None or not declared:
-        default = aux_layers.default_ids(config.target_depth(vllm_config.speculative_config))
+        default = aux_layers.default_ids(setup.target.depth)
         model.get_eagle3_default_aux_hidden_state_layers = lambda: default
     for flag in ("supports_eagle3", "has_own_lm_head", "has_own_embed_tokens"):
         if not hasattr(model, flag):

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from vllm_accel.checkpoint import CheckpointError
 from vllm_accel.checkpoint.formats import TensorInfo
+from vllm_accel.compat.configs import Fields
 from vllm_accel.spec_decode.aux_layers import Claims
 from vllm_accel.spec_decode.draft import fields
 
@@ -24,9 +24,9 @@ class Draft:
     name: str
     dialect: str | None
     """None if we do not know it, and then nothing below has been cleaned or looked at."""
-    saved: Mapping[str, Any]
+    saved: Fields
     """Its config.json."""
-    config: Mapping[str, Any]
+    config: Fields
     """Flat in every dialect, with clean types, and corrected by the tensors."""
     tensors: Mapping[str, TensorInfo] | None = None
     """By the names that vLLM gives them. None where they are unread or quantised."""

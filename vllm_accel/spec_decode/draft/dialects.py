@@ -1,8 +1,6 @@
 """Where each trainer keeps a draft's settings, and how vLLM wants them back."""
 
-from collections.abc import Mapping
-from typing import Any
-
+from vllm_accel.compat.configs import Fields
 from vllm_accel.spec_decode.draft import fields
 from vllm_accel.spec_decode.draft.fields import IDS_KEY, NORM_FLAGS
 
@@ -14,7 +12,7 @@ _BESIDE_THE_LAYER = ("draft_vocab_size", "target_hidden_size", IDS_KEY, *NORM_FL
 _TAKEN_FOR_MTP = ("deepseek_v3", "deepseek_v32")
 
 
-def identify(saved: Mapping[str, Any]) -> str | None:
+def identify(saved: Fields) -> str | None:
     """Only speculators says so itself. The others differ in name alone, and are told by habit."""
     if saved.get("speculators_model_type") == "eagle3":
         return SPECULATORS if saved.get(LAYER_KEY) is not None else None
@@ -23,14 +21,14 @@ def identify(saved: Mapping[str, Any]) -> str | None:
     nested, written = fields.nested(saved), saved["architectures"][0]
     if "parallel_draft_step" in nested or "next_layer_regular" in nested:
         return "ModelOpt"
-    if "use_last_layernorm" in nested or fields.architecture(saved) in fields.LATENT:
+    if "use_last_layernorm" in nested or fields.is_latent(saved):
         return "TorchSpec"
     if written == fields.LLAMA:
         return "AngelSlim"
     return "EAGLE" if written == "LlamaForCausalLM" else "SpecForge"
 
 
-def flatten(dialect: str, clean: Mapping[str, Any]) -> dict[str, Any]:
+def flatten(dialect: str, clean: Fields) -> Fields:
     """With each setting at the top level, where every release of vLLM reads it."""
     config = _from_speculators(clean) if dialect == SPECULATORS else dict(clean)
     nested = fields.nested(config)
@@ -45,12 +43,12 @@ def flatten(dialect: str, clean: Mapping[str, Any]) -> dict[str, Any]:
     after_outputs = [each + 1 for each in config.get("target_layer_ids") or ()]
     if not config.get(IDS_KEY) and (ids := after_outputs or nested.get("layer_ids")):
         config[IDS_KEY] = ids
-    if fields.architecture(config) in fields.LATENT and config.get("model_type") in _TAKEN_FOR_MTP:
+    if fields.is_latent(config) and config.get("model_type") in _TAKEN_FOR_MTP:
         config["model_type"] = "kimi_k2"  # the same config class, under the published drafts' name
     return config
 
 
-def unflatten(saved: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+def unflatten(saved: Fields, config: Fields) -> Fields:
     """A config.json that has the layout of `saved`, and makes vLLM build `config`."""
     result = dict(config)
     if nested := fields.nested(config):
@@ -63,7 +61,7 @@ def unflatten(saved: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, 
     return {**saved, **beside, LAYER_KEY: result}
 
 
-def _from_speculators(clean: Mapping[str, Any]) -> dict[str, Any]:
+def _from_speculators(clean: Fields) -> Fields:
     layer = clean[LAYER_KEY]
     return {
         **layer,

@@ -6,8 +6,9 @@ All of it lies outside the part that vLLM compiles.
 from collections.abc import Callable
 from typing import Any
 
+from vllm_accel.compat.configs import Fields, Speculation
 from vllm_accel.patching import Edits, probes
-from vllm_accel.spec_decode import config
+from vllm_accel.spec_decode import methods
 from vllm_accel.spec_decode.draft import fields
 
 
@@ -15,11 +16,10 @@ def lacking(draft_class: type) -> bool:
     return "fc_norm" not in probes.names_used(vars(draft_class)["combine_hidden_states"])
 
 
-def used_by(speculative: Any) -> bool:
-    if speculative.method != "eagle3":
-        return False
-    draft = config.draft_fields(speculative)
-    return bool(draft.get("fc_norm") or draft.get("norm_output") or _count(draft) != 3)
+def used_by(speculation: Speculation) -> bool:
+    draft = speculation.draft_fields
+    later = draft.get("fc_norm") or draft.get("norm_output") or _count(draft) != 3
+    return methods.of(speculation).has_draft and bool(later)
 
 
 def add_to(draft_class: type, edits: Edits) -> None:
@@ -27,7 +27,7 @@ def add_to(draft_class: type, edits: Edits) -> None:
     edits.wrap(draft_class, "forward", _then_choose_state)
 
 
-def _count(draft: dict[str, Any]) -> int:
+def _count(draft: Fields) -> int:
     return draft.get(fields.COUNT_KEY) or 3
 
 

@@ -1,8 +1,6 @@
 """The fields of a draft's config.json that say what it is and which states it takes."""
 
-from collections.abc import Mapping
-from typing import Any
-
+from vllm_accel.compat.configs import Fields
 from vllm_accel.spec_decode.aux_layers import Claims
 
 IDS_KEY = "eagle_aux_hidden_state_layer_ids"
@@ -23,7 +21,7 @@ KNOWN = (
 )
 
 
-def architecture(config: Mapping[str, Any]) -> str:
+def architecture(config: Fields) -> str:
     """The class that vLLM looks up for this config, or nothing."""
     match config.get("architectures"):
         case [str(name), *_]:
@@ -31,25 +29,29 @@ def architecture(config: Mapping[str, Any]) -> str:
     return ""
 
 
-def nested(config: Mapping[str, Any]) -> dict[str, Any]:
+def is_latent(config: Fields) -> bool:
+    return architecture(config) in LATENT
+
+
+def nested(config: Fields) -> Fields:
     found = config.get("eagle_config")
     return found if isinstance(found, dict) else {}
 
 
-def uses_aux_states(config: Mapping[str, Any]) -> bool:
+def uses_aux_states(config: Fields) -> bool:
     return bool(nested(config).get("use_aux_hidden_state", True))
 
 
-def claims(config: Mapping[str, Any]) -> Claims:
+def claims(config: Fields) -> Claims:
     inner = nested(config).get(IDS_KEY) if architecture(config) in KNOWN else None
     return Claims(_ids(config.get(IDS_KEY)), _ids(inner))
 
 
-def state_count(config: Mapping[str, Any]) -> int:
+def state_count(config: Fields) -> int:
     """As far as the config tells."""
     ids = _ids(config.get(IDS_KEY)) or _ids(nested(config).get(IDS_KEY))
     return config.get(COUNT_KEY) or len(ids) or 3
 
 
-def _ids(value: Any) -> tuple[int, ...]:
+def _ids(value: object) -> tuple[int, ...]:
     return tuple(value) if isinstance(value, list | tuple) else ()

@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from vllm_accel import settings
-from vllm_accel.checkpoint.errors import Uninspectable, shown
+from vllm_accel.checkpoint.errors import shown
+from vllm_accel.compat.configs import Fields, Model
+from vllm_accel.findings import Finding, refusal, warning
 from vllm_accel.spec_decode.aux_layers import name_layers
 from vllm_accel.spec_decode.draft import dialects, fields, layout
 from vllm_accel.spec_decode.draft.description import Draft
@@ -30,26 +31,16 @@ class Target:
     streams: int = 1
     """Of the residual. A model with several may hand over one state or all of them."""
 
-
-@dataclass(frozen=True)
-class Problem:
-    """Certain to fail, or to draft nothing but noise."""
-
-    text: str
-
-
-@dataclass(frozen=True)
-class Doubt:
-    text: str
-
-
-Finding = Problem | Doubt
+    @classmethod
+    def of(cls, model: Model) -> "Target":
+        return cls(model.hidden_size, model.vocab_size, model.text_fields.get("hc_mult") or 1)
 
 
 def findings(draft: Draft, target: Target, classes: Collection[str]) -> list[Finding]:
-    """`classes` are the architectures that this vLLM has."""
-    if draft.uninspected and not isinstance(draft.uninspected, Uninspectable):
-        return [Problem(str(draft.uninspected))]
+    """`classes` are the architectures that this vLLM has.
+
+    A refusal is for a draft that is certain to fail, or to propose nothing but noise.
+    """
     if draft.tensors is None:
         return []
     return [
@@ -60,8 +51,10 @@ def findings(draft: Draft, target: Target, classes: Collection[str]) -> list[Fin
     ]
 
 
-def config_for_vllm(draft: Draft, target: Target) -> dict[str, Any]:
-    """What vLLM should find in the draft's config.json."""
+def config_for_vllm(draft: Draft, target: Target) -> Fields | None:
+    """What vLLM should find in the draft's config.json. None leaves that as it is."""
+    if draft.dialect is None or not target.hidden_size:
+        return None
     config = dict(draft.config)
     if draft.uses_aux_states:
         width = _state_width(draft, target)
@@ -85,27 +78,33 @@ def _state_width(draft: Draft, target: Target) -> int:
 
 def _of_the_class(draft: Draft, classes: Collection[str]) -> Iterator[Finding]:
     if draft.architecture == fields.QWEN3 and fields.QWEN3 not in classes:
-        yield Problem(
+        yield refusal(
+            "draft-class-missing",
             "The draft has QK norms (q_norm, k_norm), which this vLLM's draft classes lack. "
-            "Use vLLM 0.35, or a Llama-style draft."
+            "Use vLLM 0.35, or a Llama-style draft.",
         )
     if draft.latent and (draft.flag("norm_before_fc") or not draft.uses_aux_states):
-        yield Problem(
+        yield refusal(
+            "draft-class-missing",
             "vLLM's MLA draft always takes aux states, and has no norm_before_fc. "
-            "Use a Llama-style draft."
+            "Use a Llama-style draft.",
         )
     for switch, computed in FIXED_IN_VLLM.items():
         if fields.nested(draft.config).get(switch, computed) != computed:
-            yield Doubt(f"vLLM computes the draft as if {switch} were {str(computed).lower()}.")
+            yield warning(
+                "draft-switch-ignored",
+                f"vLLM computes the draft as if {switch} were {str(computed).lower()}.",
+            )
 
 
 def _of_fc(draft: Draft, target: Target) -> Iterator[Finding]:
     if not draft.uses_aux_states:
         return
     if len(draft.shape("fc.weight")) != 2:
-        yield Problem(
+        yield refusal(
+            "draft-fc-missing",
             f"The draft takes aux hidden states, but has no matrix fc.weight to read them. "
-            f"{INCOMPLETE}"
+            f"{INCOMPLETE}",
         )
         return
     columns, width = draft.shape("fc.weight")[1], _state_width(draft, target)
@@ -114,15 +113,17 @@ def _of_fc(draft: Draft, target: Target) -> Iterator[Finding]:
     as_it_claims = columns == stated * _claimed_width(draft)
     if not columns or columns % width or (as_it_claims and _claimed_width(draft) != width):
         made_for = columns // stated if columns % stated == 0 else _claimed_width(draft)
-        yield Problem(
+        yield refusal(
+            "draft-fc-width",
             f"The draft's fc was made for a target of hidden size {made_for}, but this target's "
-            f"is {width}. {ANOTHER_MODEL}"
+            f"is {width}. {ANOTHER_MODEL}",
         )
     elif columns != (len(ids) or 3) * width and not settings.AUX_LAYERS.value():
-        yield Problem(
+        yield refusal(
+            "draft-fc-count",
             f"The draft's fc takes {columns // width} hidden states, but its config names "
             f"{name_layers(ids) if ids else 'no layers, and the default is three'}. "
-            f"Name the {columns // width} that it was trained on in {settings.AUX_LAYERS.name}."
+            f"Name the {columns // width} that it was trained on in {settings.AUX_LAYERS.name}.",
         )
 
 
@@ -130,33 +131,44 @@ def _of_the_vocabulary(draft: Draft, target: Target) -> Iterator[Finding]:
     whole = draft.config.get("vocab_size") or target.vocab_size
     size, usable = _head_size(draft, target), min(whole, target.vocab_size)
     if size < usable and not draft.shape("d2t"):
-        yield Problem(
+        yield refusal(
+            "draft-d2t-missing",
             f"The draft's vocabulary is pruned to {size} of {whole} tokens, but it has no d2t to "
-            f"map them back, so its guesses would be wrong. {INCOMPLETE}"
+            f"map them back, so its guesses would be wrong. {INCOMPLETE}",
         )
     if size < usable and not draft.shape("lm_head.weight"):
-        yield Problem(f"The draft's vocabulary is pruned, but it has no lm_head. {INCOMPLETE}")
+        yield refusal(
+            "draft-head-missing",
+            f"The draft's vocabulary is pruned, but it has no lm_head. {INCOMPLETE}",
+        )
     mapped = draft.vocabulary_map
     if mapped and size < whole and mapped.identity:
-        yield Doubt(f"The draft's d2t is all zeros, so it can guess only the first {size} tokens.")
+        yield warning(
+            "draft-d2t-identity",
+            f"The draft's d2t is all zeros, so it can guess only the first {size} tokens.",
+        )
     # A head that is whole, and merely padded further than the target's, never picks its padding.
     limit = whole if mapped and mapped.identity else usable
     if mapped and not 0 <= mapped.lowest <= mapped.highest < limit:
         token = mapped.lowest if mapped.lowest < 0 else mapped.highest
-        yield Problem(
+        yield refusal(
+            "draft-d2t-range",
             f"The draft's d2t points to token {token}, but the vocabulary has {limit}. It was "
-            "trained for another model, or its d2t holds token ids in place of offsets."
+            "trained for another model, or its d2t holds token ids in place of offsets.",
         )
     elif whole != target.vocab_size:
-        yield Doubt(
+        yield warning(
+            "draft-vocabulary-size",
             f"The draft was made for a vocabulary of {whole} tokens, and the target's has "
-            f"{target.vocab_size}. Unless that is padding, it was trained for another model."
+            f"{target.vocab_size}. Unless that is padding, it was trained for another model.",
         )
     borrowed = [name for name in ("embed_tokens", "lm_head") if not draft.shape(f"{name}.weight")]
     if borrowed and draft.hidden_size != target.hidden_size:
-        yield Problem(
+        yield refusal(
+            "draft-hidden-size",
             f"The draft has no {' or '.join(borrowed)} and so takes the target's, but its hidden "
-            f"size is {draft.hidden_size} and the target's is {target.hidden_size}. {ANOTHER_MODEL}"
+            f"size is {draft.hidden_size} and the target's is {target.hidden_size}. "
+            f"{ANOTHER_MODEL}",
         )
 
 
@@ -167,22 +179,27 @@ def _of_the_tensors(draft: Draft, target: Target) -> Iterator[Finding]:
     expected = needed | _shapes_around_the_layers(draft, target)
     absent = [name for name in expected if name not in found and (name in needed or "norm" in name)]
     if lacking := [name for name in absent if "norm" not in name]:
-        yield Problem(f"The draft lacks {_some(lacking)}. {INCOMPLETE}")
+        yield refusal("draft-tensors-missing", f"The draft lacks {_some(lacking)}. {INCOMPLETE}")
     # Only the first layer has a use for hidden_norm.
     norms = [n for n in absent if "norm" in n and ("hidden_norm" not in n or "layers.0." in n)]
     if norms:
-        yield Doubt(f"The draft lacks {_some(norms)}, so vLLM puts ones in their place.")
+        yield warning(
+            "draft-norms-missing",
+            f"The draft lacks {_some(norms)}, so vLLM puts ones in their place.",
+        )
     if wrong := [name for name in expected if found.get(name, expected[name]) != expected[name]]:
         name, *others = wrong
         likewise = f" Likewise {_some(others)}." if others else ""
-        yield Problem(
+        yield refusal(
+            "draft-tensor-shape",
             f"The draft's {name} is {list(found[name])}, but its config and its other tensors "
-            f"imply {list(expected[name])}.{likewise} Check that they belong together."
+            f"imply {list(expected[name])}.{likewise} Check that they belong together.",
         )
     if unused := [n for n in found if n not in expected and not n.endswith(_NOT_WORTH_A_WORD)]:
-        yield Doubt(
+        yield warning(
+            "draft-tensors-unused",
             f"vLLM has no use for the draft's {_some(map(shown, unused))}. If its loader lets "
-            "that pass, the draft may not compute what it was trained to."
+            "that pass, the draft may not compute what it was trained to.",
         )
 
 

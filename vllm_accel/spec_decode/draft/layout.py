@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
+from vllm_accel.compat.configs import Fields
 from vllm_accel.spec_decode.draft import fields
 
 Shape = tuple[int, ...]
@@ -26,7 +26,7 @@ def is_known(shapes: Mapping[str, Shape]) -> bool:
     return any(name.startswith(f"{FIRST_ATTENTION}.") for name in shapes)
 
 
-def implied_fields(config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> dict[str, Any]:
+def implied_fields(config: Fields, shapes: Mapping[str, Shape]) -> Fields:
     """Only those that change what vLLM would build from `config`."""
 
     def rows(name: str) -> int:
@@ -50,8 +50,8 @@ def implied_fields(config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> di
     }
     standing = dict(config)
     standing["draft_vocab_size"] = config.get("draft_vocab_size") or config.get("vocab_size")
-    changes: dict[str, Any] = {}
-    if fields.architecture(config) not in fields.LATENT:
+    changes: Fields = {}
+    if not fields.is_latent(config):
         heads = _with_defaults(config)["num_attention_heads"]
         head_dim = _exactly(rows(f"{FIRST_ATTENTION}.q_proj"), heads)
         key_heads = _exactly(rows(f"{FIRST_ATTENTION}.k_proj"), head_dim)
@@ -75,7 +75,7 @@ def implied_fields(config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> di
     return changes
 
 
-def layer_shapes(config: Mapping[str, Any], fused: bool) -> dict[str, Shape]:
+def layer_shapes(config: Fields, fused: bool) -> dict[str, Shape]:
     """Of the decoder layers and the final norm. `fused` is for tensors saved as vLLM holds them."""
     config = _with_defaults(config)
     width, inner = config.get("hidden_size") or 0, config.get("intermediate_size") or 0
@@ -85,7 +85,7 @@ def layer_shapes(config: Mapping[str, Any], fused: bool) -> dict[str, Shape]:
     shapes: dict[str, Shape] = {"norm.weight": (width,)}
     for index in range(config["num_hidden_layers"]):
         inputs = width if index else 2 * width  # The first reads the embedding beside the state.
-        latent = fields.architecture(config) in fields.LATENT
+        latent = fields.is_latent(config)
         attention = _latent(config, inputs) if latent else _dense(config, inputs, fused)
         blocks = {"self_attn": (attention, "attention_bias"), "mlp": (mlp, "mlp_bias")}
         for block, (parts, bias) in blocks.items():
@@ -98,7 +98,7 @@ def layer_shapes(config: Mapping[str, Any], fused: bool) -> dict[str, Shape]:
     return shapes
 
 
-def _dense(config: Mapping[str, Any], inputs: int, fused: bool) -> dict[str, Shape]:
+def _dense(config: Fields, inputs: int, fused: bool) -> dict[str, Shape]:
     width, heads = config.get("hidden_size") or 0, config["num_attention_heads"]
     size = config.get("head_dim") or width // heads
     query, key = heads * size, (config.get("num_key_value_heads") or heads) * size
@@ -109,7 +109,7 @@ def _dense(config: Mapping[str, Any], inputs: int, fused: bool) -> dict[str, Sha
     return shapes | {"o_proj": (width, query)}
 
 
-def _latent(config: Mapping[str, Any], inputs: int) -> dict[str, Shape]:
+def _latent(config: Fields, inputs: int) -> dict[str, Shape]:
     heads, rank = config["num_attention_heads"], config.get("kv_lora_rank") or 0
     plain, rotary, value = (config[f"{part}_head_dim"] for part in ("qk_nope", "qk_rope", "v"))
     query, query_rank = heads * (plain + rotary), config.get("q_lora_rank")
@@ -128,8 +128,8 @@ def _latent(config: Mapping[str, Any], inputs: int) -> dict[str, Shape]:
     }
 
 
-def _with_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
-    latent = fields.architecture(config) in fields.LATENT
+def _with_defaults(config: Fields) -> Fields:
+    latent = fields.is_latent(config)
     defaults = _LATENT_DEFAULTS if latent else _DENSE_DEFAULTS
     return {**config, **{key: config.get(key) or value for key, value in defaults.items()}}
 

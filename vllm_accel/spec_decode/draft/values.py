@@ -1,11 +1,12 @@
 """Gives each field of a draft's config its proper type, however it was typed or exported."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from vllm_accel.checkpoint.errors import CheckpointError, shown
+from vllm_accel.compat.configs import Fields
 from vllm_accel.spec_decode.draft import fields
 
 MAX_SIZE = 1 << 31
@@ -75,7 +76,7 @@ _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
 }
 
 
-def cleaned(where: str, config: Mapping[str, Any]) -> dict[str, Any]:
+def cleaned(where: str, config: Fields) -> Fields:
     """Raises CheckpointError, naming every field that cannot be understood."""
     faults: list[str] = []
     result = _cleaned(config, faults)
@@ -84,7 +85,7 @@ def cleaned(where: str, config: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _cleaned(config: Mapping[str, Any], faults: list[str]) -> dict[str, Any]:
+def _cleaned(config: Fields, faults: list[str]) -> Fields:
     result = dict(config)
     for key, value in config.items():
         if key not in _READERS or value is None:

@@ -2,18 +2,17 @@
 
 import shlex
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any
 
 from vllm_accel import settings
-from vllm_accel.spec_decode import aux_layers, config
-from vllm_accel.spec_decode.aux_layers import AuxLayerError, AuxLayers, Origin
+from vllm_accel.compat.configs import Setup
+from vllm_accel.spec_decode import aux_layers
+from vllm_accel.spec_decode.aux_layers import AuxLayers, Origin
 from vllm_accel.spec_decode.monitor.verdict import Tally, Verdict
 
 
-def advice(verdict: Verdict, tally: Tally, vllm_config: Any) -> str:
-    causes = list(_causes(vllm_config))
-    remedy = f"To measure the layers that the draft needs: {_command('calibrate', vllm_config)}"
+def advice(verdict: Verdict, tally: Tally, setup: Setup, layers: AuxLayers | None) -> str:
+    causes = list(_causes(setup, layers))
+    remedy = f"To measure the layers that the draft needs: {_command('calibrate', setup)}"
     if verdict is Verdict.COLLAPSED:
         finding = (
             f"Eagle3's acceptance has collapsed: {tally.first_token_rate:.1%} of first draft "
@@ -26,21 +25,19 @@ def advice(verdict: Verdict, tally: Tally, vllm_config: Any) -> str:
             "that was measured on this machine."
         )
         causes.insert(1, "num_speculative_tokens is too high for this concurrency.")
-        remedy += f" ; then, to choose a draft length: {_command('tune', vllm_config)}"
+        remedy += f" ; then, to choose a draft length: {_command('tune', setup)}"
     numbered = " ".join(f"({number}) {cause}" for number, cause in enumerate(causes, 1))
     return f"{finding} Likely causes: {numbered} {remedy}"
 
 
-def _causes(vllm_config: Any) -> Iterator[str]:
-    speculative = vllm_config.speculative_config
-    target, draft = speculative.target_model_config, speculative.draft_model_config.hf_config
-    if config.uses_aux_states(speculative):
-        with suppress(AuxLayerError):  # Only under VLLM_ACCEL_MODE=report, which has logged it.
-            yield _doubt_about(config.resolve(vllm_config))
-    if vllm_config.load_config.load_format == "dummy":
+def _causes(setup: Setup, layers: AuxLayers | None) -> Iterator[str]:
+    assert setup.speculation is not None
+    if layers and layers.ids:
+        yield _doubt_about(layers)
+    if setup.dummy_weights:
         yield "The weights are dummies."
     yield "The draft was trained for another model, or another fine-tune of this one."
-    kept, whole = getattr(draft, "draft_vocab_size", None), target.get_vocab_size()
+    kept, whole = setup.speculation.draft_fields.get("draft_vocab_size"), setup.target.vocab_size
     if kept and kept < whole:
         yield (
             f"The draft knows {kept:,} of the target's {whole:,} tokens, "
@@ -48,7 +45,7 @@ def _causes(vllm_config: Any) -> Iterator[str]:
         )
     else:
         yield "The requests are unlike the text that the draft learnt from."
-    if str(vllm_config.cache_config.cache_dtype).startswith("fp8"):
+    if setup.cache_dtype.startswith("fp8"):
         yield "The draft does not tolerate an fp8 KV cache."
 
 
@@ -62,12 +59,12 @@ def _doubt_about(layers: AuxLayers) -> str:
     return f"The draft's layer ids, {ids} from {source}, are not those that it was trained on."
 
 
-def _command(verb: str, vllm_config: Any) -> str:
-    speculative, parallel = vllm_config.speculative_config, vllm_config.parallel_config
-    target = speculative.target_model_config
-    words = ["vllm-accel", verb, target.model, "--draft", speculative.model]
-    if parallel.tensor_parallel_size > 1:
-        words += ["--tensor-parallel-size", str(parallel.tensor_parallel_size)]
-    if target.trust_remote_code:
+def _command(verb: str, setup: Setup) -> str:
+    draft = setup.speculation and setup.speculation.draft
+    assert draft is not None
+    words = ["vllm-accel", verb, setup.target.name, "--draft", draft.name]
+    if setup.parallel.tensor > 1:
+        words += ["--tensor-parallel-size", str(setup.parallel.tensor)]
+    if setup.target.trust_remote_code:
         words.append("--trust-remote-code")
     return shlex.join(words)

@@ -1,13 +1,20 @@
 """The stat logger that judges acceptance, exports its verdict and warns once."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm.v1.metrics.loggers import AggregateStatLoggerBase
 
+from vllm_accel.compat.configs import Setup
 from vllm_accel.log import get_logger
-from vllm_accel.platforms import measured
+from vllm_accel.spec_decode.aux_layers import AuxLayers
 from vllm_accel.spec_decode.monitor.advice import advice
 from vllm_accel.spec_decode.monitor.verdict import Tally, Verdict
+from vllm_accel.spec_decode.tuned import Measured
+
+if TYPE_CHECKING:
+    from prometheus_client import Gauge
+    from vllm.config import VllmConfig
+    from vllm.v1.metrics.stats import IterationStats, SchedulerStats
 
 logger = get_logger(__name__)
 
@@ -15,11 +22,17 @@ METRIC = "vllm:accel_draft_verdict"
 
 
 class Watch(AggregateStatLoggerBase):
-    def __init__(self, vllm_config: Any, engine_indexes: list[int], gauge_class: Any) -> None:
-        self._config, self._warned = vllm_config, False
+    def __init__(
+        self,
+        vllm_config: "VllmConfig",
+        engine_indexes: list[int],
+        gauge_class: type["Gauge"],
+        layers: AuxLayers | None,
+        tuned: Measured | None,
+    ) -> None:
+        self._setup, self._layers, self._warned = Setup.of(vllm_config), layers, False
         length = vllm_config.speculative_config.num_speculative_tokens
-        result = measured.find(vllm_config)
-        self._tallies = {engine: Tally(length, result) for engine in engine_indexes}
+        self._tallies = {engine: Tally(length, tuned) for engine in engine_indexes}
         gauge = gauge_class(
             name=METRIC,
             documentation="1 for vllm-accel's current verdict on the draft's acceptance, else 0.",
@@ -35,7 +48,12 @@ class Watch(AggregateStatLoggerBase):
             self._export(engine, Verdict.UNKNOWN)
 
     def record(
-        self, scheduler_stats: Any, iteration_stats: Any, *_: Any, engine_idx: int = 0, **__: Any
+        self,
+        scheduler_stats: "SchedulerStats | None",
+        iteration_stats: "IterationStats | None",
+        *_: object,
+        engine_idx: int = 0,
+        **__: object,
     ) -> None:
         tally = self._tallies.get(engine_idx)
         if tally is None:
@@ -49,7 +67,7 @@ class Watch(AggregateStatLoggerBase):
             self._export(engine_idx, verdict)
             if verdict is not Verdict.HEALTHY and not self._warned:
                 self._warned = True
-                logger.warning("%s", advice(verdict, tally, self._config))
+                logger.warning("%s", advice(verdict, tally, self._setup, self._layers))
 
     def log_engine_initialized(self) -> None:
         """There is nothing to say yet."""

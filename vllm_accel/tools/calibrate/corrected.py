@@ -7,12 +7,13 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from vllm_accel.checkpoint.hubs import Repository
 from vllm_accel.checkpoint.json_files import CONFIG
 from vllm_accel.checkpoint.sources import Folder, Source
-from vllm_accel.spec_decode.draft import Draft, fields, start_up
+from vllm_accel.compat.configs import Fields, Model
+from vllm_accel.spec_decode.draft import fields, fit
+from vllm_accel.spec_decode.draft.description import Draft
 from vllm_accel.tools.serve_command import UsageError
 
 
@@ -28,15 +29,15 @@ def expect_room(output: Path, draft: str) -> None:
         raise UsageError(f"--output cannot be made: {parent} is no folder that you can write to.")
 
 
-def config(draft: Draft, ids: Sequence[int], target_model_config: Any) -> dict[str, Any]:
+def config(draft: Draft, ids: Sequence[int], target: Model) -> Fields:
     """With whatever else the reader puts right at start-up, since stock vLLM has no reader."""
     flat = {**draft.config, fields.IDS_KEY: list(ids)}
     if fields.IDS_KEY in fields.nested(flat):
         flat["eagle_config"] = fields.nested(flat) | {fields.IDS_KEY: list(ids)}
-    return start_up.review(replace(draft, config=flat), target_model_config).config or flat
+    return fit.config_for_vllm(replace(draft, config=flat), fit.Target.of(target)) or flat
 
 
-def write(source: Source, config: dict[str, Any], output: Path) -> None:
+def write(source: Source, config: Fields, output: Path) -> None:
     """All of it or nothing. Raises OSError."""
     output = output.resolve()
     output.parent.mkdir(parents=True, exist_ok=True)

@@ -3,11 +3,12 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm_accel import settings
 from vllm_accel.checkpoint.hubs import Access, locate
 from vllm_accel.checkpoint.sources import Source
+from vllm_accel.compat.configs import Fields, Model
 from vllm_accel.spec_decode import aux_layers
 from vllm_accel.spec_decode.draft.reader import read
 from vllm_accel.tools import engines, workload
@@ -16,6 +17,10 @@ from vllm_accel.tools.calibrate.scores import FEWEST_TEXTS, Score
 from vllm_accel.tools.calibrate.search import Candidate, Ids
 from vllm_accel.tools.prompt_files import Prompt
 from vllm_accel.tools.serve_command import UsageError
+
+if TYPE_CHECKING:
+    from vllm import EngineArgs
+    from vllm.v1.engine.llm_engine import LLMEngine
 
 PROBE = "vllm_accel.tools.calibrate.probe.Probe"
 ANSWER_LEN, LONGEST_TEXT = 64, 1024
@@ -42,7 +47,7 @@ class Calibration:
     tokens: int
     source: Source
     """The draft's files."""
-    corrected_config: dict[str, Any]
+    corrected_config: Fields
 
 
 def calibrate(
@@ -64,16 +69,16 @@ def calibrate(
     draft = read(draft_name, access)
     if not draft.uses_aux_states:
         raise CalibrationError("This draft takes only the target's last state: it has no layers.")
-    model = arguments.create_model_config()
-    depth = model.get_total_num_hidden_layers()
+    model = Model.of(arguments.create_model_config())
+    depth = model.depth
     served = chosen or aux_layers.interpret(draft.claims, depth).ids
-    count = draft.state_count(model.get_hidden_size())
+    count = draft.state_count(model.hidden_size)
     # Nested ids as they are written, since their two readings are a shift apart.
     origins = search.starting_points(draft.claims.ids or draft.claims.nested, count, depth)
     if len(served) == count:
         origins.setdefault(served, settings.AUX_LAYERS.name)
 
-    room = min(model.max_model_len, LONGEST_TEXT)
+    room = min(model.max_length, LONGEST_TEXT)
     # The draft's own ids may be out of range, or at odds with each other.
     os.environ[settings.AUX_LAYERS.name] = ",".join(map(str, aux_layers.spread(count, depth)))
     engine = engines.start(for_measuring(arguments, speculative, room, len(prompts)))
@@ -96,7 +101,9 @@ def calibrate(
     return Calibration(winner, ranked, served, depth, len(texts), tokens, source, config)
 
 
-def for_measuring(arguments: Any, speculative: dict[str, Any], room: int, requests: int) -> Any:
+def for_measuring(
+    arguments: "EngineArgs", speculative: Fields, room: int, requests: int
+) -> "EngineArgs":
     """The probe needs each text in one eager step, with nothing of it cached."""
     arguments.speculative_config = speculative | {"num_speculative_tokens": 1}
     arguments.worker_extension_cls = PROBE
@@ -107,7 +114,9 @@ def for_measuring(arguments: Any, speculative: dict[str, Any], room: int, reques
     return arguments
 
 
-def _texts(engine: Any, prompts: Sequence[Prompt], room: int) -> list[tuple[list[int], list[int]]]:
+def _texts(
+    engine: "LLMEngine", prompts: Sequence[Prompt], room: int
+) -> list[tuple[list[int], list[int]]]:
     """Each prompt with the target's own answer, which is the text that a draft has to guess."""
     answer_len = min(ANSWER_LEN, room // 2)
     questions = workload.tokenize(prompts, engine.get_tokenizer(), room - answer_len)
@@ -124,7 +133,7 @@ def _texts(engine: Any, prompts: Sequence[Prompt], room: int) -> list[tuple[list
 
 
 def score_answer(
-    engine: Any, candidates: Sequence[Ids], question: list[int], answer: list[int]
+    engine: "LLMEngine", candidates: Sequence[Ids], question: list[int], answer: list[int]
 ) -> list[Score]:
     text = question + answer
     plan = [list(ids) for ids in candidates], len(question), len(text)

@@ -1,82 +1,116 @@
-"""Builds vLLM's own engine config, in a process that will never serve."""
+"""Runs start-up's own code in a process that will never serve, for this card or an absent one."""
 
 import copy
-import os
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from vllm_accel import settings
+from vllm_accel import releases
+from vllm_accel.causes import one_line
+from vllm_accel.compat.configs import Model
+from vllm_accel.compat.version import vllm_version
+from vllm_accel.findings import Finding, refusal
 from vllm_accel.patching import Edits
-from vllm_accel.platforms.catalog import Device
+from vllm_accel.platforms.recorded import RecordedBackends
+from vllm_accel.startup import policy, seams
+from vllm_accel.startup.card import Card
+from vllm_accel.startup.plan import Plan
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 LONGEST_CAUSE = 600
 
 
-@contextmanager
-def variables(values: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in values.keys() & os.environ.keys()}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del os.environ[name]
-        os.environ.update(before)
+@dataclass(frozen=True)
+class Outcome:
+    plan: Plan
+    config: "VllmConfig | None" = None
+    error: Finding | None = None
+    """vLLM's own refusal, if it built no config."""
+
+
+def start(arguments: Namespace, absent: Card | None) -> Outcome:
+    from vllm import AsyncEngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
+    with policy.dry_running(absent) as run, _in_place_of_this_machine(absent) as asked:
+        try:
+            given = AsyncEngineArgs.from_cli_args(copy.deepcopy(arguments))
+            given.speculative_config = given.speculative_config or None
+            if absent and given.distributed_executor_backend in (None, "ray"):
+                given.distributed_executor_backend = "mp"  # so that vLLM counts no devices
+            if absent and given.quantization in _vendors_own_methods(absent):
+                given.quantization = None
+            config = given.create_engine_config(UsageContext.OPENAI_API_SERVER, arguments.headless)
+        except Exception as error:  # vLLM's validators raise many kinds.
+            cause = f"vLLM refuses this: {one_line(error)[:LONGEST_CAUSE]}"
+            return Outcome(run.plan, error=refusal("vllm-refuses", cause))
+    lacking = _lacking(asked, absent, Model.of(config.model_config)) if absent else ()
+    return Outcome(run.plan.finding(*lacking), config)
 
 
 @contextmanager
-def stage(absent: Device | None) -> Iterator[None]:
-    """Our own refusals only log in here, so that each can be asked for apart from the others."""
+def _in_place_of_this_machine(absent: Card | None) -> Iterator[list[str]]:
+    """Gives the quantisation methods that vLLM asks the absent card's platform about."""
+    from vllm.config import model, parallel
     from vllm.model_executor.models import registry
     from vllm.platforms import current_platform
 
-    edits = Edits()
+    edits, asked = Edits(), list[str]()
     # vLLM starts a process to look at each model class, to keep its own clear of the device.
     edits.replace(registry, "_run_in_subprocess", lambda inspect: inspect())
-    if absent:  # This machine's limits are not that card's.
-        hooks = ("apply_config_platform_defaults", "check_and_update_config", "verify_quantization")
-        for hook in hooks:
-            edits.replace(current_platform, hook, lambda _: None)
-        edits.replace(current_platform, "support_hybrid_kv_cache", lambda: True)
+    if absent:
+        abilities = {n: lambda can=can: can for n, can in _record(absent).abilities.items()}
+        # Only for these two modules: others would import the card's kernels.
+        platform = _Answering(current_platform, is_cuda_alike=abilities.pop("is_cuda_alike"))
+        for module in (model, parallel):
+            edits.replace(module, "current_platform", platform)
+        hooks = {
+            "apply_config_platform_defaults": lambda _: None,
+            "verify_quantization": asked.append,
+            "check_and_update_config": lambda config: seams.engine_configured(config, absent),
+        }
+        for name, answer in (abilities | hooks).items():
+            edits.put(vars(current_platform), name, answer)
     edits.commit()
     try:
-        with variables({settings.MODE.name: "report"}):
-            yield
+        yield asked
     finally:
         edits.undo()
 
 
-def engine_args(arguments: Namespace, absent: Device | None) -> Any:
-    """New ones each time, because vLLM changes them as it builds."""
-    from vllm import AsyncEngineArgs
+class _Answering:
+    def __init__(self, platform: object, **answers: object) -> None:
+        self._platform = platform
+        vars(self).update(answers)
 
-    found = AsyncEngineArgs.from_cli_args(copy.deepcopy(arguments))
-    found.speculative_config = found.speculative_config or None
-    if absent:
-        if found.distributed_executor_backend in (None, "ray"):
-            found.distributed_executor_backend = "mp"  # so that vLLM counts no devices
-        if absent.vendor == "ascend" and found.quantization == "ascend":
-            found.quantization = None  # Only vllm-ascend knows of it.
-    return found
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._platform, name)
 
 
-def engine_config(arguments: Namespace, absent: Device | None) -> Any:
-    from vllm.usage.usage_lib import UsageContext
+def _lacking(methods: list[str], card: Card, target: Model) -> Iterator[Finding]:
+    if releases.line_of(vllm_version()) is None:
+        return  # The record is of another release, whose list may differ.
+    known = _record(card).quantization
+    for method in methods:
+        if method not in known and not card.dequantises(target, method):
+            yield refusal(
+                "quantization-unsupported",
+                f"With vLLM {vllm_version()}, {card.device.name} has no {method} quantisation. "
+                f"Use a checkpoint that is not quantised, or is in one of: {', '.join(known)}.",
+            )
 
-    found = engine_args(arguments, absent)
-    return found.create_engine_config(UsageContext.OPENAI_API_SERVER, arguments.headless)
+
+def _vendors_own_methods(card: Card) -> set[str]:
+    """Only the vendor's package registers these."""
+    from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
+
+    return set(_record(card).quantization) - set(QUANTIZATION_METHODS)
 
 
-def refusal(error: Exception) -> str:
-    """One of vLLM's errors, on one line."""
-    from pydantic import ValidationError
-
-    text = f"{type(error).__name__}: {error}"
-    if isinstance(error, ValidationError):
-        parts = (
-            (*each["loc"], each["msg"].removeprefix("Value error, ")) for each in error.errors()
-        )
-        text = "; ".join(": ".join(map(str, part)) for part in parts)
-    return f"vLLM refuses this: {' '.join(text.split())[:LONGEST_CAUSE]}"
+def _record(card: Card) -> RecordedBackends:
+    assert isinstance(card.backends, RecordedBackends)
+    return card.backends

@@ -1,21 +1,50 @@
 """Puts vLLM's config into the terms of the memory estimate, and the estimate into words."""
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
-from vllm_accel.platforms import describe
-from vllm_accel.platforms.catalog import Device
+from vllm_accel.checkpoint.formats import TensorInfo
+from vllm_accel.checkpoint.sources import Source
+from vllm_accel.compat.attention import Kind, Layer, Role
+from vllm_accel.compat.configs import Setup
+from vllm_accel.findings import Finding, note, refusal
+from vllm_accel.startup.device import Device
 from vllm_accel.tools.check import memory, weights
 from vllm_accel.tools.check.memory import GIB, Cache, Deployment, Weights
-from vllm_accel.tools.check.report import Memory, Report
+from vllm_accel.tools.check.report import Memory
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
 
 _WINDOWED = ("sliding_attention", "chunked_attention")
 _WITHOUT_CACHE = ("linear_attention", "mamba", "conv")
 
 
-def deployment(config: Any, target: Weights, draft_bytes: float | None) -> Deployment:
+@dataclass(frozen=True)
+class Estimate:
+    memory: Memory | None = None
+    findings: tuple[Finding, ...] = ()
+    remedies: dict[str, int] = field(default_factory=dict)
+    """The flags that would make it fit, each enough alone."""
+
+
+def estimate(
+    config: "VllmConfig",
+    source: Source | None,
+    headers: dict[str, TensorInfo],
+    draft_bytes: float | None,
+    limit: float | None,
+) -> Estimate:
+    model = config.model_config
+    loaded = weights.from_headers(headers, model) if headers else weights.from_config(source, model)
+    planned = _deployment(config, loaded, draft_bytes)
+    return _judge(planned, limit, "tensor headers" if headers else "config")
+
+
+def _deployment(config: "VllmConfig", target: Weights, draft_bytes: float | None) -> Deployment:
     model, parallel = config.model_config, config.parallel_config
     fits_itself = getattr(model, "original_max_model_len", None) == -1
     found = Deployment(
@@ -40,7 +69,7 @@ def deployment(config: Any, target: Weights, draft_bytes: float | None) -> Deplo
     return replace(found, draft_bytes=draft_bytes, draft_cache=_cache(config, "draft", draft))
 
 
-def budget(config: Any, device: Device | None, here: bool) -> float | None:
+def budget(config: "VllmConfig", device: Device | None, here: bool) -> float | None:
     """The bytes that vLLM may use on one device. None if we do not know the device's memory."""
     from vllm.platforms import current_platform
 
@@ -59,10 +88,9 @@ def budget(config: Any, device: Device | None, here: bool) -> float | None:
     return total * (share or cache.resolved_gpu_memory_utilization)
 
 
-def judge(report: Report, planned: Deployment, limit: float | None, basis: str) -> dict[str, int]:
-    """Fill in the report. Returns the flags that would make it fit, each enough alone."""
+def _judge(planned: Deployment, limit: float | None, basis: str) -> Estimate:
     fits = planned.fits(limit) if limit else None
-    report.memory = estimate = Memory(
+    sums = Memory(
         weights_gib=_gib(planned.weights_on_a_device()),
         kv_cache_gib=_gib(planned.cache_on_a_device()),
         reserve_gib=_gib(memory.RESERVE),
@@ -71,9 +99,9 @@ def judge(report: Report, planned: Deployment, limit: float | None, basis: str) 
         basis=basis,
         fits=fits,
     )
-    _compare_pages(report, planned)
+    findings = tuple(_compare_pages(planned))
     if fits or not limit:
-        return {}
+        return Estimate(sums, findings)
     remedies = {
         "--max-model-len": planned.longest_length(limit),
         "--tensor-parallel-size": planned.smallest_tensor_parallel_size(limit),
@@ -82,17 +110,18 @@ def judge(report: Report, planned: Deployment, limit: float | None, basis: str) 
     way_out = " or ".join(f"{flag} {value}" for flag, value in found.items())
     fixed = planned.cache_bytes
     cache = f", of which --kv-cache-memory-bytes gives the cache {_gib(fixed)}" if fixed else ""
-    report.problems.append(
-        f"By estimate it does not fit. A device needs {estimate.weights_gib} GiB for weights, "
-        f"{estimate.kv_cache_gib} for one request of {planned.length:,} tokens and "
-        f"{estimate.reserve_gib} in reserve, and has {estimate.available_gib}{cache}. "
-        f"Use {way_out or 'more devices (--pipeline-parallel-size), or a quantised target'}."
+    too_large = refusal(
+        "memory-short",
+        f"By estimate it does not fit. A device needs {sums.weights_gib} GiB for weights, "
+        f"{sums.kv_cache_gib} for one request of {planned.length:,} tokens and "
+        f"{sums.reserve_gib} in reserve, and has {sums.available_gib}{cache}. "
+        f"Use {way_out or 'more devices (--pipeline-parallel-size), or a quantised target'}.",
     )
-    return found
+    return Estimate(sums, (*findings, too_large), found)
 
 
-def _cache(config: Any, role: str, model: Any) -> Cache:
-    query, text = describe.expected_query(config, role), model.hf_text_config
+def _cache(config: "VllmConfig", role: Role, model: "ModelConfig") -> Cache:
+    layer, text = Layer.foreseen(Setup.of(config), role), model.hf_text_config
     depth = model.get_total_num_hidden_layers()
     window = getattr(text, "attention_chunk_size", None) or model.get_sliding_window() or 0
     kinds = getattr(text, "layer_types", None) or [_WINDOWED[0] if window else "full"] * depth
@@ -104,27 +133,28 @@ def _cache(config: Any, role: str, model: Any) -> Cache:
             cached = cached[: in_one_stage * config.parallel_config.pipeline_parallel_size]
     if config.scheduler_config.disable_hybrid_kv_cache_manager and windowed < len(cached):
         windowed = 0
-    width = 1 if query.layer.fp8_cache else model.dtype.itemsize
-    latent = query.shape.use_mla
+    width = 1 if layer.fp8_cache else model.dtype.itemsize
+    latent = layer.kind is not Kind.DENSE
     return Cache(
         full_layers=len(cached) - windowed,
         windowed_layers=windowed,
         window=window + config.scheduler_config.max_num_batched_tokens,
         heads=1 if latent else model.get_total_num_kv_heads(),
-        head_bytes=query.shape.head_size * width * (1 if latent else 2),
+        head_bytes=(layer.head_size or 0) * width * (1 if latent else 2),
     )
 
 
-def _compare_pages(report: Report, planned: Deployment) -> None:
+def _compare_pages(planned: Deployment) -> Iterator[Finding]:
     """With two kinds of layer, vLLM gives all of them one page size."""
     target, draft = planned.cache, planned.draft_cache
     small, large = sorted(each.page(planned.tensor_parallel) for each in (target, draft))
     if target.windowed_layers and small and large % small:
-        report.notes.append(
+        yield note(
+            "cache-pages-differ",
             f"A token takes {target.page(planned.tensor_parallel):.0f} bytes in a layer of the "
             f"target and {draft.page(planned.tensor_parallel):.0f} in the draft's. Neither divides "
             "the other, so vLLM may be unable to lay out the cache beside windowed layers. "
-            "If so, pass --disable-hybrid-kv-cache-manager."
+            "If so, pass --disable-hybrid-kv-cache-manager.",
         )
 
 

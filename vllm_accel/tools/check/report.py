@@ -1,20 +1,9 @@
-"""What a check found. The fields are the keys of `vllm-accel check --json`, and so are public."""
+"""What a check found."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass
 
-
-@dataclass(frozen=True)
-class Layers:
-    ids: tuple[int, ...]
-    reason: str
-    guessed: bool
-
-
-@dataclass(frozen=True)
-class Backend:
-    name: str
-    reason: str
-    passed_over: dict[str, str]
+from vllm_accel.findings import Severity
+from vllm_accel.startup.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -31,17 +20,40 @@ class Memory:
     fits: bool | None
 
 
-@dataclass
+@dataclass(frozen=True)
 class Report:
-    """What a problem kept from being answered is None or empty."""
+    plan: Plan
+    memory: Memory | None
+    command: str
 
-    device: str = ""
-    vllm: str = ""
-    dialect: str | None = None
-    aux_layers: Layers | None = None
-    backends: dict[str, Backend] = field(default_factory=dict)
-    patches: list[str] = field(default_factory=list)
-    memory: Memory | None = None
-    notes: list[str] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
-    command: str = ""
+    @property
+    def problems(self) -> list[str]:
+        return [each.message for each in self.plan.findings if each.severity is Severity.REFUSAL]
+
+    @property
+    def notes(self) -> list[str]:
+        return [f.message for f in self.plan.findings if f.severity is not Severity.REFUSAL]
+
+    def as_json(self) -> dict[str, object]:
+        """The keys are public."""
+        plan, layers = self.plan, self.plan.aux_layers
+        return {
+            "device": plan.device,
+            "vllm": plan.vllm,
+            "dialect": plan.dialect,
+            "aux_layers": layers
+            and {"ids": layers.ids, "reason": layers.reason, "guessed": layers.guessed},
+            "backends": {
+                role: {"name": c.backend, "reason": c.reason, "passed_over": dict(c.passed_over)}
+                for role, c in plan.backends.items()
+            },
+            "patches": plan.patches,
+            "memory": self.memory and asdict(self.memory),
+            "notes": self.notes,
+            "problems": self.problems,
+            "findings": [
+                {"id": each.id, "severity": each.severity.value, "message": each.message}
+                for each in plan.findings
+            ],
+            "command": self.command,
+        }

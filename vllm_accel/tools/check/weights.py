@@ -5,12 +5,16 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from fnmatch import fnmatch
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm_accel.checkpoint import CheckpointError, formats, json_files
 from vllm_accel.checkpoint.formats import TensorInfo
 from vllm_accel.checkpoint.sources import Source
+from vllm_accel.compat.configs import Fields
 from vllm_accel.tools.check.memory import Weights
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
 
 ASCEND_DESCRIPTION = "quant_model_description.json"
 _EXPERT = re.compile(r"\.experts\.|\.moe\.(gate|up|down)_proj")
@@ -18,8 +22,7 @@ _LAYER = re.compile(r"^(?!.*vis(ion|ual))(?:.*\.)?layers\.(\d{1,6})\.")
 _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
 
 
-def from_headers(tensors: Mapping[str, TensorInfo], model: Any) -> Weights:
-    """`model` is vLLM's ModelConfig."""
+def from_headers(tensors: Mapping[str, TensorInfo], model: "ModelConfig") -> Weights:
     depth, width = model.get_total_num_hidden_layers(), model.dtype.itemsize
     saved_quantised = getattr(model.hf_config, "quantization_config", None)
     while_loading = None if saved_quantised else _bits_in_name(model.quantization)
@@ -36,7 +39,7 @@ def from_headers(tensors: Mapping[str, TensorInfo], model: Any) -> Weights:
     return Weights(sizes[False], sizes[True], _expert_count(model.hf_text_config))
 
 
-def from_config(source: Source | None, model: Any) -> Weights:
+def from_config(source: Source | None, model: "ModelConfig") -> Weights:
     """As for a Llama with or without experts, scaled to the total that an index states."""
     text, depth = model.hf_text_config, model.get_total_num_hidden_layers()
     hidden, count = model.get_hidden_size(), _expert_count(text)
@@ -57,7 +60,7 @@ def from_config(source: Source | None, model: Any) -> Weights:
     return Weights(dense * scale, experts * scale, count)
 
 
-def _attention_parameters(model: Any) -> int:
+def _attention_parameters(model: "ModelConfig") -> int:
     text, hidden = model.hf_text_config, model.get_hidden_size()
     heads = _number(text, "num_attention_heads")
     if not (rank := _number(text, "kv_lora_rank")):
@@ -68,7 +71,7 @@ def _attention_parameters(model: Any) -> int:
     return for_queries + hidden * (rank + rotary + heads * value) + rank * heads * (plain + value)
 
 
-def _saved_bits(source: Source | None, model: Any) -> int | None:
+def _saved_bits(source: Source | None, model: "ModelConfig") -> int | None:
     if source and ASCEND_DESCRIPTION in source.files:
         kinds = _table(source, ASCEND_DESCRIPTION).values()
         bits = Counter(_bits_in_name(kind) for kind in kinds if isinstance(kind, str))
@@ -98,17 +101,17 @@ def _stated_total(source: Source) -> float | None:
     return None
 
 
-def _table(source: Source, file: str) -> dict[str, Any]:
+def _table(source: Source, file: str) -> Fields:
     with suppress(CheckpointError):  # The estimate can do without it.
         return json_files.read_object(source, file, json_files.MAX_TABLE_BYTES)
     return {}
 
 
-def _expert_count(text: Any) -> int:
+def _expert_count(text: object) -> int:
     return next(filter(None, (_number(text, name) for name in _EXPERT_COUNTS)), 0)
 
 
-def _number(text: Any, name: str) -> int:
+def _number(text: object, name: str) -> int:
     """Some models have one for each layer."""
     value = getattr(text, name, None)
     value = max(value, default=0) if isinstance(value, list) else value

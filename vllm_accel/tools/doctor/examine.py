@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 from vllm_accel import releases, settings
-from vllm_accel.platforms.detect import detect
+from vllm_accel.platforms.catalog import detect
 from vllm_accel.releases import PinnedSet
 from vllm_accel.tools.doctor import trial
 from vllm_accel.tools.doctor.installed import installed_version

@@ -1,10 +1,15 @@
 """Builds the engine's config, and reads from it what there is to time. Loads no weights."""
 
-import inspect
-from typing import Any
+from dataclasses import replace
 
-from vllm_accel import settings
-from vllm_accel.platforms import measured
+from vllm_accel.compat.attention import Layer
+from vllm_accel.compat.configs import Setup
+from vllm_accel.findings import Refused
+from vllm_accel.platforms.catalog import current_card
+from vllm_accel.selection import ranking
+from vllm_accel.selection.options import Candidate, Options
+from vllm_accel.startup import backends, tuned
+from vllm_accel.startup.card import Card
 from vllm_accel.tools import engines
 from vllm_accel.tools.serve_command import UsageError
 from vllm_accel.tools.tune.records import Candidates, Task
@@ -15,6 +20,7 @@ ON_THE_HOST = (1, 4, 16), 128, 64
 
 
 def list_candidates(task: Task) -> Candidates:
+    from vllm.config import set_current_vllm_config
     from vllm.platforms import current_platform
 
     arguments = engines.arguments(task.target, task.flags)
@@ -37,11 +43,13 @@ def list_candidates(task: Task) -> Candidates:
             f"With {answer_len} tokens for an answer, the model has room for {room - answer_len}. "
             "Lower --input-len, or raise --max-model-len."
         )
-    selector = getattr(inspect.getmodule(type(current_platform)), "selector", None)
+    setup, card, lengths = Setup.of(config), current_card(), (0, *task.draft_lengths)
+    with set_current_vllm_config(config):
+        found = {each: contenders(setup, card, each) for each in lengths}
     return Candidates(
-        key=measured.key(config),
-        folder=str(measured.folder().absolute()),
-        contenders={each: _contenders(selector, config, each) for each in (0, *task.draft_lengths)},
+        key=tuned.key(setup, card),
+        folder=str(tuned.folder().absolute()),
+        contenders=found,
         speculative=speculative,
         takes_schedule=hasattr(config.speculative_config, engines.SCHEDULE_KEY),
         max_num_seqs=most,
@@ -51,7 +59,32 @@ def list_candidates(task: Task) -> Candidates:
     )
 
 
-def _contenders(selector: Any, config: Any, draft_length: int) -> dict[str | None, list[str]]:
-    if selector is None or settings.MODE.value() != "on":
+def contenders(setup: Setup, card: Card, draft_length: int) -> dict[str | None, list[str]]:
+    """Each backend of the target, with the draft's that fit beside it. Raises Refused.
+
+    The first of each is what would be chosen without a measurement.
+    """
+    from vllm_accel.startup import policy
+
+    assert setup.speculation is not None
+    speculation = replace(setup.speculation, tokens=draft_length) if draft_length else None
+    setup = replace(setup, speculation=speculation)
+    layers = Layer.foreseen(setup, "target"), Layer.foreseen(setup, "draft")
+    if card.backends is None or not policy.applies() or card.left_to_upstream(layers[0], setup):
         return {None: []}
-    return selector.contenders(config, draft_length)
+    also = card.timed_though_unlisted
+    target, draft = (backends.options(each, setup, card, None, also) for each in layers)
+    if not draft_length:
+        return {each.name: [] for each in _worth_timing(target)}
+    drafts = _worth_timing(draft)
+    drafts = [each for each in drafts if each.automatic] or drafts
+    return {
+        each.name: [other.name for other in _worth_timing(ranking.beside(draft, [each]))]
+        for each in _worth_timing(ranking.beside(target, drafts))
+    }
+
+
+def _worth_timing(options: Options) -> list[Candidate]:
+    if found := ranking.contenders(options):
+        return found
+    raise Refused(ranking.choose(options).findings[0].message)

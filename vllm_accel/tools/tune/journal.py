@@ -5,14 +5,13 @@ import json
 import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from vllm_accel.tools.tune.records import Outcome, Setting
 
 
 class Journal:
-    def __init__(self, parent: Path, run: Any) -> None:
-        """`run` is everything that a trial's outcome depends on, vllm-accel's version included."""
+    def __init__(self, parent: Path, run: object) -> None:
+        """`run` is everything that a trial's outcome depends on."""
         self._folder = parent / f"unfinished-{_digest(run)}"
         self._folder.mkdir(parents=True, exist_ok=True)
 
@@ -41,5 +40,5 @@ def write_atomically(path: Path, text: str) -> None:
     partial.replace(path)
 
 
-def _digest(value: Any) -> str:
+def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

@@ -1,9 +1,9 @@
 """What passes between tune and the processes that it starts."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from vllm_accel import settings
+from vllm_accel.compat.configs import Fields
 from vllm_accel.spec_decode.tuned import Key
 from vllm_accel.tools.engines import SCHEDULE_KEY
 from vllm_accel.tools.prompt_files import Prompt
@@ -57,7 +57,7 @@ class Candidates:
     folder: str
     contenders: dict[int, dict[str | None, list[str]]]
     """By draft length, the target's backends and the draft's beside each. The rules' are first."""
-    speculative: dict[str, Any]
+    speculative: Fields
     """The user's speculative config, without a length."""
     takes_schedule: bool
     max_num_seqs: int
@@ -65,7 +65,7 @@ class Candidates:
     input_len: int
     answer_len: int
 
-    def speculative_config(self, setting: Setting) -> dict[str, Any] | None:
+    def speculative_config(self, setting: Setting) -> Fields | None:
         if not setting.draft_length:
             return None
         config = self.speculative | {"num_speculative_tokens": setting.draft_length}

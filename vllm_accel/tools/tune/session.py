@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
 from vllm_accel import settings
@@ -39,7 +40,9 @@ def tune(task: Task, variables: Mapping[str, str], timeout: float, progress: Pro
         log = Path(scratch, "candidates.log")
         candidates = processes.call(list_candidates, task, variables={}, log=log, timeout=timeout)
     result = Path(candidates.folder, candidates.key.file_name)
-    journal = Journal(result.parent, (task, candidates, sorted(variables.items())))
+    journal = Journal(
+        result.parent, (task, candidates, sorted(variables.items()), version("vllm-accel"))
+    )
     logs = result.with_suffix(".logs")
     logs.mkdir(exist_ok=True)
     finished = expected = 0

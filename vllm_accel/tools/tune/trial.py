@@ -8,11 +8,14 @@ import statistics
 import time
 from collections.abc import Sequence
 from itertools import chain, cycle, islice
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm_accel.tools import engines, workload
 from vllm_accel.tools.tune.agreement import NEAR_TIE_NATS, RIVALS
 from vllm_accel.tools.tune.records import Candidates, Outcome, Setting, Task
+
+if TYPE_CHECKING:
+    from vllm.v1.engine.llm_engine import LLMEngine
 
 HOPELESS = 20
 """So many times the step of the first trial. No draft wins that back."""
@@ -77,7 +80,7 @@ def _contexts(prompts: Sequence[list[int]], count: int, length: int) -> list[lis
 
 
 def _step_seconds(
-    engine: Any, contexts: list[list[int]], concurrencies: Sequence[int], room: int
+    engine: "LLMEngine", contexts: list[list[int]], concurrencies: Sequence[int], room: int
 ) -> dict[int, float]:
     """In rounds, and more of them on a machine whose speed wanders."""
     medians: dict[int, list[float]] = {each: [] for each in concurrencies}
@@ -97,7 +100,7 @@ def _settled(rounds: list[float]) -> bool:
     return statistics.stdev(rounds) / len(rounds) ** 0.5 <= PRECISION * statistics.fmean(rounds)
 
 
-def _steps(engine: Any, prompts: Sequence[list[int]], room: int, most: int) -> list[float]:
+def _steps(engine: "LLMEngine", prompts: Sequence[list[int]], room: int, most: int) -> list[float]:
     """The times in which every request advanced once, while they were all decoding."""
     taken: list[float] = []
     # The first requests decode for as long as the others take to prefill.

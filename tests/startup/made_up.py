@@ -1,0 +1,39 @@
+"""The stages' inputs as plain data, with no vLLM behind them."""
+
+from dataclasses import replace
+
+from vllm_accel.compat.configs import Model, Parallel, Speculation
+
+_LLAMA = Model(
+    name="llama",
+    architecture="LlamaForCausalLM",
+    depth=32,
+    saved_depth=lambda: 32,
+    hidden_size=4096,
+    intermediate_size=14336,
+    vocab_size=128256,
+    heads=32,
+    kv_heads=8,
+    head_size=128,
+    experts=0,
+    dtype="bfloat16",
+    quantization=None,
+    mla=False,
+    window=None,
+    attention_free=False,
+    max_length=8192,
+    trust_remote_code=False,
+    fields={},
+    text_fields={"model_type": "llama"},
+)
+
+
+def model(architecture="LlamaForCausalLM", **changes):
+    return replace(_LLAMA, architecture=architecture, **changes)
+
+
+def speculation(target=_LLAMA, **changes):
+    draft = model("Eagle3LlamaForCausalLM", depth=1)
+    return replace(
+        Speculation("eagle3", 3, target, draft, Parallel(), None, None, False), **changes
+    )

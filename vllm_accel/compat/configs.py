@@ -1,0 +1,218 @@
+"""vLLM's configs as typed, frozen data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+Fields = dict[str, Any]
+"""The content of a config.json."""
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    architecture: str
+    depth: int
+    """0 where the config names its layer count in a way that vLLM does not know."""
+    saved_depth: Callable[[], int]
+    """The depth before --hf-overrides. It reads the checkpoint's config again."""
+    hidden_size: int
+    intermediate_size: object
+    vocab_size: int
+    heads: int | None
+    kv_heads: int
+    head_size: int
+    experts: int
+    dtype: str
+    quantization: str | None
+    mla: bool
+    window: int | None
+    attention_free: bool
+    max_length: int
+    trust_remote_code: bool
+    fields: Fields
+    text_fields: Fields
+    """Of the text decoder, where the model wraps one."""
+
+    @classmethod
+    def of(cls, model: Any) -> "Model":
+        text = model.hf_text_config
+        return cls(
+            name=model.model,
+            architecture=model.architecture,
+            depth=model.get_total_num_hidden_layers(),
+            saved_depth=partial(_saved_depth, model),
+            hidden_size=model.get_hidden_size(),
+            intermediate_size=_setting(text, "intermediate_size"),
+            vocab_size=model.get_vocab_size(),
+            heads=_setting(text, "num_attention_heads"),
+            kv_heads=model.get_total_num_kv_heads(),
+            head_size=model.get_head_size(),
+            experts=model.get_num_experts(),
+            dtype=str(model.dtype).removeprefix("torch."),
+            quantization=model.quantization,
+            mla=model.use_mla,
+            window=_setting(text, "sliding_window"),
+            attention_free=model.is_attention_free,
+            max_length=model.max_model_len,
+            trust_remote_code=model.trust_remote_code,
+            fields=dict(vars(model.hf_config)),
+            text_fields={"model_type": text.model_type, **vars(text)},
+        )
+
+
+@dataclass(frozen=True)
+class Parallel:
+    tensor: int = 1
+    pipeline: int = 1
+    data: int = 1
+    decode_context: int = 1
+    expert: bool = False
+
+    @classmethod
+    def of(cls, parallel: Any) -> "Parallel":
+        return cls(
+            parallel.tensor_parallel_size,
+            parallel.pipeline_parallel_size,
+            parallel.data_parallel_size,
+            parallel.decode_context_parallel_size,
+            parallel.enable_expert_parallel,
+        )
+
+
+@dataclass(frozen=True)
+class Speculation:
+    method: str
+    tokens: int
+    target: Model
+    draft: Model | None
+    parallel: Parallel
+    backend: str | None
+    """The draft's, where the speculative config names one."""
+    cache_dtype: str | None
+    scheduled: bool
+    """Whether the draft length varies with the batch size."""
+
+    @property
+    def draft_fields(self) -> Fields:
+        return self.draft.fields if self.draft else {}
+
+    @classmethod
+    def of(cls, speculative: Any) -> "Speculation | None":
+        """None without speculation, and for a config that belongs to no engine."""
+        if speculative is None or speculative.target_model_config is None:
+            return None
+        draft, parallel = speculative.draft_model_config, speculative.target_parallel_config
+        return cls(
+            method=speculative.method,
+            tokens=speculative.num_speculative_tokens,
+            target=Model.of(speculative.target_model_config),
+            draft=draft and Model.of(draft),
+            parallel=Parallel.of(parallel) if parallel else Parallel(),
+            backend=name_of(getattr(speculative, "attention_backend", None)),
+            cache_dtype=getattr(speculative, "kv_cache_dtype", None),
+            scheduled=bool(getattr(speculative, "num_speculative_tokens_per_batch_size", None)),
+        )
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One engine's config."""
+
+    target: Model
+    speculation: Speculation | None
+    parallel: Parallel
+    backend: str | None
+    """What --attention-backend names."""
+    draft_inherits_backend: bool
+    cache_dtype: str
+    block_size: int | None
+    """None where the user has left it to vLLM."""
+    kv_connector: bool
+    dummy_weights: bool
+    full_graphs: bool
+
+    @classmethod
+    def of(cls, config: Any) -> "Setup":
+        speculation = Speculation.of(config.speculative_config)
+        cache, transfer = config.cache_config, config.kv_transfer_config
+        graphs = config.compilation_config.cudagraph_mode
+        backend = name_of(config.attention_config.backend)
+        return cls(
+            # While the draft loads, `model_config` may be the draft's.
+            target=speculation.target if speculation else Model.of(config.model_config),
+            speculation=speculation,
+            parallel=Parallel.of(config.parallel_config),
+            backend=backend,
+            draft_inherits_backend=bool(backend and speculation and _draft_inherits(config)),
+            cache_dtype=str(cache.cache_dtype),
+            block_size=cache.block_size if cache.user_specified_block_size else None,
+            kv_connector=transfer is not None and transfer.is_kv_transfer_instance,
+            dummy_weights=config.load_config.load_format == "dummy",
+            full_graphs=graphs is not None and graphs.has_full_cudagraphs(),
+        )
+
+
+@dataclass(frozen=True)
+class DraftArguments:
+    """What EngineArgs say of a draft, before vLLM has opened it."""
+
+    name: str
+    method: str | None
+    revision: str | None
+    download_dir: str | None
+    load_format: str
+
+    @classmethod
+    def of(cls, arguments: Any) -> "DraftArguments | None":
+        given = {k.replace("-", "_"): v for k, v in (arguments.speculative_config or {}).items()}
+        name = given.get("model") or getattr(arguments, "spec_model", None)
+        if not isinstance(name, str):
+            return None
+        own = given.get("draft_load_config")
+        loading = own if isinstance(own, dict) else vars(own or arguments)
+        return cls(
+            name,
+            given.get("method") or getattr(arguments, "spec_method", None),
+            given.get("revision"),
+            loading.get("download_dir"),
+            str(loading.get("load_format", "auto")).lower(),
+        )
+
+
+def name_of(backend: Any) -> str | None:
+    """Of a member of vLLM's enum of attention backends."""
+    return backend.name if backend else None
+
+
+def _draft_inherits(config: Any) -> bool:
+    """The first model runner withholds the flag from a draft that could have named its own."""
+    from vllm import envs
+
+    if not hasattr(config.speculative_config, "attention_backend"):
+        return True
+    return getattr(config, "use_v2_model_runner", getattr(envs, "VLLM_USE_V2_MODEL_RUNNER", True))
+
+
+def _setting(config: Any, name: str) -> Any:
+    try:
+        return getattr(config, name, None)
+    except RuntimeError:  # transformers 5, for a setting that differs between layers
+        return None
+
+
+def _saved_depth(model: Any) -> int:
+    """Overrides may be nested, aliased or a function, so they cannot be undone."""
+    from vllm.transformers_utils.config import get_config
+
+    if not model.hf_overrides:
+        return model.get_total_num_hidden_layers()
+    saved = get_config(
+        model.hf_config_path or model.model,
+        model.trust_remote_code,
+        model.revision,
+        model.code_revision,
+        model.config_format,
+    )
+    return getattr(saved.get_text_config(), "num_hidden_layers", 0)

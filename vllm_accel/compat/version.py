@@ -1,0 +1,53 @@
+"""Versions, for the few things that no probe of the code can tell."""
+
+from dataclasses import dataclass
+from importlib import metadata
+
+from packaging.version import InvalidVersion, Version
+
+
+@dataclass(frozen=True)
+class Span:
+    """The releases from `began` up to, and without, `fixed`. None leaves that end open.
+
+    Where the exact release is not known, an end is the nearest one whose source was read.
+    """
+
+    began: str | None = None
+    fixed: str | None = None
+
+    def __contains__(self, version: Version | None) -> bool:
+        """An unknown version is taken to be in a span only if every version is."""
+        if version is None:
+            return self == EVERY_RELEASE
+        return (self.began is None or version >= Version(self.began)) and (
+            self.fixed is None or version < Version(self.fixed)
+        )
+
+
+EVERY_RELEASE = Span()
+
+
+def vllm_version() -> str:
+    import vllm
+
+    return vllm.__version__
+
+
+def vllm_release() -> Version | None:
+    """None for a build from a clone without tags, which calls itself 0.1.dev1 at any age."""
+    release = _public(vllm_version())
+    return Version(release.base_version) if release and release.release > (0, 2) else None
+
+
+def installed_version(*distributions: str) -> Version | None:
+    """Of the first that is installed, without a vendor's build tag."""
+    found = (each for name in distributions for each in metadata.distributions(name=name))
+    return next((_public(each.version) for each in found), None)
+
+
+def _public(text: str) -> Version | None:
+    try:
+        return Version(Version(text).public)
+    except InvalidVersion:
+        return None

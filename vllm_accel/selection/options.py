@@ -1,0 +1,83 @@
+"""What a choice of backend is made from."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+
+@dataclass(frozen=True)
+class BlockSizes:
+    """The block sizes that a backend's kernels take. vLLM can split a larger block into them."""
+
+    exactly: tuple[int, ...] = ()
+    multiples_of: tuple[int, ...] = (1,)
+
+    def takes(self, size: int) -> bool:
+        return size in self.exactly or any(size % base == 0 for base in self.multiples_of)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A backend, with upstream's verdict on it for one layer, and then the vendor folder's.
+
+    Each fault, and `slow`, completes a sentence that starts with the backend's name.
+    """
+
+    name: str
+    rejections: tuple[str, ...] = ()
+    block_sizes: BlockSizes = BlockSizes()
+    automatic: bool = True
+    """False for one that is used only when someone names it."""
+    faults: tuple[str, ...] = ()
+    slow: str = ""
+    priority: int = 0
+    """Among those that could take the default's place, the lowest does."""
+
+    @property
+    def objections(self) -> str:
+        return ", ".join(sorted(self.rejections))
+
+
+class Binding(Enum):
+    """What happens when a requested backend cannot be used."""
+
+    STRICT = "start-up stops"
+    LENIENT = "a warning, and the next in line"
+    INHERITED = "the next in line: the name was meant for the target, and this is the draft"
+
+
+@dataclass(frozen=True)
+class RequestedBackend:
+    name: str
+    source: str
+    """The flag or variable, as the user would write it."""
+    binding: Binding = Binding.STRICT
+
+
+@dataclass(frozen=True)
+class Options:
+    """For one layer of the target or the draft."""
+
+    role: str
+    device: str
+    candidates: tuple[Candidate, ...]
+    """In upstream's order of preference, and with every requested backend that exists here."""
+    requested: tuple[RequestedBackend, ...] = ()
+    """In order of precedence."""
+    tuned: str | None = None
+    """The backend that `vllm-accel tune` found fastest. It ranks after every requested one."""
+    names: tuple[str, ...] = ()
+    """Every name that means something on this platform."""
+    block_size: int | None = None
+    """None where the user has left it to vLLM."""
+    has_rules: bool = True
+
+    @property
+    def usable(self) -> list[Candidate]:
+        return [each for each in self.candidates if each.automatic and not each.rejections]
+
+    @property
+    def sound(self) -> list[Candidate]:
+        return [each for each in self.candidates if not each.rejections and not each.faults]
+
+    def named(self, name: str | None) -> list[Candidate]:
+        return [each for each in self.candidates if each.name == name]

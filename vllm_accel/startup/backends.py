@@ -1,0 +1,74 @@
+"""The backend for one layer, foreseen or real: what the user requested, then `tune`, then rules."""
+
+from collections.abc import Collection
+
+from vllm_accel import settings
+from vllm_accel.compat.attention import Layer
+from vllm_accel.compat.configs import Setup
+from vllm_accel.selection import ranking
+from vllm_accel.selection.options import Binding, Options, RequestedBackend
+from vllm_accel.selection.ranking import Choice
+from vllm_accel.spec_decode import methods
+from vllm_accel.spec_decode.tuned import Winner
+from vllm_accel.startup.card import Card
+
+FLAG = "--attention-backend"
+DRAFT_FLAG = "attention_backend in --speculative-config"
+
+
+def choose(layer: Layer, setup: Setup, card: Card, winner: Winner | None) -> Choice:
+    if why := card.left_to_upstream(layer, setup):
+        return Choice(layer.flag, why)
+    own = options(layer, setup, card, winner)
+    if not (card.block_sizes_differ and methods.of(setup.speculation).has_draft):
+        return ranking.choose(own)
+    other = Layer.foreseen(setup, "draft" if layer.role == "target" else "target")
+    if layer.role == "target":
+        return ranking.choose_both(own, options(other, setup, card, winner))[0]
+    return ranking.choose_both(options(other, setup, card, winner), own)[1]
+
+
+def options(
+    layer: Layer, setup: Setup, card: Card, winner: Winner | None, also: Collection[str] = ()
+) -> Options:
+    assert card.backends is not None
+    wanted = requested(layer, setup, card)
+    tuned = None if winner is None else winner.backend_of(layer.role)
+    named = [*(each.name for each in wanted), *filter(None, [tuned]), *also]
+    found = tuple(card.judge(each, layer, setup) for each in card.backends.candidates(layer, named))
+    names, device = tuple(card.backends.paths()), card.device
+    return Options(
+        layer.role, device.name, found, wanted, tuned, names, setup.block_size, device.known
+    )
+
+
+def requested(layer: Layer, setup: Setup, card: Card) -> tuple[RequestedBackend, ...]:
+    """In order of precedence."""
+
+    def flag(name: str | None, source: str, binding: Binding) -> RequestedBackend | None:
+        return RequestedBackend(name, source, binding) if name and card.honours(name) else None
+
+    ours = _variable(settings.ATTENTION_BACKEND, Binding.STRICT)
+    if layer.role == "target":
+        given = [
+            flag(layer.flag, FLAG, Binding.STRICT),
+            ours or _variable(settings.LEGACY_ATTENTION_BACKEND, Binding.LENIENT),
+        ]
+    else:
+        own = setup.speculation.backend if setup.speculation else None
+        given = [
+            flag(own, DRAFT_FLAG, Binding.STRICT),
+            _variable(settings.DRAFT_ATTENTION_BACKEND, Binding.STRICT),
+            flag(layer.flag, FLAG, Binding.INHERITED),
+            None if ours else _variable(settings.LEGACY_ATTENTION_BACKEND, Binding.INHERITED),
+        ]
+    return tuple(filter(None, given))
+
+
+def named_by_a_variable() -> bool:
+    return any(variable.text() for variable in settings.BACKENDS)
+
+
+def _variable(variable: settings.Variable, binding: Binding) -> RequestedBackend | None:
+    name = (variable.text() or "AUTO").upper()  # as vLLM reads its flag
+    return None if name == "AUTO" else RequestedBackend(name, variable.name, binding)

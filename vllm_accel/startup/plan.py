@@ -1,0 +1,56 @@
+"""What start-up has decided about one engine."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from vllm_accel.findings import Finding
+from vllm_accel.selection.ranking import Choice
+from vllm_accel.spec_decode.aux_layers import AuxLayers
+from vllm_accel.spec_decode.tuned import Measured, Winner
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What does not apply, or was kept from being answered, is None or empty."""
+
+    device: str = ""
+    vllm: str = ""
+    method: str | None = None
+    tokens: int = 0
+    dialect: str | None = None
+    draft_bytes: int | None = None
+    aux_layers: AuxLayers | None = None
+    patches: tuple[str, ...] = ()
+    """Those that the configuration cannot work without."""
+    tuned: Measured | None = None
+    flag: str | None = None
+    """--attention-backend, which vLLM may have dropped by the time that the draft loads."""
+    backends: dict[str, Choice] = field(default_factory=dict)
+    """By role, for the layers that the configs let us foresee."""
+    findings: tuple[Finding, ...] = ()
+
+    @property
+    def winner(self) -> Winner | None:
+        return self.tuned.nearest(self.tokens) if self.tuned else None
+
+    def finding(self, *findings: Finding) -> "Plan":
+        """This plan with those findings too, each once."""
+        return replace(self, findings=tuple(dict.fromkeys((*self.findings, *findings))))
+
+    def lines(self, passed_over: bool = False) -> Iterator[str]:
+        """As a server logs it and `check` prints it."""
+        yield f"Device:      {self.device}, with vLLM {self.vllm}"
+        if self.method:
+            dialect = f", from a draft in the format of {self.dialect}" if self.dialect else ""
+            yield f"Method:      {self.method}, {self.tokens} a step{dialect}"
+        if layers := self.aux_layers:
+            ids = ", ".join(map(str, layers.ids)) or "none"
+            yield f"Aux layers:  {ids}{' (a guess)' if layers.guessed else ''}: {layers.reason}"
+        heading = "Backends:"
+        for role, choice in self.backends.items():
+            yield f"{heading:13}{role} {choice.backend}: {choice.reason}"
+            heading = ""
+            if passed_over:
+                yield from (f"{'':15}not {name}: {why}" for name, why in choice.passed_over)
+        if self.method:
+            yield f"Patches:     {', '.join(self.patches) or 'none needed'}"

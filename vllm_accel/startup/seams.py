@@ -1,0 +1,182 @@
+"""Runs the stages as vLLM reaches them, and applies their decisions.
+
+vLLM builds its config in steps, so the plan is made in steps too. The patches and the platform
+classes call these functions, which stand here in the order of those calls.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from pydantic import TypeAdapter
+
+from vllm_accel.checkpoint import CheckpointError
+from vllm_accel.checkpoint.hubs import Access
+from vllm_accel.compat.attention import Layer
+from vllm_accel.compat.configs import DraftArguments, Model, Setup, Speculation
+from vllm_accel.compat.version import vllm_version
+from vllm_accel.findings import Severity, note, warning
+from vllm_accel.patching.registry import registry
+from vllm_accel.spec_decode import methods
+from vllm_accel.spec_decode.aux_layers import Origin
+from vllm_accel.spec_decode.draft import fields, fit, reader, translation
+from vllm_accel.spec_decode.draft.description import Draft
+from vllm_accel.startup import backends, policy, stages
+from vllm_accel.startup.card import Card
+from vllm_accel.startup.plan import Plan
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
+
+# On the device config, which every copy of an engine's config shares and no cache key covers.
+_ATTRIBUTE = "vllm_accel_plan"
+_PLAIN_DATA = TypeAdapter(Plan)
+# Until there is an engine config, a plan belongs to the target's.
+_begun: ContextVar[tuple[object, Plan]] = ContextVar("plan")
+
+
+def before_the_draft_is_opened(
+    arguments: DraftArguments,
+    model: "ModelConfig",
+    create: Callable[[], "SpeculativeConfig"],
+) -> "SpeculativeConfig":
+    """`create` is vLLM's own step, which then finds the draft's config as we have read it."""
+    from vllm import ModelRegistry
+
+    if not methods.asked_for(arguments).has_draft:
+        return create()
+    plan, target, config = Plan(), Model.of(model), None
+    try:
+        found = _read(arguments)
+        plan = stages.draft(plan, found, target, ModelRegistry.get_supported_archs())
+        if isinstance(found, Draft) and (ours := fit.config_for_vllm(found, fit.Target.of(target))):
+            config = found.saved, ours
+    except Exception as error:  # A fault of ours must not stop a start that would have worked.
+        unchecked = f"The draft is not checked, because reading it failed: {error!r}"
+        plan = plan.finding(warning("draft-unchecked", unchecked))
+    _advance(model, plan)
+    with translation.reading(config if policy.applies() else None):
+        return create()
+
+
+def speculation_configured(speculative: "SpeculativeConfig", card: Card) -> None:
+    """Before vLLM's own validators, whose refusals would name no way out."""
+    if speculation := Speculation.of(speculative):
+        model = speculative.target_model_config
+        plan = stages.target_support(_so_far(model), speculation, card)
+        _advance(model, _with_patches(plan, speculation, card))
+
+
+def engine_begun(config: "VllmConfig", card: Card) -> None:
+    """Before vLLM and the vendor derive anything from the draft's layer ids."""
+    setup = Setup.of(config)
+    if plan_of(config) or setup.speculation is None:
+        return
+    plan = _advance(config.model_config, stages.aux_layers(_so_far(config.model_config), setup))
+    layers = plan.aux_layers
+    # A default stays unwritten, since a model may have its own.
+    if layers and layers.ids and layers.origin is not Origin.DEFAULT and policy.applies():
+        draft = config.speculative_config.draft_model_config.hf_config
+        setattr(draft, fields.IDS_KEY, list(layers.ids))
+    if card.backends is None:  # Another's platform will not call the next function.
+        engine_configured(config, card)
+
+
+def engine_configured(config: "VllmConfig", card: Card) -> None:
+    """After the vendor's own adjustments. Completes the plan, and leaves it in the config."""
+    from vllm.config import get_current_vllm_config_or_none, set_current_vllm_config
+
+    # The engine core builds the config again, and so does a model for each of its parts.
+    if config.model_config is None or plan_of(config) or get_current_vllm_config_or_none():
+        return
+    setup, plan = Setup.of(config), _so_far(config.model_config)
+    plan = replace(plan, device=card.device.name, vllm=vllm_version(), flag=setup.backend)
+    if speculation := setup.speculation:
+        plan = replace(plan, method=speculation.method, tokens=speculation.tokens)
+        plan = stages.tuning(_with_patches(plan, speculation, card), setup, card)
+    # Foreseeing imports backends into the API server, so it needs a cause.
+    if involved := bool(speculation or backends.named_by_a_variable() or policy.dry_run()):
+        try:
+            with set_current_vllm_config(config):
+                plan = stages.backends(plan, setup, card)
+        except Exception as error:  # Upstream wrote its backends to be asked in a worker.
+            unforeseen = f"Each layer's backend is chosen as it is built ({error!r})."
+            plan = plan.finding(note("backends-unforeseen", unforeseen))
+    if card.backends is not None:
+        plan = stages.limits(plan, setup, card)
+    setattr(config.device_config, _ATTRIBUTE, _PLAIN_DATA.dump_python(plan, mode="json"))
+    _advance(config.model_config, plan)
+    if involved:
+        policy.announce(plan)
+
+
+def model_built(config: "VllmConfig", speculation: Speculation, card: Card) -> None:
+    """In a worker, whose own modules and the model's have been patched by now."""
+    told = (plan_of(config) or Plan()).findings
+    found = _with_patches(Plan(), speculation, card).findings
+    policy.enforce(each for each in found if each not in told)
+
+
+def backend_for(layer: Layer, card: Card) -> str:
+    """In a worker: a real layer's class path. It is logged only if the plan did not foresee it."""
+    from vllm.config import get_current_vllm_config_or_none
+
+    assert card.backends is not None
+    config = get_current_vllm_config_or_none()
+    if config is None or config.model_config is None:
+        return card.backends.default(layer)
+    setup, plan = Setup.of(config), plan_of(config) or Plan()
+    if card.left_to_upstream(layer, setup):
+        return card.backends.default(layer)
+    if layer.role == "draft":
+        setup = replace(setup, backend=plan.flag)
+    choice = backends.choose(layer, setup, card, plan.winner)
+    policy.enforce(each for each in choice.findings if each not in plan.findings)
+    foreseen = plan.backends.get(layer.role)
+    if choice.backend and not (foreseen and foreseen.backend == choice.backend):
+        what = f"the {layer.role}'s {layer.kind.value} attention"
+        policy.announce_backend(f"{choice.backend} for {what}: {choice.reason}.")
+    if choice.backend and policy.applies():
+        return card.backends.use(choice.backend, layer)
+    return card.backends.default(layer)
+
+
+def plan_of(config: "VllmConfig") -> Plan | None:
+    """In any process. It travels as plain data, so a worker without the plugin can unpickle it."""
+    stored = getattr(config.device_config, _ATTRIBUTE, None)
+    return _PLAIN_DATA.validate_python(stored) if stored else None
+
+
+def _so_far(model: "ModelConfig") -> Plan:
+    owner, plan = _begun.get((None, Plan()))
+    return plan if owner is model else Plan()
+
+
+def _advance(model: "ModelConfig", plan: Plan) -> Plan:
+    _begun.set((model, plan))
+    if run := policy.dry_run():
+        run.plan = plan
+    policy.enforce(plan.findings)
+    return plan
+
+
+def _read(draft: DraftArguments) -> Draft | CheckpointError:
+    serving = policy.applies() and not policy.dry_run()
+    may_download = serving and draft.load_format in reader.PLAIN_LOAD_FORMATS
+    access = Access(draft.revision, draft.download_dir, may_download=may_download)
+    try:
+        return reader.read(draft.name, access, draft.load_format)
+    except CheckpointError as error:
+        return error
+
+
+def _with_patches(plan: Plan, speculation: Speculation, card: Card) -> Plan:
+    def warn_of_a_late_decline() -> None:
+        found = stages.patches(Plan(), registry().wanted_by(speculation), card).findings
+        policy.warn(each for each in found if each.severity is not Severity.NOTE)
+
+    # A dry run has no workers, so it imports what they would.
+    dry = policy.dry_run() is not None
+    registry().on_decline = None if dry else warn_of_a_late_decline
+    return stages.patches(plan, registry().wanted_by(speculation, load=dry), card)

@@ -1,0 +1,181 @@
+"""Everything that we decide about an engine, in the order in which we decide it.
+
+    draft -> target support -> aux layers -> patches -> tuning -> backends -> limits and graphs
+
+A stage takes the plan so far and plain data, and returns the plan with its decision and its
+findings. It changes nothing, logs nothing and refuses nothing: `seams` applies the decisions as
+vLLM builds its config, and `policy` acts on the findings.
+"""
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from vllm_accel import releases, settings
+from vllm_accel.checkpoint import CheckpointError, NoWeights, Uninspectable, Unreachable
+from vllm_accel.compat.attention import Layer, Role
+from vllm_accel.compat.configs import Model, Setup, Speculation
+from vllm_accel.compat.version import vllm_version
+from vllm_accel.findings import Finding, Severity, note, refusal, warning
+from vllm_accel.patching.patch import Patch, State, Status
+from vllm_accel.selection.options import Binding
+from vllm_accel.spec_decode import aux_layers as layer_ids
+from vllm_accel.spec_decode import methods
+from vllm_accel.spec_decode import tuned as results
+from vllm_accel.spec_decode.aux_layers import AuxLayerError, AuxLayers
+from vllm_accel.spec_decode.capture import targets
+from vllm_accel.spec_decode.draft import fields, fit
+from vllm_accel.spec_decode.draft.description import Draft
+from vllm_accel.startup import backends as layer_backends
+from vllm_accel.startup import tuned
+from vllm_accel.startup.card import Card
+from vllm_accel.startup.plan import Plan
+
+
+def draft(
+    plan: Plan, found: Draft | CheckpointError, target: Model, classes: Collection[str]
+) -> Plan:
+    """Whether the draft can serve this target. `classes` are the architectures that vLLM has."""
+    if isinstance(found, CheckpointError):
+        return plan.finding(unread("draft-unreadable", found))
+    plan = replace(plan, dialect=found.dialect, draft_bytes=found.weight_bytes)
+    if found.uninspected:
+        plan = plan.finding(unread("draft-tensors-unread", found.uninspected))
+    if found.dialect is None or not target.hidden_size:
+        return plan
+    plan = plan.finding(*fit.findings(found, fit.Target.of(target), classes))
+    if found.corrections:
+        overruled = f"The draft's tensors overrule its config: {', '.join(found.corrections)}."
+        plan = plan.finding(note("draft-config-overruled", overruled))
+    length = found.config.get("max_position_embeddings")
+    if length and length < target.max_length:
+        too_short = (
+            f"The draft was made for {length:,} tokens, and requests may have "
+            f"{target.max_length:,}. Beyond its length, expect it to cost more than it saves."
+        )
+        plan = plan.finding(note("draft-length", too_short))
+    return plan
+
+
+def target_support(plan: Plan, speculation: Speculation, card: Card) -> Plan:
+    """Whether the target can hand over aux states."""
+    if not methods.uses_aux_states(speculation):
+        return plan
+    architecture = speculation.target.architecture
+    if why := targets.refusal(architecture):
+        # A vendor may register a class of its own under that name, so the built model decides.
+        plan = plan.finding(refusal("target-unsupported", why, provisional=True))
+    pipelined = speculation.parallel.pipeline > 1 and not card.relays_aux_states(speculation)
+    if pipelined and (why := targets.pipeline_refusal(architecture)):
+        plan = plan.finding(refusal("target-pipeline", why))
+    return plan
+
+
+def aux_layers(plan: Plan, setup: Setup) -> Plan:
+    """Which of the target's layers feed the draft."""
+    speculation, method = setup.speculation, methods.of(setup.speculation)
+    if speculation is None or not method.takes_aux_states:
+        return plan
+    if not methods.uses_aux_states(speculation):
+        return replace(plan, aux_layers=AuxLayers((), reason="it takes the target's final state"))
+    config = speculation.draft_fields
+    chosen = settings.AUX_LAYERS.value() if method.has_draft else None
+    try:
+        layers = layer_ids.choose(
+            fields.claims(config),
+            setup.target.depth,
+            fields.state_count(config),
+            chosen,
+            lambda: layer_ids.shrunk(setup),
+        )
+    except AuxLayerError as error:
+        return plan.finding(refusal("aux-layers-unavailable", str(error)))
+    if setup.parallel.pipeline > 1 and not layer_ids.ascending(layers.ids):
+        unordered = (
+            f"The draft takes hidden states from layers {layers.ids}, but pipeline stages pass "
+            "them on in ascending order, each once. Use --pipeline-parallel-size 1."
+        )
+        return plan.finding(refusal("aux-layers-unordered", unordered))
+    plan = replace(plan, aux_layers=layers)
+    return plan.finding(warning("aux-layers-mapped", layers.warning)) if layers.warning else plan
+
+
+def patches(plan: Plan, wanted: Mapping[Patch, Status], card: Card) -> Plan:
+    """Whether the patches that the configuration asks for are in place."""
+    needed, line = [], releases.nearest_line(vllm_version())
+    for patch, (state, reason) in wanted.items():
+        verb = "works better with" if patch.optional else "needs"
+        fault = (
+            f"This configuration {verb} the patch {patch.name}, which is {state.value}: {reason}."
+        )
+        if state is State.DECLINED:
+            way_out = f"It works on {releases.working_release(patch.tested_on)}."
+            kind = warning if patch.optional else refusal
+            plan = plan.finding(kind("patch-declined", f"{fault} {way_out}"))
+        elif state is State.DISPLACED:  # It may only have been wrapped.
+            plan = plan.finding(warning("patch-displaced", fault))
+        elif state is State.DISABLED and not patch.optional:
+            plan = plan.finding(note("patch-disabled", f"It may need {patch.name}: {reason}."))
+        # Only a worker imports its own modules, so until then the release has to tell.
+        here = patch.module.startswith(("vllm.", f"vllm_{card.device.vendor}."))
+        coming = state is State.WAITING and here and line in patch.tested_on
+        if not patch.optional and (
+            coming or state in (State.APPLIED, State.DECLINED, State.DISPLACED)
+        ):
+            needed.append(patch.name)
+    return replace(plan, patches=tuple(needed))
+
+
+def tuning(plan: Plan, setup: Setup, card: Card) -> Plan:
+    """What `vllm-accel tune` has measured for this engine on this card."""
+    # os.path, because pathlib raises on a folder that may not be searched.
+    stored = card.present and os.path.isdir(tuned.folder())  # noqa: PTH112
+    if not stored or not methods.of(setup.speculation).has_draft:
+        return plan
+    try:
+        return replace(plan, tuned=results.load(tuned.folder(), tuned.key(setup, card)))
+    except results.UnusableResult as error:
+        ignored = f"{error}, so it is ignored. Run `vllm-accel tune` to replace it."
+        return plan.finding(warning("tuning-unusable", ignored))
+
+
+def backends(plan: Plan, setup: Setup, card: Card) -> Plan:
+    """The attention backend for a typical layer of the target, and of the draft."""
+    if card.backends is None or setup.target.attention_free:
+        return plan
+    roles: tuple[Role, ...] = ("target", "draft")
+    for role in roles:
+        layer = Layer.foreseen(setup, role)
+        requested = layer_backends.requested(layer, setup, card)
+        strict = [each for each in requested if each.binding is Binding.STRICT]
+        exists = role == "target" or methods.of(setup.speculation).has_draft
+        if not exists and all(each.name in card.backends.paths() for each in strict):
+            continue  # Without a draft, only a misspelt name is worth a word.
+        choice = layer_backends.choose(layer, setup, card, plan.winner)
+        if role == "target":  # A model may bring a backend of its own, and heed vLLM's flag there.
+            certain = bool(requested) and requested[0].source != layer_backends.FLAG
+        else:
+            certain = bool(strict or setup.block_size)
+        plan = plan.finding(*(each if certain else _provisional(each) for each in choice.findings))
+        if choice.backend and exists:
+            plan = replace(plan, backends=plan.backends | {role: choice})
+    return plan
+
+
+def limits(plan: Plan, setup: Setup, card: Card) -> Plan:
+    """What the card and its graphs cannot do, and the vendor finds out only once weights load."""
+    target = plan.backends.get("target")
+    return plan.finding(*card.limits(setup, target.backend if target else None))
+
+
+def unread(id: str, error: CheckpointError) -> Finding:
+    """For a checkpoint that we could not look into. vLLM's loaders reach further than we do."""
+    if not isinstance(error, Uninspectable):
+        return refusal(id, str(error))
+    if isinstance(error, Unreachable | NoWeights):
+        return refusal(id, str(error), provisional=True)
+    return note(id, f"{error} The tensors are not checked.")
+
+
+def _provisional(finding: Finding) -> Finding:
+    return replace(finding, provisional=finding.severity is Severity.REFUSAL)

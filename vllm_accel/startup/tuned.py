@@ -1,0 +1,63 @@
+"""Where the result of `vllm-accel tune` is kept for an engine, and under which key."""
+
+import functools
+from pathlib import Path
+
+from vllm_accel import settings
+from vllm_accel.compat.configs import Model, Setup
+from vllm_accel.compat.version import installed_version
+from vllm_accel.spec_decode.tuned import Key
+from vllm_accel.startup.card import Card
+
+PACKAGES = (
+    *("vllm", "torch", "triton"),
+    *("amd-aiter", "aiter", "pytorch-triton-rocm", "triton-rocm"),
+    *("vllm-ascend", "torch-npu", "triton-ascend"),
+)
+
+
+def folder() -> Path:
+    from vllm import envs
+
+    named = settings.TUNING_DIR.text()
+    return Path(named).expanduser() if named else Path(envs.VLLM_CACHE_ROOT, "accel")
+
+
+def key(setup: Setup, card: Card) -> Key:
+    """It names the file, so a change here loses every result that users have stored."""
+    draft, parallel = setup.speculation and setup.speculation.draft, setup.parallel
+    assert draft is not None
+    measured_on = {
+        "device": card.tuning_name(),
+        "target": _shape(setup.target),
+        "draft": _shape(draft),
+        "tensor_parallel": parallel.tensor,
+        "pipeline_parallel": parallel.pipeline,
+        "decode_context_parallel": parallel.decode_context,
+        "expert_parallel": parallel.expert,
+        # The replicas of a dense model are engines of their own.
+        "data_parallel": parallel.data if setup.target.experts else 1,
+        "cache_dtype": setup.cache_dtype.removesuffix("_ds_mla"),  # sparse MLA's name for fp8
+        "aiter": card.tuning_switches(),
+    }
+    return Key(measured_on, _versions())
+
+
+def _shape(model: Model) -> dict[str, object]:
+    return {
+        "layers": model.depth,
+        "hidden_size": model.hidden_size,
+        "intermediate_size": str(model.intermediate_size),
+        "heads": model.heads,
+        "kv_heads": model.kv_heads,
+        "head_size": model.head_size,
+        "experts": model.experts,
+        "vocabulary": model.text_fields.get("draft_vocab_size") or model.vocab_size,
+        "dtype": f"torch.{model.dtype}",
+        "quantization": model.quantization,
+    }
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    return {name: str(found) for name in PACKAGES if (found := installed_version(name))}
