@@ -181,6 +181,13 @@ class DraftArguments:
         )
 
 
+def rename_draft(arguments: Any, name: str) -> None:
+    if getattr(arguments, "spec_model", None):
+        arguments.spec_model = name
+    else:
+        arguments.speculative_config = arguments.speculative_config | {"model": name}
+
+
 def name_of(backend: Any) -> str | None:
     """Of a member of vLLM's enum of attention backends."""
     return backend.name if backend else None

@@ -14,19 +14,20 @@ from pydantic import TypeAdapter
 from vllm_accel.checkpoint import CheckpointError
 from vllm_accel.checkpoint.hubs import Access
 from vllm_accel.compat.attention import Layer
-from vllm_accel.compat.configs import DraftArguments, Model, Setup, Speculation
+from vllm_accel.compat.configs import DraftArguments, Model, Setup, Speculation, rename_draft
 from vllm_accel.compat.version import vllm_version
 from vllm_accel.findings import Severity, note, warning
 from vllm_accel.patching.registry import registry
 from vllm_accel.spec_decode import methods
 from vllm_accel.spec_decode.aux_layers import Origin
-from vllm_accel.spec_decode.draft import fields, fit, reader, translation
+from vllm_accel.spec_decode.draft import bundled, fields, fit, reader, translation
 from vllm_accel.spec_decode.draft.description import Draft
 from vllm_accel.startup import backends, policy, stages
 from vllm_accel.startup.card import Card
 from vllm_accel.startup.plan import Plan
 
 if TYPE_CHECKING:
+    from vllm import EngineArgs
     from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
 
 # On the device config, which every copy of an engine's config shares and no cache key covers.
@@ -37,15 +38,19 @@ _begun: ContextVar[tuple[object, Plan]] = ContextVar("plan")
 
 
 def before_the_draft_is_opened(
-    arguments: DraftArguments,
+    engine_args: "EngineArgs",
     model: "ModelConfig",
     create: Callable[[], "SpeculativeConfig"],
 ) -> "SpeculativeConfig":
     """`create` is vLLM's own step, which then finds the draft's config as we have read it."""
     from vllm import ModelRegistry
 
-    if not methods.asked_for(arguments).has_draft:
+    arguments = DraftArguments.of(engine_args)
+    if arguments is None or not methods.asked_for(arguments).has_draft:
         return create()
+    if (name := bundled.resolve(arguments.name)) != arguments.name:
+        rename_draft(engine_args, name)
+        arguments = replace(arguments, name=name)
     plan, target, config = Plan(), Model.of(model), None
     try:
         found = _read(arguments)

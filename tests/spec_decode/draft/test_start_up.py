@@ -72,7 +72,7 @@ def found(tmp_path_factory):
 
 
 def test_what_was_assumed_is_logged_and_reaches_other_processes(found):
-    assert [line for line in found["nested"]["log"] if "layers" in line] == [
+    assert [line for line in found["nested"]["log"] if "eagle_config" in line] == [
         "Aux layers:  2, 3, 7 (a guess): eagle_config names layers 1, 2 and 6, taken as outputs "
         "because the first is 1, which is only a hint"
     ]

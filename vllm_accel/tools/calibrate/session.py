@@ -10,6 +10,7 @@ from vllm_accel.checkpoint.hubs import Access, locate
 from vllm_accel.checkpoint.sources import Source
 from vllm_accel.compat.configs import Fields, Model
 from vllm_accel.spec_decode import aux_layers
+from vllm_accel.spec_decode.draft import bundled
 from vllm_accel.spec_decode.draft.reader import read
 from vllm_accel.tools import engines, workload
 from vllm_accel.tools.calibrate import corrected, search
@@ -59,7 +60,7 @@ def calibrate(
 ) -> Calibration:
     """Raises CalibrationError, UsageError, or whatever keeps vLLM from loading the models."""
     progress("Loading the target and the draft")
-    chosen = settings.AUX_LAYERS.value()
+    draft_name, chosen = bundled.resolve(draft_name), settings.AUX_LAYERS.value()
     os.environ.setdefault(settings.AUX_LAYERS.name, "")  # vLLM learns of it as the plugin loads
     arguments = engines.arguments(target, flags)
     if arguments.pipeline_parallel_size > 1:

@@ -1,7 +1,7 @@
 """A real model with and without Eagle3, on whatever this machine has."""
 
-from pathlib import Path
+from vllm_accel.spec_decode.draft import bundled
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DRAFT = Path(__file__).parents[2] / "demo_draft"
+DRAFT = bundled.FOLDER
 SPECULATIVE_TOKENS = 2

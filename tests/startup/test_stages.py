@@ -1,0 +1,127 @@
+"""The stages alone, on plain data."""
+
+import ast
+from dataclasses import replace
+
+import pytest
+
+from tests.startup import made_up
+from tests.support.generated import ROOT
+from vllm_accel.compat.configs import Parallel, Setup
+from vllm_accel.findings import Severity
+from vllm_accel.patching.patch import State, Status
+from vllm_accel.patching.registry import registry
+from vllm_accel.platforms import catalog
+from vllm_accel.platforms.ascend.card import AscendCard
+from vllm_accel.platforms.rocm.card import RocmCard
+from vllm_accel.spec_decode.draft.fields import IDS_KEY, LATENT, LLAMA
+from vllm_accel.startup import stages
+from vllm_accel.startup.plan import Plan
+
+MI300X = RocmCard(catalog.find("mi300x"))
+PATCHES = {patch.name: patch for patch in registry().patches}
+
+
+def drafted(target="LlamaForCausalLM", **fields):
+    draft = made_up.model(fields={"architectures": [LLAMA], **fields})
+    return made_up.speculation(made_up.model(target), draft=draft)
+
+
+def setup_of(speculation):
+    return Setup(
+        speculation.target,
+        speculation,
+        speculation.parallel,
+        None,
+        False,
+        "auto",
+        None,
+        False,
+        False,
+        False,
+    )
+
+
+MLA = {"architectures": [LATENT[0]]}
+ASKS_FOR = {
+    "acceptance-watch": drafted(),
+    "ascend-aux-layers": drafted(**{IDS_KEY: [1, 2, 3]}),
+    "aux-capture": drafted(**{IDS_KEY: [3, 2, 1]}),
+    "aux-layers": drafted(eagle_config={IDS_KEY: [1, 2, 3]}),
+    "aux-pipeline": replace(drafted(), parallel=Parallel(pipeline=2)),
+    "compile-cache-key": drafted(**{IDS_KEY: [3, 2, 1]}),
+    "config-guard": drafted(),
+    "draft-backend": drafted(),
+    "draft-reader": drafted(),
+    "draft-without-aux": drafted(eagle_config={"use_aux_hidden_state": False}),
+    "llama-draft-eagle31": drafted(fc_norm=True),
+    "longcat-ngram-history": drafted("LongcatFlashNgramForCausalLM"),
+    "minimax-m2-draft": drafted(architectures=["Eagle3MiniMaxM2ForCausalLM"]),
+    "minimax-m2-target": drafted("MiniMaxM2ForCausalLM"),
+    "mla-draft-eagle31": drafted(**MLA, norm_output=True),
+    "mla-draft-rope": drafted(**MLA, rope_parameters={"rope_type": "default"}),
+    "triton-mla-graphs": drafted(**MLA),
+    "whole-vocabulary-map": drafted(vocab_size=8, draft_vocab_size=8),
+}
+# Its answer comes from 0.18's own validator: see tests/patches/test_allow_list.py.
+NEEDS_VLLM = "eagle3-allow-list"
+
+
+@pytest.fixture(autouse=True)
+def without_vllm(monkeypatch):
+    monkeypatch.setattr(stages, "vllm_version", lambda: "0.35.0")
+    monkeypatch.setattr(type(PATCHES[NEEDS_VLLM]), "required_by", lambda *_: False)
+
+
+@pytest.mark.parametrize("name", sorted(PATCHES.keys() - {NEEDS_VLLM}))
+def test_a_configuration_that_wants_a_patch_hears_that_it_was_declined(name):
+    patch = PATCHES[name]
+    assert patch.required_by(ASKS_FOR[name])
+    assert not patch.required_by(made_up.speculation(method="ngram", draft=None))
+    [finding] = stages.patches(Plan(), {patch: Status(State.DECLINED, "it moved")}, MI300X).findings
+    assert finding.severity is (Severity.WARNING if patch.optional else Severity.REFUSAL)
+    assert f"{name}, which is declined: it moved. It works on vLLM 0." in finding.message
+
+
+def test_a_workers_patch_is_planned_for_the_release_and_the_vendor_that_have_it(monkeypatch):
+    waiting = {PATCHES["ascend-aux-layers"]: Status(State.WAITING, "")}
+    ascend = AscendCard(catalog.find("910b"))
+    assert stages.patches(Plan(), waiting, ascend).patches == ()
+    monkeypatch.setattr(stages, "vllm_version", lambda: "0.18.0")
+    assert stages.patches(Plan(), waiting, ascend).patches == ("ascend-aux-layers",)
+    assert stages.patches(Plan(), waiting, MI300X).patches == ()
+
+
+def test_a_stage_returns_its_refusal_with_the_numbers_and_the_way_out():
+    plan = stages.aux_layers(Plan(), setup_of(drafted(**{IDS_KEY: [2, 30, 58]})))
+    [finding] = plan.findings
+    assert (plan.aux_layers, finding.id) == (None, "aux-layers-unavailable")
+    assert "layers 2, 30 and 58, but the target has 32" in finding.message
+    assert "VLLM_ACCEL_AUX_LAYERS=2,16,29" in finding.message
+
+
+def files_with(found):
+    files = [*(ROOT / "vllm_accel").rglob("*.py"), *(ROOT / "patches").glob("*.py")]
+    having = (file for file in files if any(map(found, ast.walk(ast.parse(file.read_text())))))
+    return sorted(str(file.relative_to(ROOT)) for file in having)
+
+
+def test_no_code_decides_by_the_methods_name():
+    def compares(node):
+        return isinstance(node, ast.Compare) and "'eagle3'" in ast.unparse(node)
+
+    # That is a field of the speculators format, and no method.
+    assert files_with(compares) == ["vllm_accel/spec_decode/draft/dialects.py"]
+
+
+def test_one_place_acts_on_the_mode_once_the_plugin_has_loaded():
+    def reads(node):
+        return isinstance(node, ast.Attribute) and ast.unparse(node).startswith(
+            "settings.MODE.value"
+        )
+
+    assert files_with(reads) == [
+        "vllm_accel/plugin.py",
+        "vllm_accel/startup/policy.py",
+        "vllm_accel/tools/check/examine.py",  # only to say that it ignores it
+    ]
