@@ -2,11 +2,12 @@
 
 import hashlib
 import json
-import math
 from dataclasses import asdict, dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Annotated
+
+from pydantic import Field, TypeAdapter
 
 FORMAT = 1
 MAX_BYTES = 1 << 20
@@ -16,6 +17,7 @@ KERNELS = 1
 Our version number says nothing of that, and so an upgrade alone leaves every result in use.
 """
 _OUR_KERNELS = "the revision of vllm-accel's kernels"
+_Length = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class UnusableResult(ValueError):
@@ -45,25 +47,26 @@ class Winner:
     backend: str | None
     """None where the rules' own choice was not in the sweep."""
     draft_backend: str | None
-    break_even: tuple[tuple[int, float], ...]
-    """By rising concurrency, the acceptance length at which speculation starts to pay."""
+    break_even: Annotated[tuple[tuple[int, _Length], ...], Field(min_length=1)]
+    """By concurrency, the acceptance length at which speculation starts to pay."""
 
     def backend_of(self, role: str) -> str | None:
         return self.backend if role == "target" else self.draft_backend
 
     def break_even_at(self, concurrency: float) -> float:
         """Linear between the concurrencies that were measured, and level outside them."""
-        concurrency = max(concurrency, self.break_even[0][0])
-        for (low, at_low), (high, at_high) in pairwise(self.break_even):
+        points = sorted(dict(self.break_even).items())
+        concurrency = max(concurrency, points[0][0])
+        for (low, at_low), (high, at_high) in pairwise(points):
             if concurrency <= high:
                 return at_low + (at_high - at_low) * (concurrency - low) / (high - low)
-        return self.break_even[-1][1]
+        return points[-1][1]
 
 
 @dataclass(frozen=True)
 class Measured:
     key: Key
-    winners: tuple[Winner, ...]
+    winners: Annotated[tuple[Winner, ...], Field(min_length=1)]
 
     def nearest(self, draft_length: float) -> Winner:
         return min(self.winners, key=lambda each: abs(each.draft_length - draft_length))
@@ -80,8 +83,8 @@ def load(folder: Path, key: Key) -> Measured | None:
             stored = json.loads(file.read(MAX_BYTES))
         if stored["format"] != FORMAT:
             raise UnusableResult(f"{path} has a format that this vllm-accel does not read")
-        measured = Measured(Key(**stored["key"]), tuple(map(_winner, stored["winners"])))
-        if measured.key.setup != key.setup or not measured.winners:
+        measured = TypeAdapter(Measured).validate_python(stored)
+        if measured.key.setup != key.setup:
             raise ValueError
         then, now = dict(measured.key.versions), dict(key.versions)
         then.pop("vllm-accel", None)
@@ -104,13 +107,3 @@ def load(folder: Path, key: Key) -> Measured | None:
     if changes:
         raise UnusableResult(f"{path} is stale ({'; '.join(changes)})")
     return measured
-
-
-def _winner(stored: dict[str, Any]) -> Winner:
-    points = {int(concurrency): float(length) for concurrency, length in stored["break_even"]}
-    names = stored["backend"], stored["draft_backend"]
-    if not points or not all(0 < length < math.inf for length in points.values()):
-        raise ValueError
-    if not all(isinstance(name, str | None) for name in names):
-        raise TypeError
-    return Winner(int(stored["draft_length"]), *names, tuple(sorted(points.items())))

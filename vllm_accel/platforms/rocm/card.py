@@ -29,7 +29,7 @@ SWITCHES = (
 """Those that change what vLLM offers."""
 # With these the layers need different backends, and vLLM bends its flag to suit each.
 PACKED_CACHES = ("turboquant", "ultraquant")
-FLAG_DOES_NOT_BEND = Span(fixed="0.24")
+FLAG_DOES_NOT_BEND = Span(fixed="0.31")
 
 
 @dataclass(frozen=True)
