@@ -1,5 +1,6 @@
 """`check` for an absent card, against real start-up on that card's simulated platform."""
 
+import json
 from dataclasses import dataclass
 
 import pytest
@@ -102,13 +103,7 @@ def differences(started, checked, device):
     """`device` is the card's name on the card, which knows only its architecture."""
 
     def plain(value):
-        return (
-            repr(value)
-            .replace(device, checked.device)
-            .replace("(", "[")
-            .replace(",)", "]")
-            .replace(")", "]")
-        )
+        return json.dumps(value, sort_keys=True).replace(device, checked.device)
 
     findings = [each for each in checked.findings if each["id"] not in ONLY_CHECK_KNOWS]
     problems = [each["message"] for each in findings if each["severity"] == "refusal"]
