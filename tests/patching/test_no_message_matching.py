@@ -65,11 +65,27 @@ def holds_text(expression, errors, texts):
     )
 
 
+def offenders(root):
+    """By path, since many files share a name."""
+    files = [*(root / "vllm_accel").rglob("*.py"), *(root / "patches").rglob("*.py")]
+    found = {str(file.relative_to(root)): decisions_on_messages(file.read_text()) for file in files}
+    return {path: lines for path, lines in found.items() if lines}, len(found)
+
+
 def test_our_code_never_decides_on_a_message():
-    files = [*(ROOT / "vllm_accel").rglob("*.py"), *(ROOT / "patches").rglob("*.py")]
-    assert len(files) > 20
-    found = {file.name: decisions_on_messages(file.read_text()) for file in files}
-    assert not {name: lines for name, lines in found.items() if lines}
+    found, files = offenders(ROOT)
+    assert files > 20
+    assert not found
+
+
+@pytest.mark.parametrize("guilty", ["vllm_accel/a", "vllm_accel/b", "patches"])
+def test_a_file_is_reported_whatever_others_share_its_name(tmp_path, guilty):
+    for folder in ("vllm_accel/a", "vllm_accel/b", "patches"):
+        (tmp_path / folder).mkdir(parents=True)
+        handler = "ok = 'x' in str(e)" if folder == guilty else "raise"
+        source = f"try: f()\nexcept Exception as e:\n {handler}"
+        (tmp_path / folder / "platform.py").write_text(source)
+    assert offenders(tmp_path) == ({f"{guilty}/platform.py": [3]}, 3)
 
 
 @pytest.mark.parametrize(
