@@ -2,14 +2,19 @@
 
 import math
 import pickle
+import re
 import struct
+import tempfile
 import zipfile
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from vllm_accel.checkpoint.errors import CheckpointError, Uninspectable, expect_content, shown
-from vllm_accel.checkpoint.json_files import MAX_TABLE_BYTES, expect_within, parse_object
+from vllm_accel.checkpoint.json_files import MAX_TABLE_BYTES, expect_within
 from vllm_accel.checkpoint.sources import Source, size_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 FLOATS = ("F64", "F32", "F16", "BF16")
 INTEGERS = {"I64": "q", "I32": "i", "I16": "h", "U64": "Q", "U32": "I", "U16": "H"}
@@ -40,24 +45,34 @@ class TensorInfo:
 
 
 def safetensors_header(source: Source, file: str) -> dict[str, TensorInfo]:
-    where = source.where(file)
-    with source.open(file) as stream:
-        size = size_of(stream)
-        start = stream.read(_PEEK_BYTES)
+    """The library reads only files on disk, so it gets the header, and a hole for the data."""
+    from safetensors import SafetensorError, safe_open
+
+    where, tensors = source.where(file), {}
+    with source.open(file) as stream, tempfile.NamedTemporaryFile() as hollow:
+        size, start = size_of(stream), stream.read(_PEEK_BYTES)
         expect_content(where, start)
-        if len(start) > 8 and start[8:].lstrip()[:1] not in (b"{", b""):
-            raise CheckpointError(f"{where} is not a safetensors file. Download it again.")
         length = int.from_bytes(start[:8], "little")
-        expect_within(f"The header of {where}", length, MAX_TABLE_BYTES)
-        if 8 + length > size:
-            raise _cut_short(where, size, 8 + length)
-        stream.seek(8)
-        header = parse_object(f"The header of {where}", stream.read(length))
-    header.pop("__metadata__", None)
-    tensors = {name: _entry(where, file, name, each, 8 + length) for name, each in header.items()}
-    end = max(((each.offset or 0) + each.size for each in tensors.values()), default=0)
-    if end > size:
-        raise _cut_short(where, size, end)
+        hollow.write(start)
+        if length < size:
+            expect_within(f"The header of {where}", length, MAX_TABLE_BYTES)
+            hollow.write(stream.read(length))
+        hollow.truncate(size)
+        try:
+            header = safe_open(hollow.name, "numpy")
+        except SafetensorError as error:
+            raise CheckpointError(
+                f"{where} is cut short, or is not a safetensors file ({shown(str(error))}). "
+                "Download it again."
+            ) from None
+    offset = 8 + length
+    for name in header.offset_keys():  # The format allows no gaps.
+        part = header.get_slice(name)
+        dtype, shape = part.get_dtype(), tuple(part.get_shape())
+        bits = re.search(r"\d+", dtype)  # Only BOOL has none in its name.
+        size = math.prod(shape) * (int(bits[0]) if bits else 8) // 8
+        tensors[name] = TensorInfo(dtype, shape, size, file, offset)
+        offset += size
     return tensors
 
 
@@ -89,24 +104,14 @@ def pickle_header(source: Source, file: str) -> dict[str, TensorInfo]:
 def read_integers(source: Source, tensor: TensorInfo) -> tuple[int, ...] | None:
     """None if it holds something else."""
     code = INTEGERS.get(tensor.dtype)
-    if code is None or tensor.offset is None or tensor.size != tensor.count * struct.calcsize(code):
+    if code is None or tensor.offset is None:
         return None
     with source.open(tensor.file) as stream:
         stream.seek(tensor.offset)
         data = stream.read(tensor.size)
     if len(data) < tensor.size:
-        needed = tensor.offset + tensor.size
-        raise _cut_short(source.where(tensor.file), tensor.offset + len(data), needed)
+        raise CheckpointError(f"{source.where(tensor.file)} is cut short. Download it again.")
     return struct.unpack(f"<{tensor.count}{code}", data)
-
-
-def _entry(where: str, file: str, name: str, entry: Any, data_start: int) -> TensorInfo:
-    match entry:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(begin), int(end)]}:
-            sizes_are_sound = all(type(each) is int and 0 <= each < 1 << 63 for each in shape)
-            if sizes_are_sound and len(shape) <= 64 and 0 <= begin <= end < 1 << 63:
-                return TensorInfo(dtype, tuple(shape), end - begin, file, data_start + begin)
-    raise CheckpointError(f"The header of {where} is damaged at {shown(name)}. Download it again.")
 
 
 def _expect_torch_archive(where: str, stream: BinaryIO) -> None:
@@ -116,7 +121,9 @@ def _expect_torch_archive(where: str, stream: BinaryIO) -> None:
         raise Uninspectable(f"{where} is in torch's old format, which has no table of contents.")
     try:
         members = zipfile.ZipFile(stream).infolist()
-    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
+        if isinstance(error.__context__, OSError):  # A read failed, which is not the file's fault.
+            raise error.__context__ from None
         raise CheckpointError(
             f"{where} is cut short, or is not a torch file. Download it again."
         ) from None
@@ -125,16 +132,10 @@ def _expect_torch_archive(where: str, stream: BinaryIO) -> None:
     stream.seek(0)
 
 
-def _pickled(file: str, tensor: Any) -> TensorInfo:
+def _pickled(file: str, tensor: "Tensor") -> TensorInfo:
     dtype, width = str(tensor.dtype).removeprefix("torch."), tensor.element_size()
     storage = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
-    whole = storage is not None and tensor.is_contiguous()
-    offset = storage + tensor.storage_offset() * width if whole else None
+    start = int(tensor.storage_offset()) * width
+    offset = storage + start if storage is not None and tensor.is_contiguous() else None
     size = tensor.numel() * width
     return TensorInfo(_FROM_TORCH.get(dtype, dtype), tuple(tensor.shape), size, file, offset)
-
-
-def _cut_short(where: str, size: int, needed: int) -> CheckpointError:
-    return CheckpointError(
-        f"{where} is cut short: it has {size:,} bytes of at least {needed:,}. Download it again."
-    )

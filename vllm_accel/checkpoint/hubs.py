@@ -1,20 +1,18 @@
 """Finds a checkpoint by its name, where vLLM would: a folder, a cache, or the hub that it uses."""
 
-import io
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
+from urllib.parse import quote
 
 from vllm_accel.causes import first_line
 from vllm_accel.checkpoint.errors import CheckpointError, Uninspectable, Unreachable
 from vllm_accel.checkpoint.json_files import CONFIG
-from vllm_accel.checkpoint.remote import TIME_LIMIT_SECONDS, RemoteFile
 from vllm_accel.checkpoint.sources import Folder, Source
-
-READ_AHEAD_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -59,31 +57,36 @@ class Repository(Source):
     def open(self, file: str) -> Iterator[BinaryIO]:
         from huggingface_hub import try_to_load_from_cache
 
+        from vllm_accel.checkpoint.remote import RemoteFile
+
         caches = (self.access.download_dir, None)
         copies = (try_to_load_from_cache(self.name, file, each, self.commit) for each in caches)
-        with _explained(self.name):
-            if cached := next((each for each in copies if isinstance(each, str)), None):
-                with Path(cached).open("rb") as stream:
-                    yield stream
-            else:
-                remote = RemoteFile(self.name, file, self.commit, self.access.token)
-                yield io.BufferedReader(remote, READ_AHEAD_BYTES)
+        cached = next((Path(each) for each in copies if isinstance(each, str)), None)
+        remote = (self.name, file, self.commit, self.access.token)
+        with _explained(self.name), cached.open("rb") if cached else RemoteFile(*remote) as stream:
+            yield stream
 
 
 def _on_the_hub(name: str, access: Access) -> Source:
-    from huggingface_hub import HfApi
+    """Not by the client's model_info, which gives up at the first 429."""
+    from huggingface_hub import constants
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
+    from vllm_accel.checkpoint import remote
+
+    revision = f"/revision/{quote(access.revision, safe='')}" if access.revision else ""
+    url = f"{constants.ENDPOINT}/api/models/{name}{revision}"
     try:
         with _explained(name):
-            found = HfApi(token=access.token).model_info(
-                name, revision=access.revision, timeout=TIME_LIMIT_SECONDS
-            )
+            validate_repo_id(name)
+            with remote.get(url, access.token) as response:
+                found = json.loads(remote.body(response))
+            files = frozenset(file["rfilename"] for file in found.get("siblings") or ())
     except Unreachable:
         if cached := _cached(name, access):
             return cached
         raise
-    files = frozenset(file.rfilename for file in found.siblings or ())
-    return Repository(name, files, False, found.sha or access.revision or "main", access)
+    return Repository(name, files, False, found.get("sha") or access.revision or "main", access)
 
 
 def _cached(name: str, access: Access) -> Repository | None:
@@ -135,6 +138,11 @@ def _explained(name: str) -> Iterator[None]:
             errors.OfflineModeIsEnabled: f"{name} is not in the cache, and HF_HUB_OFFLINE is set.",
             errors.HfHubHTTPError: f"The hub did not give {name}: {first_line(error)}",
         }
+        if getattr(getattr(error, "response", None), "status_code", None) == 429:
+            raise Unreachable(
+                f"The hub is limiting requests, and did not give {name}. "
+                "Try again later, or run `hf auth login`."
+            ) from None
         chain = (error, error.__cause__)
         known = (why for kind, why in causes.items() if any(isinstance(e, kind) for e in chain))
         no_network = (

@@ -1,71 +1,78 @@
-"""A file on the Hugging Face Hub, read in parts.
+"""Requests to the Hugging Face Hub, and a file there that is read in parts.
 
-It uses only the download address. The hub client's own file system also needs the listing calls,
-which mirrors answer in part or not at all.
+A file uses only the download address. The hub client's own file system also needs the listing
+calls, which mirrors answer in part or not at all. Its reader of safetensors headers takes the whole
+file from a mirror that ignores ranges.
 """
 
-import io
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
 from typing import Any
 
-from vllm_accel.checkpoint.errors import Uninspectable
+from fsspec.spec import AbstractBufferedFile
+from huggingface_hub import hf_hub_url, utils
 
-TIME_LIMIT_SECONDS = 15
+from vllm_accel.checkpoint.errors import Uninspectable, Unreachable
+
+READ_AHEAD_BYTES = 1 << 16
 MAX_WHOLE_BYTES = 16 << 20
+EMPTY = HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE  # The file has no first byte.
+PATIENCE = {
+    "timeout": 15,
+    "max_retries": 3,
+    "retry_on_status_codes": (429, 500, 502, 503, 504),
+    "retry_on_exceptions": (),  # With no network, the cache should answer at once.
+}
 
 
-class RemoteFile(io.RawIOBase):
+class RemoteFile(AbstractBufferedFile):
     def __init__(self, name: str, file: str, commit: str, token: str | bool | None) -> None:
-        from huggingface_hub import get_hf_file_metadata, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+        self._url, self._token = hf_hub_url(name, file, revision=commit), token
+        self._failure: Exception | None = None
+        # Not by the client's get_hf_file_metadata, which gives up at the first 429.
+        with get(self._url, token, Range="bytes=0-0") as response:
+            partial = response.status_code == HTTPStatus.PARTIAL_CONTENT
+            stated = response.headers.get("Content-Range" if partial else "Content-Length", "")
+        size = "0" if response.status_code == EMPTY else stated.rpartition("/")[2]
+        if not size.isdecimal():
+            raise Uninspectable(f"The hub does not tell the size of {name}/{file}.")
+        super().__init__(None, f"{name}/{file}", block_size=READ_AHEAD_BYTES, size=int(size))
 
-        self._where, self._position = f"{name}/{file}", 0
-        self._url = hf_hub_url(name, file, revision=commit)
-        self._headers = build_hf_headers(token=token) | {"Accept-Encoding": "identity"}
-        size = get_hf_file_metadata(self._url, token=token, timeout=TIME_LIMIT_SECONDS).size
-        if size is None:
-            raise Uninspectable(f"The hub does not tell the size of {self._where}.")
-        self._size = size
+    def __exit__(self, *_: object) -> None:
+        """zipfile and torch take a failed read for a damaged file, so it overrules them."""
+        if self._failure:
+            raise self._failure
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        start, end = self._position, min(self._position + len(buffer), self._size)
-        if start >= end:
-            return 0
-        with _get(self._url, self._headers | {"Range": f"bytes={start}-{end - 1}"}) as response:
-            response.raise_for_status()
-            whole = response.status_code != HTTPStatus.PARTIAL_CONTENT
-            if whole and self._size > MAX_WHOLE_BYTES:
-                raise Uninspectable(f"The hub does not send a part of {self._where}.")
-            body = response.read() if hasattr(response, "read") else response.content
-        data = body[start:end] if whole else body[: end - start]
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        try:
+            with get(self._url, self._token, Range=f"bytes={start}-{end - 1}") as response:
+                whole = response.status_code != HTTPStatus.PARTIAL_CONTENT
+                if whole and self.size > MAX_WHOLE_BYTES:
+                    raise Uninspectable(f"The hub does not send a part of {self.path}.")
+                data = body(response)
+            if len(data) != (self.size if whole else end - start):
+                raise Unreachable(f"The hub sent other bytes than those of {self.path}. Try again.")
+        except Exception as error:
+            self._failure = error
+            raise
+        return data[start:end] if whole else data
 
 
 @contextmanager
-def _get(url: str, headers: dict[str, str]) -> Iterator[Any]:
-    """With the body still unread. The client's session is httpx's or, in older ones, requests'."""
-    from huggingface_hub import get_session
-
-    session: Any = get_session()
-    options = {"headers": headers, "timeout": TIME_LIMIT_SECONDS}
-    if callable(session.stream):
-        request = session.stream("GET", url, follow_redirects=True, **options)
+def get(url: str, token: str | bool | None, **headers: str) -> Iterator[Any]:
+    """With the body still unread. The response is httpx's or, in older clients, requests'."""
+    client: Any = utils
+    headers |= client.build_hf_headers(token=token) | {"Accept-Encoding": "identity"}
+    if hasattr(client, "http_stream_backoff"):
+        request = client.http_stream_backoff("GET", url, headers=headers, **PATIENCE)
     else:
-        request = session.get(url, stream=True, **options)
+        request = client.http_backoff("GET", url, headers=headers, stream=True, **PATIENCE)
     with request as response:
+        if response.status_code != EMPTY:
+            client.hf_raise_for_status(response)
         yield response
+
+
+def body(response: Any) -> bytes:
+    return response.read() if hasattr(response, "read") else response.content

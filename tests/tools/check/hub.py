@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -14,17 +15,24 @@ _FILE = re.compile(r"/(?P<repo>[^/]+/[^/]+)/resolve/[^/]+/(?P<file>.+)")
 
 class Hub(ThreadingHTTPServer):
     """Repositories of the owner `gated` list their files, and hand out none. Those of `whole`
-    ignore a request for a range."""
+    ignore a request for a range. `fault` takes a request's path and the first byte that it asks
+    for, and may give a status to answer with."""
 
     def __init__(self, root):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.root, self.bytes_sent = root, 0
+        self.fault = lambda path, first: None
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def stop(self):
         self.shutdown()
         self.server_close()
+
+    def handle_error(self, request, client_address):
+        """A client may hang up once it has the headers."""
+        if not isinstance(sys.exc_info()[1], ConnectionError):
+            super().handle_error(request, client_address)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -33,7 +41,10 @@ class _Handler(BaseHTTPRequestHandler):
         path = unquote(urlsplit(self.path).path)
         found = _API.fullmatch(path) or _FILE.fullmatch(path)
         folder = self.server.root / found["repo"] if found else None
-        if not folder or not folder.is_dir():
+        first = re.search(r"\d+", self.headers.get("Range", "0"))[0]
+        if status := self.server.fault(path, int(first)):
+            self._send(status, {}, b"Not now")
+        elif not folder or not folder.is_dir():
             self._send(404, {"X-Error-Code": "RepoNotFound"})
         elif found.re is _API:
             self._send(200, {}, json.dumps(_listing(found, folder)).encode())
@@ -52,8 +63,12 @@ class _Handler(BaseHTTPRequestHandler):
             wanted = []
         first, last = map(int, wanted) if wanted else (0, size - 1)
         headers = {"ETag": f'"{_oid(file)}"', "X-Repo-Commit": COMMIT}
+        if wanted:
+            headers["Content-Range"] = f"bytes {first}-{min(last, size - 1)}/{size}"
         if self.command == "HEAD":
             self._send(200, headers, length=size)
+        elif wanted and first >= size:
+            self._send(416, {})
         elif last - first > 8 << 20:
             self.server.bytes_sent += last - first
             self._send(200, headers, length=size)  # A client that waits for the body fails.
