@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given
@@ -32,13 +33,18 @@ FORMS = {
     ),
     "alpaca": json.dumps([{"instruction": text, "input": ""} for text in TEXTS]),
     "sharegpt": json.dumps([{"conversations": []}, *map(share_gpt, TEXTS)], indent=2),
+    "empty rows": "\n \n".join(["", *(json.dumps({"text": text}) for text in TEXTS), "", ""]),
+    "typed": "[\n" + "".join(f'  "{text}",\n' for text in TEXTS) + "]\n",
+    "jq": "\n".join(json.dumps(share_gpt(text), indent=2) for text in TEXTS),
+    "pandas": json.dumps([{"instruction": text, "input": float("nan")} for text in TEXTS]),
+    "pandas lines": lines({"instruction": text, "input": float("nan")} for text in TEXTS),
     "sharegpt lines": lines(map(share_gpt, TEXTS)),
 }
 
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-8", "\r")]
 )
 def test_every_form_gives_the_same_prompts(tmp_path, form, encoding, newline):
     file = tmp_path / "prompts"
@@ -62,9 +68,21 @@ def test_text_that_starts_with_a_bracket_stays_text(tmp_path):
 
 
 def test_only_the_start_of_a_large_file_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(prompt_files, "MAX_BYTES", 1000)
+    monkeypatch.setattr(prompt_files, "MAX_CHARACTERS", 1000)
     (tmp_path / "p.json").write_text(json.dumps([share_gpt(f"{n}?") for n in range(100)]))
     assert [each.text for each in read_prompts(tmp_path / "p.json")] == [f"{n}?" for n in range(5)]
+
+
+def test_a_large_file_that_is_nested_without_end_is_refused_cheaply(tmp_path, monkeypatch):
+    monkeypatch.setattr(prompt_files, "MAX_CHARACTERS", 100_000)
+    (tmp_path / "p.json").write_text("[" * 200_000)
+    tracemalloc.start()
+    try:
+        with pytest.raises(PromptFileError, match="nested too deeply"):
+            read_prompts(tmp_path / "p.json")
+        assert tracemalloc.get_traced_memory()[1] < 32 << 20
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(
@@ -73,6 +91,12 @@ def test_only_the_start_of_a_large_file_is_read(tmp_path, monkeypatch):
         (None, "cannot be read: No such file"),
         (b" \n", "has no prompts"),
         (b"caf\xe9 au lait", "Save it as UTF-8"),
+        ("Why?".encode("utf-16"), "is not UTF-8 text. Save it as UTF-8"),
+        ("Why?".encode("utf-16-le"), "saved as UTF-8"),
+        (b'```json\n["a"]\n```', "not valid JSON.*line 1"),
+        (b'[\n"a"\n"b"]', "not valid JSON.*line 3"),
+        (b'["a", {"query": "b"}]', "Record 2 .* has no text under"),
+        (b'{\n"prompt": "a"', "not valid JSON"),
         (b"PAR1\x15\x00\x15", "is not text"),
         (b'{"prompt": "a"}\n{"prompt": "b', "not valid JSON.*line 2"),
         (b'{"prompt": "a"}\n{"query": "b"}', "line 2 .* has no text under any of: messages"),

@@ -1,6 +1,6 @@
 """Reads prompts from text lines, JSON Lines or a JSON array, ShareGPT's included."""
 
-import codecs
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -9,16 +9,21 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from vllm_accel.causes import first_line
+
 # ShareGPT's files are ten times this, and only their first conversations are wanted.
-MAX_BYTES = 64 << 20
+MAX_CHARACTERS = 64 << 20
+MAX_NESTING = 500
 MAX_PROMPTS = 10_000
 
 CONVERSATION_KEYS = ("messages", "conversations", "conversation", "turns")
 TEXT_KEYS = ("prompt", "question", "instruction", "text", "input")
 USER_ROLES = ("user", "human")
 
-_GAP = re.compile(r"[\s,]*")
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)*\{\s*"|\s*\[\s*"')
+# Anything but a value that spans lines. `[...]` is one conversation if there is another below it.
+_JSON_LINES = re.compile(r"\s*([^\s\[{]|\Z|\{.*\}[ \t]*(\n|\Z)|\[.*\][ \t]*\n\s*\[)")
+_LAST_COMMA = re.compile(r",(?=\s*\]\s*\Z)")
 
 
 class PromptFileError(ValueError):
@@ -40,7 +45,7 @@ class Prompt:
 
 
 def read_prompts(path: Path | str, limit: int = MAX_PROMPTS) -> list[Prompt]:
-    """The file's first `limit` prompts, from its first MAX_BYTES. Raises PromptFileError."""
+    """The file's first `limit` prompts, from its start. Raises PromptFileError."""
     path = Path(path)
     text, cut_short = _read_text(path)
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _STARTS_AS_JSON.match(text):
@@ -49,53 +54,63 @@ def read_prompts(path: Path | str, limit: int = MAX_PROMPTS) -> list[Prompt]:
         found = (Prompt(line.strip()) for line in text.split("\n"))
     prompts = list(islice((prompt for prompt in found if prompt.text), limit))
     if not prompts:
-        searched = f" in its first {MAX_BYTES >> 20} MiB" if cut_short else ""
+        searched = f" in its first {MAX_CHARACTERS:,} characters" if cut_short else ""
         raise PromptFileError(f"{path} has no prompts{searched}.")
     return prompts
 
 
 def _read_text(path: Path) -> tuple[str, bool]:
     try:
-        with path.open("rb") as file:
-            data, cut_short = file.read(MAX_BYTES), bool(file.read(1))
-        decoder = codecs.getincrementaldecoder(json.detect_encoding(data))()
-        text = decoder.decode(data, final=not cut_short)
+        with path.open(encoding="utf-8-sig") as file:
+            text, cut_short = file.read(MAX_CHARACTERS), bool(file.read(1))
     except OSError as error:
         raise PromptFileError(f"{path} cannot be read: {error.strerror}.") from None
     except UnicodeError:
-        raise PromptFileError(f"{path} is not Unicode text. Save it as UTF-8.") from None
+        raise PromptFileError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     if "\0" in text:
-        raise PromptFileError(f"{path} is not text. Give text lines, JSON Lines or ShareGPT.")
-    return re.sub(r"\r\n?", "\n", text), cut_short
+        raise PromptFileError(f"{path} is not text. Give text lines or JSON, saved as UTF-8.")
+    return text, cut_short
 
 
 def _from_json(path: Path, text: str, cut_short: bool) -> Iterator[Prompt]:
-    """One value at a time, so that an array costs no more than JSON Lines do."""
-    decoder, place = json.JSONDecoder(strict=False), _skip_gap(text, 0)
-    # A first line such as `[...]` may be one conversation, with more on the lines below.
-    if text.startswith("[", place) and not re.match(r"\[.*\][ \t]*\n\s*\[", text[place:]):
-        place = _skip_gap(text, place + 1)
-    while place < len(text):
-        if text[place] == "]":
-            place = _skip_gap(text, place + 1)
-            continue
-        try:
-            record, end = decoder.raw_decode(text, place)
+    import ijson
+
+    by_line = bool(_JSON_LINES.match(text))
+    unit, number = "The record on line" if by_line else "Record", 1
+    try:
+        for record in _lines(text) if by_line else _document(text, cut_short):
             yield _prompt(record)
-        except json.JSONDecodeError as error:
-            if cut_short:
-                return
-            raise PromptFileError(f"{path} is not valid JSON: {error}.") from None
-        except (ValueError, RecursionError) as error:
-            line = text.count("\n", 0, place) + 1
-            cause = "is nested too deeply" if isinstance(error, RecursionError) else error
-            raise PromptFileError(f"The record on line {line} of {path} {cause}.") from None
-        place = _skip_gap(text, end)
+            number += 1
+    except (json.JSONDecodeError, ijson.JSONError) as error:
+        if cut_short:
+            return
+        cause = f"{error.msg}: line {number}" if by_line else first_line(error).rstrip(".")
+        raise PromptFileError(f"{path} is not valid JSON: {cause}.") from None
+    except (ValueError, RecursionError) as error:
+        cause = "is nested too deeply" if isinstance(error, RecursionError) else str(error)
+        raise PromptFileError(f"{unit} {number} of {path} {cause}.") from None
 
 
-def _skip_gap(text: str, place: int) -> int:
-    gap = _GAP.match(text, place)
-    return gap.end() if gap else place
+def _lines(text: str) -> Iterator[object]:
+    return (line and json.loads(line, strict=False) for line in map(str.strip, text.split("\n")))
+
+
+def _document(text: str, cut_short: bool) -> Iterator[object]:
+    """An array's items, or objects that follow each other as jq prints them."""
+    import ijson
+
+    array = text.lstrip().startswith("[")
+    if array and not cut_short:  # ijson would refuse the NaN that Python writes.
+        return json.loads(_LAST_COMMA.sub("", text), strict=False)
+    events = ijson.parse(io.BytesIO(text.encode()), multiple_values=True, buf_size=1024)
+    return ijson.items(map(_within_nesting, events), "item" if array else "")
+
+
+def _within_nesting(event: tuple[str, str, object]) -> tuple[str, str, object]:
+    """ijson has no limit, and keeps the whole path of each level."""
+    if event[0].count(".") > MAX_NESTING:
+        raise RecursionError
+    return event
 
 
 def _prompt(record: Any) -> Prompt:
