@@ -1,5 +1,6 @@
 """The stored support matrix, the support table and the answers that are given from it agree."""
 
+import pkgutil
 from collections import defaultdict
 from importlib.metadata import version
 
@@ -7,6 +8,7 @@ import pytest
 
 from tests.startup import made_up
 from tests.support.generated import assert_generated_section
+from tests.support.isolated import isolated
 from tests.support_matrix import table
 from vllm_accel.compat import version as version_module
 from vllm_accel.compat.configs import Parallel
@@ -44,6 +46,42 @@ def test_no_text_architecture_is_left_out():
     assert set(_TEXT_GENERATION_MODELS) <= set(support_matrix.installed().architectures), version(
         "vllm"
     )
+
+
+def stored_and_installed_layers():
+    from vllm_accel.spec_decode.capture.conventions import identity
+
+    records = support_matrix.installed().architectures.values()
+    stored = {layer for record in records for layer in record.layers}
+    return stored, {identity(pkgutil.resolve_name(layer.partition("@")[0])) for layer in stored}
+
+
+@pytest.mark.every_line
+@pytest.mark.slow
+def test_each_stored_digest_is_that_of_the_installed_layer():
+    stored, installed = isolated(stored_and_installed_layers)
+    assert len(stored) > 20
+    assert installed == stored
+
+
+def test_a_layer_that_returns_something_else_loses_its_convention(monkeypatch):
+    from vllm_accel.spec_decode.capture import conventions
+
+    class Layer:
+        def forward(self, states, residual):
+            return self.finish((states, residual))
+
+        def finish(self, output):
+            return output
+
+    def swapped(self, output):
+        return output[::-1]
+
+    known = {conventions.identity(Layer): "separate"}
+    monkeypatch.setattr(conventions, "established", lambda: known)
+    assert conventions.convention_of(Layer) is conventions.separate_residual
+    Layer.finish = swapped
+    assert conventions.convention_of(Layer) is None
 
 
 def test_no_layer_has_two_conventions_and_each_hooked_target_has_its_own():

@@ -27,11 +27,13 @@ def defined_in(module: ModuleType, function: Callable[..., Any]) -> FunctionType
 
 def names_used(function: Callable[..., Any]) -> frozenset[str]:
     """The globals and attributes that a function's body mentions."""
-    return frozenset(name for code in _codes(function) for name in code.co_names)
+    codes = _codes(inspect.unwrap(function).__code__)
+    return frozenset(name for code in codes for name in code.co_names)
 
 
 def constants_used(function: Callable[..., Any]) -> tuple[Any, ...]:
-    return tuple(constant for code in _codes(function) for constant in code.co_consts)
+    codes = _codes(inspect.unwrap(function).__code__)
+    return tuple(constant for code in codes for constant in code.co_consts)
 
 
 def expect_parameters(function: Callable[..., Any], *names: str) -> None:
@@ -51,30 +53,72 @@ def fingerprint(function: Callable[..., Any], mentioning: str = "") -> str:
 
     It is the same on every Python, and blind to layout, comments, annotations and all text.
     """
-    [definition] = ast.parse(textwrap.dedent(inspect.getsource(function))).body
+    statements = [list(_tokens(each, _is_text)) for each in _definition(function).body]
+    return _digest([each for each in statements if each and (not mentioning or mentioning in each)])
+
+
+def call_fingerprint(module_class: type) -> str:
+    """A digest of the code that runs when a torch module is called, short of its submodules'.
+
+    Unlike `fingerprint`, it sees defaults and strings. It is as blind to the rest.
+    """
+    definitions = [_definition(each.__code__) for each in _reached(module_class)]
+    return _digest([list(_tokens(each, _is_remark)) for each in definitions])
+
+
+def _reached(owner: type) -> list[FunctionType]:
+    """Its forward, and in turn every method, wrapper and neighbouring function that one names."""
+    found: list[FunctionType] = []
+    pending = [inspect.getattr_static(owner, name) for name in ("__call__", "forward")]
+    for each in pending:
+        if isinstance(each, property):
+            pending.append(each.fget)
+        elif hasattr(each, "__wrapped__"):
+            pending.append(each.__wrapped__)
+        if not isinstance(each, FunctionType) or each in found or _package(each)[:1] == ["torch"]:
+            continue
+        found.append(each)
+        names = sorted({name for code in _codes(each.__code__) for name in code.co_names})
+        named = [each.__globals__.get(name) for name in names]
+        pending += [x for x in named if inspect.isfunction(x) and _package(x) == _package(each)]
+        # Every base's method of that name, since super() may lead to any of them.
+        classes = [base for x in (owner, *named) if inspect.isclass(x) for base in x.__mro__]
+        pending += [vars(base)[name] for name in names for base in classes if name in vars(base)]
+    return found
+
+
+def _package(function: FunctionType) -> list[str]:
+    """Not from __module__, which a wrapper copies from what it wraps."""
+    return function.__globals__.get("__name__", "").split(".")[:-1]
+
+
+def _definition(code: Callable[..., Any] | CodeType) -> ast.FunctionDef:
+    [definition] = ast.parse(textwrap.dedent(inspect.getsource(code))).body
     assert isinstance(definition, ast.FunctionDef)
-    statements = [list(_tokens(statement)) for statement in definition.body]
-    kept = [each for each in statements if each and (not mentioning or mentioning in each)]
-    return hashlib.sha256(repr(kept).encode()).hexdigest()[:12]
+    return definition
 
 
-def _codes(function: Callable[..., Any]) -> list[CodeType]:
-    codes = [inspect.unwrap(function).__code__]
+def _digest(tokens: list[list[str]]) -> str:
+    return hashlib.sha256(repr(tokens).encode()).hexdigest()[:12]
+
+
+def _codes(outer: CodeType) -> list[CodeType]:
+    codes = [outer]
     for code in codes:
         codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
     return codes
 
 
-def _tokens(node: ast.AST) -> Iterator[str]:
-    if _is_text(node):
+def _tokens(node: ast.AST, ignored: Callable[[ast.AST], bool]) -> Iterator[str]:
+    if ignored(node):
         return
     yield type(node).__name__
     for field, value in ast.iter_fields(node):
-        if field == "annotation":
+        if field in ("annotation", "returns"):
             continue
         for item in value if isinstance(value, list) else [value]:
             if isinstance(item, ast.AST):
-                yield from _tokens(item)
+                yield from _tokens(item, ignored)
             elif item is not None:
                 yield str(item)
     yield ")"
@@ -86,3 +130,9 @@ def _is_text(node: ast.AST) -> bool:
     if isinstance(node, ast.Constant):
         return isinstance(node.value, str)
     return isinstance(node, ast.JoinedStr)
+
+
+def _is_remark(node: ast.AST) -> bool:
+    """A docstring, or a statement that can only stop the call."""
+    is_docstring = isinstance(node, ast.Expr) and _is_text(node)
+    return is_docstring or isinstance(node, ast.Assert | ast.Raise)

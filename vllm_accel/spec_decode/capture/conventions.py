@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vllm_accel.patching.probes import fingerprint
+from vllm_accel.patching.probes import call_fingerprint
 from vllm_accel.spec_decode.capture import support_matrix
 
 Convention = Callable[[Any], Tensor]
@@ -46,9 +46,9 @@ def convention_of(layer_class: type) -> Convention | None:
     return CONVENTIONS.get(established().get(identity(layer_class), ""))
 
 
-def identity(layer_class: Any) -> str:
-    """The class's full name, and a digest of what its forward does with a residual."""
-    return f"{layer_class.__module__}.{layer_class.__name__}@{_digest(layer_class.forward)}"
+def identity(layer_class: type) -> str:
+    """The class's full name, and a digest of the code that decides what it returns."""
+    return f"{layer_class.__module__}.{layer_class.__name__}@{_digest(layer_class)}"
 
 
 @functools.cache
@@ -62,9 +62,9 @@ def established() -> dict[str, str]:
     }
 
 
-@functools.cache
-def _digest(forward: Callable[..., Any]) -> str:
+def _digest(layer_class: type) -> str:
+    """Not cached: a vendor may replace a method at any time."""
     try:
-        return fingerprint(forward, mentioning="residual")
+        return call_fingerprint(layer_class)
     except (OSError, TypeError, SyntaxError, AssertionError):  # It has no source of its own.
         return "unknown"

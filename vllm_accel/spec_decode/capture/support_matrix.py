@@ -11,7 +11,7 @@ from typing import Any
 from vllm_accel.releases import line_of
 
 FILE = Path(__file__).with_name("support_matrix.json")
-FORMAT = 1
+FORMAT = 2
 
 
 class Status(str, Enum):
