@@ -36,7 +36,7 @@ def machine(monkeypatch):
         found = dict(pair.split("=") for pair in versions.split())
         monkeypatch.setattr(examine, "installed_version", found.get)
         monkeypatch.setattr(examine, "detect", lambda: card and find(card))
-        monkeypatch.setattr(trial, "run_trial", lambda: trial.Trial(None, []))
+        monkeypatch.setattr(trial, "run_trial", lambda _: trial.Trial(None, []))
         return examine.examine()
 
     return install
@@ -158,9 +158,46 @@ def test_it_works_where_vllm_is_missing(tmp_path):
 def test_each_patch_is_applied_or_retired_on_this_line():
     status, report = run_doctor()
     line = releases.line_of(version("vllm"))
+    assert (report["problems"], report["notes"]) == ([], [])
     assert (status, report["pinned_set"]) == (0, f"host-{line}")
     for patch, found in zip(trial.registry().patches, report["patches"], strict=True):
         if patch.module.startswith("vllm_ascend"):
             assert (found["state"], found["reason"]) == ("waiting", "vllm_ascend is not installed")
         else:
             assert found["state"] == ("applied" if line in patch.tested_on else "not needed"), found
+
+
+WITHOUT = """
+import re, sys
+
+class Without:
+    def find_spec(self, name, *_):
+        if re.fullmatch({pattern!r}, name):
+            raise ModuleNotFoundError(f"No module named {{name!r}}", name=name)
+
+sys.meta_path.insert(0, Without())
+"""
+
+
+def problems_without(tmp_path, pattern):
+    (tmp_path / "sitecustomize.py").write_text(WITHOUT.format(pattern=pattern))
+    status, report = run_doctor(PYTHONPATH=str(tmp_path))
+    assert status == 1
+    assert "applied" in {patch["state"] for patch in report["patches"]}
+    return report["problems"]
+
+
+@pytest.mark.slow
+def test_a_parser_that_has_moved_is_a_problem(tmp_path):
+    problems = problems_without(tmp_path, r"vllm\.entrypoints\..*\.cli_args")
+    for command in ("check", "calibrate", "tune"):
+        assert any(f"`vllm-accel {command}`" in each and "cli_args" in each for each in problems)
+
+
+@pytest.mark.slow
+def test_a_worker_or_a_library_that_does_not_import_is_a_problem(tmp_path):
+    library, worker = problems_without(tmp_path, r"vllm\.v1\.worker\.gpu_worker|ijson")
+    assert "`vllm-accel tune`: ModuleNotFoundError: No module named 'ijson'" in library
+    assert "`vllm-accel check`" not in library
+    assert "the worker of `vllm serve`" in worker
+    assert "No module named 'vllm.v1.worker.gpu_worker'" in worker

@@ -57,6 +57,14 @@ def test_an_object_stays_between_streams(tmp_path):
         assert list(remote.stream("values")) == [None, [1, 2]]
 
 
+def test_nothing_is_imported_from_the_current_folder(tmp_path, monkeypatch):
+    (tmp_path / "a_clone.py").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [each for each in sys.path if each])
+    with pytest.raises(ProcessFailure, match="No module named 'a_clone'"):
+        in_a_process(tmp_path, exec, "import a_clone")
+
+
 def test_a_hang_is_ended(tmp_path):
     with pytest.raises(ProcessFailure, match="did not finish in 1 seconds"):
         in_a_process(tmp_path, time.sleep, 1000, timeout=1)

@@ -1,4 +1,4 @@
-"""What calibrate and tune share on the command line."""
+"""What the commands that examine or measure share on the command line."""
 
 import argparse
 import sys

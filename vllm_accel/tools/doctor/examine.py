@@ -1,6 +1,6 @@
 """Compares this machine with the pinned set for its device, and says how to repair it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 
@@ -34,11 +34,12 @@ class Report:
     repair: str | None
 
 
-def examine() -> Report:
+def examine(commands: Sequence[str] = ()) -> Report:
+    """`commands` are those whose imports are tried."""
     device = detect()
     pinned = choose_set(device.vendor if device else None, installed_version)
     components = compare(pinned, installed_version)
-    loaded = _try_loading()
+    loaded = _try_loading(commands)
 
     vllm = installed_version("vllm")
     untested = vllm is not None and releases.line_of(vllm) is None
@@ -50,12 +51,13 @@ def examine() -> Report:
     problems = [_describe(each) for each in wrong if not untested or each.installed is None]
     if loaded.failure and vllm is not None:
         problems.append(loaded.failure)
+    problems += loaded.problems
     return Report(
         device=device.name if device else None,
         pinned_set=f"{pinned.vendor}-{pinned.line}",
         components=components,
         patches=loaded.patches,
-        notes=notes,
+        notes=notes + loaded.notes,
         problems=problems,
         repair=repair(pinned) if wrong and problems else None,
     )
@@ -92,12 +94,14 @@ def repair(pinned: PinnedSet) -> str:
     )
 
 
-def _try_loading() -> trial.Trial:
+def _try_loading(commands: Sequence[str]) -> trial.Trial:
     try:
         settings.validate()
     except settings.SettingError as error:
         return trial.failed(str(error))
-    return trial.run_trial() if find_spec("vllm") else trial.failed("vLLM is not installed.")
+    if not find_spec("vllm"):
+        return trial.failed("vLLM is not installed.")
+    return trial.run_trial(commands)
 
 
 def _describe(component: Component) -> str:

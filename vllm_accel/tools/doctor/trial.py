@@ -2,17 +2,21 @@
 
 import importlib
 import json
-import signal
-import subprocess
+import os
 import sys
 import tempfile
-from dataclasses import asdict, dataclass
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from vllm_accel.patching.patch import Patch, State
 from vllm_accel.patching.registry import registry
+from vllm_accel.tools import processes, serve_command
+from vllm_accel.tools.doctor import imports
 
 TIME_LIMIT_SECONDS = 600
+SMALL_MODEL = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "float16"}
 
 
 @dataclass(frozen=True)
@@ -26,23 +30,20 @@ class PatchReport:
 class Trial:
     failure: str | None
     patches: list[PatchReport]
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
-def run_trial() -> Trial:
+def run_trial(commands: Sequence[str]) -> Trial:
     with tempfile.TemporaryDirectory() as folder:
-        result = Path(folder, "result.json")
-        # From an empty folder, so that a clone of vLLM in the current one is not imported.
-        command = [sys.executable, "-m", __name__, str(result)]
+        log = Path(folder, "log")
         try:
-            ended = subprocess.run(
-                command, cwd=folder, capture_output=True, timeout=TIME_LIMIT_SECONDS
+            return processes.call(
+                _load, folder, commands, variables={}, log=log, timeout=TIME_LIMIT_SECONDS
             )
-        except subprocess.TimeoutExpired:
-            return failed(f"vLLM did not load within {TIME_LIMIT_SECONDS} seconds.")
-        if not result.exists():
-            return failed(f"Loading vLLM {_how_it_ended(ended)}")
-        found = json.loads(result.read_text())
-    return Trial(found["failure"], [PatchReport(**patch) for patch in found["patches"]])
+        except processes.ProcessFailure as failure:
+            last_words = log.read_text(errors="replace").strip().splitlines()[-1:]
+            return failed(" ".join([f"Loading vLLM failed: {failure}.", *last_words]))
 
 
 def failed(why: str) -> Trial:
@@ -52,19 +53,13 @@ def failed(why: str) -> Trial:
     )
 
 
-def _how_it_ended(ended: subprocess.CompletedProcess[bytes]) -> str:
-    code = ended.returncode
-    cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-    last_words = ended.stderr.decode(errors="replace").strip().splitlines()[-1:]
-    return " ".join([f"ended the process ({cause}).", *last_words])
-
-
-def _load() -> Trial:
+def _load(empty_folder: str, commands: Sequence[str]) -> Trial:
+    os.chdir(empty_folder)  # vLLM starts processes too, which would import a clone of it from here.
     try:
         importlib.import_module("vllm.config")
         importlib.import_module("vllm.plugins").load_general_plugins()
     except Exception as error:
-        return failed(f"vLLM fails to load: {_one_line(error)}")
+        return failed(f"vLLM fails to load: {imports.cause(error)}")
     # Every module first, since importing one may displace the patch of another.
     absent = {patch.name: _import_module_of(patch) for patch in registry().patches}
     reports = []
@@ -72,7 +67,50 @@ def _load() -> Trial:
         status = registry().status(patch)
         reason = absent[patch.name] if status.state is State.WAITING else None
         reports.append(PatchReport(patch.name, status.state.value, reason or status.reason))
-    return Trial(None, reports)
+    return Trial(None, reports, *_try_commands(empty_folder, commands))
+
+
+def _try_commands(folder: str, commands: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The problems and the notes."""
+    stopped, notes = defaultdict(list), []
+    users = {f"vllm_accel.cli.{command}": f"`vllm-accel {command}`" for command in commands}
+    users |= dict.fromkeys(_modules_of_applied_patches(), "`vllm serve`")
+    try:
+        if worker := _worker_module(folder):
+            users[worker] = f"the worker of `vllm serve` ({worker})"
+    except (ImportError, AttributeError) as error:
+        stopped[imports.cause(error)].append("`vllm serve`'s flags and config")
+    except Exception as error:
+        notes.append(f"No worker was tried, since vLLM makes no config: {imports.cause(error)}")
+    for module, user in users.items():
+        for cause in imports.failures(module):
+            stopped[cause].append(user)
+    problems = [
+        f"An import fails for {', '.join(dict.fromkeys(names))}: {cause}. "
+        "Install the pinned set, or a vllm-accel that supports this vLLM."
+        for cause, names in stopped.items()
+    ]
+    return problems, notes
+
+
+def _modules_of_applied_patches() -> list[str]:
+    applied = {id(p) for p in registry().patches if registry().status(p).state is State.APPLIED}
+    files = [name for name in sys.modules if name.startswith("vllm_accel.patches.")]
+    return [name for name in files if applied & set(map(id, vars(sys.modules[name]).values()))]
+
+
+def _worker_module(folder: str) -> str | None:
+    """A platform names its worker only in an engine's config. This tries the serve parser too."""
+    from vllm import AsyncEngineArgs
+    from vllm.platforms import current_platform
+
+    if current_platform.is_unspecified():
+        return None
+    Path(folder, "config.json").write_text(json.dumps(SMALL_MODEL))
+    arguments = serve_command.parse(folder, ["--skip-tokenizer-init", "--enforce-eager"])
+    arguments.speculative_config = None
+    config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
+    return config.parallel_config.worker_cls.rpartition(".")[0]
 
 
 def _import_module_of(patch: Patch) -> str | None:
@@ -83,13 +121,5 @@ def _import_module_of(patch: Patch) -> str | None:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         if missing and f"{patch.module}.".startswith(f"{missing}."):
             return f"{missing} is not installed"
-        return f"{patch.module} fails to import: {_one_line(error)}"
+        return f"{patch.module} fails to import: {imports.cause(error)}"
     return None
-
-
-def _one_line(error: Exception) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())
-
-
-if __name__ == "__main__":
-    Path(sys.argv[1]).write_text(json.dumps(asdict(_load())))
