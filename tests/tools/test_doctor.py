@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.simulated.ascend import on_ascend
+from tests.simulated.rocm import on_rocm
 from vllm_accel import releases
-from vllm_accel.cli.main import main
+from vllm_accel.cli.main import COMMANDS, main
 from vllm_accel.platforms.catalog import find
 from vllm_accel.tools.doctor import examine, installed, trial
 
@@ -167,6 +169,14 @@ def test_each_patch_is_applied_or_retired_on_this_line():
             assert found["state"] == ("applied" if line in patch.tested_on else "not needed"), found
 
 
+@pytest.mark.slow
+@pytest.mark.every_line
+@pytest.mark.parametrize("on_a_card", [on_ascend, on_rocm])
+def test_a_vendors_machine_raises_no_false_alarm(tmp_path, on_a_card):
+    found = on_a_card(trial._load, str(tmp_path), [name for name in COMMANDS if name != "doctor"])
+    assert (found.failure, found.problems, found.notes) == (None, [], [])
+
+
 WITHOUT = """
 import re, sys
 
@@ -196,7 +206,7 @@ def test_a_parser_that_has_moved_is_a_problem(tmp_path):
 
 @pytest.mark.slow
 def test_a_worker_or_a_library_that_does_not_import_is_a_problem(tmp_path):
-    library, worker = problems_without(tmp_path, r"vllm\.v1\.worker\.gpu_worker|ijson")
+    worker, library = problems_without(tmp_path, r"vllm\.v1\.worker\.gpu_worker|ijson")
     assert "`vllm-accel tune`: ModuleNotFoundError: No module named 'ijson'" in library
     assert "`vllm-accel check`" not in library
     assert "the worker of `vllm serve`" in worker

@@ -5,7 +5,6 @@ import json
 import os
 import sys
 import tempfile
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -60,6 +59,8 @@ def _load(empty_folder: str, commands: Sequence[str]) -> Trial:
         importlib.import_module("vllm.plugins").load_general_plugins()
     except Exception as error:
         return failed(f"vLLM fails to load: {imports.cause(error)}")
+    # Before the patches' modules, since some of vllm-ascend's import only in a server's order.
+    stopped, notes = _try_an_engine(empty_folder)
     # Every module first, since importing one may displace the patch of another.
     absent = {patch.name: _import_module_of(patch) for patch in registry().patches}
     reports = []
@@ -67,30 +68,29 @@ def _load(empty_folder: str, commands: Sequence[str]) -> Trial:
         status = registry().status(patch)
         reason = absent[patch.name] if status.state is State.WAITING else None
         reports.append(PatchReport(patch.name, status.state.value, reason or status.reason))
-    return Trial(None, reports, *_try_commands(empty_folder, commands))
-
-
-def _try_commands(folder: str, commands: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The problems and the notes."""
-    stopped, notes = defaultdict(list), []
     users = {f"vllm_accel.cli.{command}": f"`vllm-accel {command}`" for command in commands}
     users |= dict.fromkeys(_modules_of_applied_patches(), "`vllm serve`")
-    try:
-        if worker := _worker_module(folder):
-            users[worker] = f"the worker of `vllm serve` ({worker})"
-    except (ImportError, AttributeError) as error:
-        stopped[imports.cause(error)].append("`vllm serve`'s flags and config")
-    except Exception as error:
-        notes.append(f"No worker was tried, since vLLM makes no config: {imports.cause(error)}")
     for module, user in users.items():
         for cause in imports.failures(module):
-            stopped[cause].append(user)
+            stopped.setdefault(cause, []).append(user)
     problems = [
         f"An import fails for {', '.join(dict.fromkeys(names))}: {cause}. "
         "Install the pinned set, or a vllm-accel that supports this vLLM."
         for cause, names in stopped.items()
     ]
-    return problems, notes
+    return Trial(None, reports, problems, notes)
+
+
+def _try_an_engine(folder: str) -> tuple[dict[str, list[str]], list[str]]:
+    """What each failed import stops, by its cause, and the notes."""
+    try:
+        worker = _worker_module(folder)
+    except (ImportError, AttributeError) as error:
+        return {imports.cause(error): ["`vllm serve`'s flags and config"]}, []
+    except Exception as error:
+        return {}, [f"No worker was tried, since vLLM makes no config: {imports.cause(error)}"]
+    causes = imports.failures(worker) if worker else []
+    return {cause: [f"the worker of `vllm serve` ({worker})"] for cause in causes}, []
 
 
 def _modules_of_applied_patches() -> list[str]:
