@@ -44,7 +44,8 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-8", "\r")]
+    ("encoding", "newline"),
+    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")],
 )
 def test_every_form_gives_the_same_prompts(tmp_path, form, encoding, newline):
     file = tmp_path / "prompts"
@@ -91,8 +92,6 @@ def test_a_large_file_that_is_nested_without_end_is_refused_cheaply(tmp_path, mo
         (None, "cannot be read: No such file"),
         (b" \n", "has no prompts"),
         (b"caf\xe9 au lait", "Save it as UTF-8"),
-        ("Why?".encode("utf-16"), "is not UTF-8 text. Save it as UTF-8"),
-        ("Why?".encode("utf-16-le"), "saved as UTF-8"),
         (b'```json\n["a"]\n```', "not valid JSON.*line 1"),
         (b'[\n"a"\n"b"]', "not valid JSON.*line 3"),
         (b'["a", {"query": "b"}]', "Record 2 .* has no text under"),

@@ -53,7 +53,7 @@ def before_the_draft_is_opened(
         arguments = replace(arguments, name=name)
     plan, target, config = Plan(), Model.of(model), None
     try:
-        found = _read(arguments)
+        found = read_draft(arguments, serving=policy.applies() and not policy.dry_run())
         plan = stages.draft(plan, found, target, ModelRegistry.get_supported_archs())
         if isinstance(found, Draft) and (ours := fit.config_for_vllm(found, fit.Target.of(target))):
             config = found.saved, ours
@@ -153,6 +153,15 @@ def plan_of(config: "VllmConfig") -> Plan | None:
     return _PLAIN_DATA.validate_python(stored) if stored else None
 
 
+def read_draft(draft: DraftArguments, serving: bool) -> Draft | CheckpointError:
+    may_download = serving and draft.load_format in reader.PLAIN_LOAD_FORMATS
+    access = Access(draft.revision, draft.download_dir, may_download=may_download)
+    try:
+        return reader.read(draft.name, access, draft.load_format)
+    except CheckpointError as error:
+        return error
+
+
 def _so_far(model: "ModelConfig") -> Plan:
     owner, plan = _begun.get((None, Plan()))
     return plan if owner is model else Plan()
@@ -164,16 +173,6 @@ def _advance(model: "ModelConfig", plan: Plan) -> Plan:
         run.plan = plan
     policy.enforce(plan.findings)
     return plan
-
-
-def _read(draft: DraftArguments) -> Draft | CheckpointError:
-    serving = policy.applies() and not policy.dry_run()
-    may_download = serving and draft.load_format in reader.PLAIN_LOAD_FORMATS
-    access = Access(draft.revision, draft.download_dir, may_download=may_download)
-    try:
-        return reader.read(draft.name, access, draft.load_format)
-    except CheckpointError as error:
-        return error
 
 
 def _with_patches(plan: Plan, speculation: Speculation, card: Card) -> Plan:

@@ -33,7 +33,7 @@ from vllm_accel.startup.plan import Plan
 
 
 def draft(
-    plan: Plan, found: Draft | CheckpointError, target: Model, classes: Collection[str]
+    plan: Plan, found: Draft | CheckpointError, target: Model | None, classes: Collection[str]
 ) -> Plan:
     """Whether the draft can serve this target. `classes` are the architectures that vLLM has."""
     if isinstance(found, CheckpointError):
@@ -41,7 +41,7 @@ def draft(
     plan = replace(plan, dialect=found.dialect, draft_bytes=found.weight_bytes)
     if found.uninspected:
         plan = plan.finding(unread("draft-tensors-unread", found.uninspected))
-    if found.dialect is None or not target.hidden_size:
+    if found.dialect is None or target is None or not target.hidden_size:
         return plan
     plan = plan.finding(*fit.findings(found, fit.Target.of(target), classes))
     if found.corrections:

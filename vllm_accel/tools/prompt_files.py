@@ -61,12 +61,13 @@ def read_prompts(path: Path | str, limit: int = MAX_PROMPTS) -> list[Prompt]:
 
 def _read_text(path: Path) -> tuple[str, bool]:
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with path.open("rb") as raw:
+            file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]))
             text, cut_short = file.read(MAX_CHARACTERS), bool(file.read(1))
     except OSError as error:
         raise PromptFileError(f"{path} cannot be read: {error.strerror}.") from None
     except UnicodeError:
-        raise PromptFileError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise PromptFileError(f"{path} is not Unicode text. Save it as UTF-8.") from None
     if "\0" in text:
         raise PromptFileError(f"{path} is not text. Give text lines or JSON, saved as UTF-8.")
     return text, cut_short

@@ -3,7 +3,7 @@
 import codecs
 import os
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from unittest import mock
 
@@ -13,9 +13,9 @@ from vllm_accel.checkpoint.formats import TensorInfo
 from vllm_accel.checkpoint.hubs import Access, locate
 from vllm_accel.checkpoint.sources import Source
 from vllm_accel.compat.attention import offer_to_flag
-from vllm_accel.compat.configs import Fields
+from vllm_accel.compat.configs import DraftArguments, Fields
 from vllm_accel.compat.version import vllm_version
-from vllm_accel.findings import Severity, note
+from vllm_accel.findings import Finding, Severity, note
 from vllm_accel.platforms import catalog
 from vllm_accel.spec_decode.draft.reader import PLAIN_LOAD_FORMATS
 from vllm_accel.spec_decode.methods import EAGLE3
@@ -85,7 +85,7 @@ def _plan_and_estimate(
     except CheckpointError as error:
         findings.append(finding := stages.unread("target-unreadable", error))
         if not config_is_read and finding.severity is Severity.REFUSAL:
-            return Plan().finding(finding), footprint.Estimate()
+            return Plan().finding(finding, *_of_the_draft_alone(arguments)), footprint.Estimate()
 
     outcome = dry_run.start(arguments, absent)
     plan = outcome.plan
@@ -102,9 +102,19 @@ def _plan_and_estimate(
         )
     plan = replace(plan, findings=(*findings, *plan.findings))
     if outcome.config is None:
-        return plan, footprint.Estimate()
+        return plan.finding(*_of_the_draft_alone(arguments)), footprint.Estimate()
     limit = footprint.budget(outcome.config, device, here=absent is None)
     return plan, footprint.estimate(outcome.config, source, headers, plan.draft_bytes, limit)
+
+
+def _of_the_draft_alone(arguments: Namespace) -> Iterator[Finding]:
+    """Start-up never reaches the draft of a target that it cannot read."""
+    from vllm_accel.startup import seams
+
+    named = DraftArguments.of(arguments)
+    assert named is not None
+    found = seams.read_draft(named, serving=False)
+    yield from stages.draft(Plan(), found, None, ()).findings
 
 
 def _speculative_config(arguments: Namespace, draft: str) -> Fields:
