@@ -73,6 +73,10 @@ class Card:
         """What the card, or its graphs, cannot do. `backend` is the target's, if it is known."""
         return ()
 
+    def pipelines_drafts(self) -> bool:
+        """Whether the vendor lets a draft run beside pipeline stages where vLLM would not."""
+        return False
+
     def relays_aux_states(self, speculation: Speculation) -> bool:
         """Whether the vendor has a way of its own to pass this target's between pipeline stages."""
         return False

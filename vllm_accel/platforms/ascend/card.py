@@ -23,10 +23,13 @@ class AscendCard(Card):
     def limits(self, setup: Setup, backend: str | None) -> Iterable[Finding]:
         return limits.findings(self.device.arch, setup, backend)
 
+    def pipelines_drafts(self) -> bool:
+        return vllm_release() not in WITHOUT_A_RELAY
+
     def relays_aux_states(self, speculation: Speculation) -> bool:
         if vllm_release() in RELAYS_ONLY_A_MODELS_OWN_STATES:
             return not targets.is_hooked(speculation.target.architecture)
-        return vllm_release() not in WITHOUT_A_RELAY
+        return self.pipelines_drafts()
 
     def dequantises(self, model: Model, method: str) -> bool:
         return (model.text_fields["model_type"], method) == ("minimax_m2", "fp8")

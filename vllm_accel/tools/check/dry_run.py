@@ -2,7 +2,7 @@
 
 import copy
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -19,7 +19,7 @@ from vllm_accel.startup.card import Card
 from vllm_accel.startup.plan import Plan
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 
 LONGEST_CAUSE = 600
 
@@ -75,11 +75,22 @@ def _in_place_of_this_machine(absent: Card | None) -> Iterator[list[str]]:
         }
         for name, answer in (abilities | hooks).items():
             edits.put(vars(current_platform), name, answer)
+        if absent.pipelines_drafts():
+            edits.wrap(model.ModelConfig, "verify_with_parallel_config", _a_draft_on_one_stage)
     edits.commit()
     try:
         yield asked
     finally:
         edits.undo()
+
+
+def _a_draft_on_one_stage(
+    verify: Callable[..., None], model: "ModelConfig", parallel_config: "ParallelConfig"
+) -> None:
+    if model.runner == "draft":
+        parallel_config = copy.copy(parallel_config)
+        parallel_config.pipeline_parallel_size = 1
+    verify(model, parallel_config)
 
 
 class _Answering:
