@@ -1,6 +1,7 @@
 """`check` for an absent card, against real start-up on that card's simulated platform."""
 
 import json
+import logging
 from dataclasses import dataclass
 
 import pytest
@@ -51,7 +52,7 @@ class Started:
     ours: bool = False
 
 
-def start_up(_, root, all_configurations):
+def start_up(vendor, root, all_configurations):
     from vllm import AsyncEngineArgs
     from vllm.usage.usage_lib import UsageContext
 
@@ -87,6 +88,8 @@ def start_up(_, root, all_configurations):
                     return Started(error=str(inner), ours=True)
                 return Started(error=one_line(error))
 
+    if vendor == "ascend":  # It sets the level of some 600 loggers for each config, slowly.
+        logging.Logger.setLevel = lambda *_: None
     cases.inspect_models_in_process()
     return [attempt(each) for each in all_configurations], current_card().device.name
 

@@ -122,6 +122,15 @@ CASES = {
 }
 
 
+# The files in which the first release stored a result for these, on each line.
+STORED_FOR = Case(), Case("mla", "mla", args={"kv_cache_dtype": "fp8"})
+STORED_IN = {
+    "0.35": ["bdbbcc21f38e84be.json", "52cabdcd5bd48efa.json"],
+    "0.23": ["5868462c8b9fa047.json", "a2e2dffd13367ad9.json"],
+    "0.18": ["171120ba42c38519.json", "0efd2928edc60b26.json"],
+}
+
+
 def with_a_stored_result():
     from vllm.config import set_current_vllm_config
 
@@ -140,6 +149,8 @@ def with_a_stored_result():
                 found = {length: candidates.contenders(setup, card, length) for length in (0, 3)}
         with cases.as_a_new_process({}):
             key = tuned.key(setup, card)
+            setups = [Setup.of(cases.engine_config(each, Path(folder))) for each in STORED_FOR]
+            found["files"] = [tuned.key(each, card).file_name for each in setups]
         file = Path(folder, key.file_name)
         file.write_text(replace(STORED, key=key).to_json())
         found |= run_cases({name: replace(c, env=c.env | env) for name, c in CASES.items()})
@@ -152,6 +163,7 @@ def with_a_stored_result():
 def test_on_rocm_selection_prefers_the_winner_to_the_rules():
     aiter = pinned_set("rocm", LINE).pins["amd-aiter"][0]
     found = on_rocm(with_a_stored_result, aiter=aiter)
+    assert found["files"] == STORED_IN[LINE]
     assert {"ACCEL_VERIFY", "ROCM_AITER_FA", "ROCM_ATTN", "TRITON_ATTN"} <= set(found[3])
     assert "ACCEL_MLA" not in found[3]
     assert next(iter(found[3])) != "ROCM_ATTN"
