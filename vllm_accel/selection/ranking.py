@@ -119,7 +119,7 @@ def _unusable(requested: RequestedBackend, options: Options) -> str:
 
 
 def _none_fits(options: Options) -> str:
-    rejected = "; ".join(f"{each.name}: {each.objections}" for each in options.candidates)
+    rejected = "; ".join(sorted(f"{each.name}: {each.objections}" for each in options.candidates))
     return f"No attention backend can serve the {options.role} ({rejected}).{_block_hint(options)}"
 
 

@@ -1,6 +1,7 @@
 """The backend for one layer, foreseen or real: what the user requested, then `tune`, then rules."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from vllm_accel import settings
 from vllm_accel.compat.attention import Layer
@@ -17,7 +18,7 @@ DRAFT_FLAG = "attention_backend in --speculative-config"
 
 
 def choose(layer: Layer, setup: Setup, card: Card, winner: Winner | None) -> Choice:
-    if why := card.left_to_upstream(layer, setup):
+    if (why := card.left_to_upstream(layer, setup)) and not _unfit_for_any_cache(layer, card):
         return Choice(layer.flag, why)
     own = options(layer, setup, card, winner)
     if not (card.block_sizes_differ and methods.of(setup.speculation).has_draft):
@@ -67,6 +68,15 @@ def requested(layer: Layer, setup: Setup, card: Card) -> tuple[RequestedBackend,
 
 def named_by_a_variable() -> bool:
     return any(variable.text() for variable in settings.BACKENDS)
+
+
+def _unfit_for_any_cache(layer: Layer, card: Card) -> bool:
+    """Whether upstream holds something against the flag's backend that is not the cache's type."""
+    assert card.backends is not None
+    plain = replace(layer, cache_dtype="auto", options={**layer.options, "kv_cache_dtype": "auto"})
+    found = (card.backends.candidates(each, [layer.flag or ""]) for each in (layer, plain))
+    held = [{why for c in each if c.name == layer.flag for why in c.rejections} for each in found]
+    return bool(held[0] & held[1])
 
 
 def _variable(variable: settings.Variable, binding: Binding) -> RequestedBackend | None:

@@ -1,12 +1,14 @@
-"""The README's `vllm serve` line, with no other flag or variable, through the openai client."""
+"""The README's `vllm serve` line, outside the clone and on a free port, through openai's client."""
 
-import json
 import math
+import shlex
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import chdir
 
 import openai
 import pytest
 
+from tests.support.generated import ROOT
 from tests.support.server import serve
 from vllm_accel.tools import demo
 
@@ -16,9 +18,10 @@ QUESTION = "What is the capital of France?"
 
 
 @pytest.fixture(scope="module")
-def server():
-    eagle3 = {"method": "eagle3", "model": str(demo.DRAFT), "num_speculative_tokens": 2}
-    with serve(demo.TARGET, "--speculative-config", json.dumps(eagle3)) as running:
+def server(tmp_path_factory):
+    readme = (ROOT / "README.md").read_text().replace("\\\n", "")
+    [line] = [each for each in readme.splitlines() if each.startswith(f"vllm serve {demo.TARGET}")]
+    with chdir(tmp_path_factory.mktemp("elsewhere")), serve(*shlex.split(line)[2:]) as running:
         yield running
 
 
@@ -41,6 +44,17 @@ def test_it_answers_and_the_draft_helps(server):
 
 def test_one_warning_says_that_the_host_took_over(server):
     assert server.log().count("No accelerator was found") == 1
+
+
+def test_the_plan_is_logged_once(server):
+    for words in (
+        "vllm-accel's plan:",
+        "Aux layers:  5, 18, 28",
+        "target HOST_ATTN",
+        "draft HOST_ATTN",
+    ):
+        assert server.log().count(words) == 1, words
+    assert "Using HOST_ATTN" not in server.log()
 
 
 def test_a_stream_adds_up_to_the_answer(server):
