@@ -34,10 +34,10 @@ def gather(target, speculative_config, **engine_args):
 
 
 def _watch(worker):
-    from vllm_accel.platforms.host import compat
+    from vllm_accel.compat.worker import draft_model
 
     worker.seen = seen = Seen()
-    draft = compat.draft_model(worker.model_runner)
+    draft = draft_model(worker.model_runner)
     compute_logits = draft.compute_logits
 
     def keep_states(model, args, output):
@@ -48,10 +48,7 @@ def _watch(worker):
         seen.draft_logits += logits.tolist()
         return logits
 
-    for module in worker.get_model().modules():
-        # 0.18 rounds DeepSeek's router logits to bfloat16, even in a float32 model.
-        if getattr(module, "out_dtype", None) is torch.bfloat16:
-            module.out_dtype = torch.float32
+    engines.route_in_float32(worker.get_model())
     worker.get_model().register_forward_hook(keep_states)
     draft.compute_logits = keep_logits
 

@@ -33,6 +33,15 @@ def start(target, speculative_config=None, **engine_args):
     return LLM(str(target.path), speculative_config=speculative_config, **engine_args)
 
 
+def route_in_float32(model):
+    """0.18 rounds DeepSeek's router logits to bfloat16, even in a float32 model."""
+    import torch
+
+    for module in model.modules():
+        if getattr(module, "out_dtype", None) is torch.bfloat16:
+            module.out_dtype = torch.float32
+
+
 def greedy(llm, prompts, new_tokens=NEW_TOKENS):
     """The new token ids for each prompt, generated in one batch."""
     from vllm import SamplingParams

@@ -51,7 +51,7 @@ def choose_variant(architecture):
 
 def examine(architecture, folder, anew=False):
     """The fields of its Record. With `anew`, no stored convention is believed."""
-    from vllm_accel.platforms.host import compat
+    from vllm_accel.compat.worker import draft_model
     from vllm_accel.spec_decode.aux_layers import AuxLayerError
     from vllm_accel.spec_decode.capture import pipeline
     from vllm_accel.spec_decode.capture.decoder import find_decoder
@@ -65,7 +65,7 @@ def examine(architecture, folder, anew=False):
         establish.forget_the_matrix()
     llm = start(folder / "target", speculative, original is not None, **engine_args)
     [(model, draft)] = llm.collective_rpc(
-        lambda worker: (worker.get_model(), compat.draft_model(worker.model_runner))
+        lambda worker: (worker.get_model(), draft_model(worker.model_runner))
     )
     decoder, states = find_decoder(model), original and reference.computed_by(original, PROMPT)[1]
     layers = establish.conventions_of(model, decoder, lambda: _prefill(llm, model, 1)[0], states)

@@ -7,6 +7,8 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
+from vllm_accel.compat import serve_parser
+
 _SPECULATIVE_FLAGS = (
     "--speculative-config",
     "-sc",
@@ -74,10 +76,7 @@ def parse(target: str, flags: Sequence[str]) -> argparse.Namespace:
     """
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    try:
-        from vllm.entrypoints.common import cli_args
-    except ImportError:
-        from vllm.entrypoints.openai import cli_args
+    cli_args = serve_parser.cli_args()
 
     class Parser(FlexibleArgumentParser):
         def error(self, message: str) -> NoReturn:

@@ -16,12 +16,12 @@ PROMPT, TOKENS = 1, 3
 
 
 def draft_logits(target, folder):
-    from vllm_accel.platforms.host import compat
+    from vllm_accel.compat.worker import draft_model
 
     rows = []
 
     def watch(worker):
-        draft = compat.draft_model(worker.model_runner)
+        draft = draft_model(worker.model_runner)
         compute_logits = draft.compute_logits
 
         def keep(*args, **kwargs):

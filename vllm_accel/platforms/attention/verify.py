@@ -129,7 +129,7 @@ class AccelVerifyImpl(TritonAttentionImpl):
     def _cached(self, layer: Any, kv_cache: torch.Tensor) -> Layer:
         if self._fp8:
             kv_cache = kv_cache.view(self._fp8)
-        if kv_cache.dim() == 5:  # Until 0.23: [blocks, 2, block size, KV heads, size]
+        if kv_cache.dim() == 5:  # Until 0.25: [blocks, 2, block size, KV heads, size]
             keys, values = kv_cache.unbind(1)
         else:  # [blocks, KV heads, block size, 2 * size]
             keys, values = kv_cache.transpose(1, 2).chunk(2, dim=3)

@@ -15,14 +15,19 @@ from vllm_accel.kernels.host import ops
 from vllm_accel.kernels.host.paged import PagedCache, RaggedBatch, Scoring
 
 
-class HostAttentionBackend(AttentionBackend):
-    accept_output_buffer = True
+class HostBackend:
+    """What HOST_ATTN and HOST_MLA share."""
+
     supported_dtypes: ClassVar = [torch.bfloat16, torch.float16, torch.float32]
     supported_kv_cache_dtypes: ClassVar = ["auto"]
 
     @staticmethod
     def get_name() -> str:
         return "CUSTOM"  # vLLM looks this up in an enum that older releases keep closed.
+
+
+class HostAttentionBackend(HostBackend, AttentionBackend):
+    accept_output_buffer = True
 
     @staticmethod
     def get_impl_cls() -> type["HostAttentionImpl"]:
@@ -36,31 +41,21 @@ class HostAttentionBackend(AttentionBackend):
     def get_kv_cache_shape(
         num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, *_: Any, **__: Any
     ) -> tuple[int, ...]:
-        """Asked for by 0.18 and 0.23. It is the shape that 0.35 gives every backend."""
+        """Asked for by older releases. It is the shape that newer ones give every backend."""
         return (num_blocks, num_kv_heads, block_size, 2 * head_size)
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
-        """Asked for by 0.35. One head's tokens are adjacent, so that reading them streams."""
+        """Asked for by newer releases. One head's tokens are adjacent, so reading streams."""
         from vllm.v1.kv_cache_layout import KVCacheLayout
 
         return (KVCacheLayout.LBHNC,)
 
     @classmethod
-    def supports_sink(cls) -> bool:
+    def supports_sink(cls, *_: object, **__: object) -> bool:
         return True
 
-    @classmethod
-    def supports_alibi_sqrt(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_sliding_window(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
-        return True
+    supports_alibi_sqrt = supports_sliding_window = supports_head_size_v = supports_sink
 
 
 class HostMetadata(RaggedBatch):

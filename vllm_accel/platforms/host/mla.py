@@ -6,9 +6,10 @@ need CUDA or ROCm kernels, so `install` gives all of them a pair that runs here.
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
+import wrapt
 from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonBackend,
     MLACommonImpl,
@@ -17,21 +18,15 @@ from vllm.model_executor.layers.attention.mla_attention import (
     QueryLenSupport,
 )
 
+from vllm_accel.compat.cuda_on_cpu import forgo_mla_prefill_kernels
 from vllm_accel.kernels.host import ops, reference
 from vllm_accel.kernels.host.paged import PagedCache, RaggedBatch, Scoring
-from vllm_accel.platforms.host import compat
+from vllm_accel.platforms.host.attention import HostBackend
 
 _NO_SLOTS = torch.empty(0, dtype=torch.int64)
 
 
-class HostMLABackend(MLACommonBackend):
-    supported_dtypes: ClassVar = [torch.bfloat16, torch.float16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar = ["auto"]
-
-    @staticmethod
-    def get_name() -> str:
-        return "CUSTOM"  # vLLM looks this up in an enum that older releases keep closed.
-
+class HostMLABackend(HostBackend, MLACommonBackend):
     @staticmethod
     def get_impl_cls() -> type["HostMLAImpl"]:
         return HostMLAImpl
@@ -70,24 +65,19 @@ class HostMLAImpl(MLACommonImpl):
 @functools.cache
 def install() -> None:
     """Call before a model is built."""
-    compat.forgo_mla_prefill_kernels()
+    forgo_mla_prefill_kernels()
     MLACommonImpl.do_kv_cache_update = _store
     MLACommonImpl.forward_mha = _prefill
-    MLACommonMetadataBuilder.build = _keeping_lengths(MLACommonMetadataBuilder.build)
+    wrapt.wrap_function_wrapper(MLACommonMetadataBuilder, "build", _keep_lengths)
 
 
-def _keeping_lengths(build: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(build)
-    def build_with_lengths(
-        builder: Any, common_prefix_len: int, common_attn_metadata: Any, *args: Any, **kwargs: Any
-    ) -> MLACommonMetadata:
-        metadata = build(builder, common_prefix_len, common_attn_metadata, *args, **kwargs)
-        if metadata.prefill is not None:
-            lengths = common_attn_metadata.seq_lens[metadata.num_decodes : metadata.num_reqs]
-            metadata.prefill.host_lengths = lengths.tolist()
-        return metadata
-
-    return build_with_lengths
+def _keep_lengths(build: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    metadata = build(*args, **kwargs)
+    if metadata.prefill is not None:
+        common = args[1] if len(args) > 1 else kwargs["common_attn_metadata"]
+        lengths = common.seq_lens[metadata.num_decodes : metadata.num_reqs]
+        metadata.prefill.host_lengths = lengths.tolist()
+    return metadata
 
 
 def _store(

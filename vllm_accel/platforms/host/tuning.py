@@ -1,30 +1,24 @@
 """Puts the C++ kernels into a loaded model."""
 
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from vllm.config import CompilationMode
 
+from vllm_accel.compat.worker import has_kernel_registry
 from vllm_accel.kernels.host import ops
 from vllm_accel.log import get_logger
 from vllm_accel.platforms.host.linear import use_native_products
 
 logger = get_logger(__name__)
 
-# Older lines can neither replace a Triton kernel nor name a norm as one operation.
-_CAN_TUNE = find_spec("vllm.triton_utils.dispatcher") is not None
-
 
 def replace_triton_kernels() -> None:
     """Keep the runner's bookkeeping and sampling out of Triton's interpreter."""
-    if _CAN_TUNE:
-        from vllm.v1.worker.gpu import buffer_utils
-
+    if has_kernel_registry():
         from vllm_accel.platforms.host import fallbacks
 
         fallbacks.install()
-        buffer_utils.is_uva_available = lambda: True  # There is one memory, so nothing to copy.
 
 
 def accelerate(runner: Any, models: list[torch.nn.Module]) -> None:
@@ -39,7 +33,7 @@ def accelerate(runner: Any, models: list[torch.nn.Module]) -> None:
     for model in models:
         use_native_products(model)
     compiled = runner.vllm_config.compilation_config.mode != CompilationMode.NONE
-    if _CAN_TUNE and not runner.model_config.enforce_eager and not compiled:
+    if has_kernel_registry() and not runner.model_config.enforce_eager and not compiled:
         from vllm_accel.platforms.host import drafter
         from vllm_accel.platforms.host.graphs.replay import with_graphs
 

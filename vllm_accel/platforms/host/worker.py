@@ -1,9 +1,9 @@
 """vLLM's GPU worker and model runner, on the CPU."""
 # ruff: noqa: E402
 
-from vllm_accel.platforms.host import compat
+from vllm_accel.compat import cuda_on_cpu
 
-compat.stand_in_for_device()
+cuda_on_cpu.install()
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -13,7 +13,8 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from vllm_accel.platforms.host import interpreter, mla, moe, resources, tuning
+from vllm_accel.compat import worker as compat
+from vllm_accel.platforms.host import interpreter, mla, model_kernels, moe, resources, tuning
 
 
 class HostWorker(Worker):
@@ -27,6 +28,8 @@ class HostWorker(Worker):
         interpreter.prepare()
         mla.install()
         moe.install()
+        model_kernels.install()
+        tuning.replace_triton_kernels()
         self.model_runner = compat.model_runner(self)
 
     def load_model(self, **options: bool) -> None:

@@ -1,0 +1,124 @@
+"""What each release's GPU runner expects of a CUDA device, supplied on the CPU."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from importlib import import_module
+from importlib.util import find_spec
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import wrapt
+from torch.overrides import TorchFunctionMode
+
+# For each module, the methods that may pin memory without asking the platform.
+_PINNING = {
+    "vllm.v1.worker.gpu.structured_outputs": ["StructuredOutputsWorker.apply_grammar_bitmask"],
+    "vllm.model_executor.layers.attention.mla_attention": ["MLACommonMetadataBuilder.build"],
+    "vllm.distributed.kv_transfer.kv_connector.v1.example_hidden_states_connector": [
+        "ExampleHiddenStatesConnector.save_kv_layer",
+        "ExampleHiddenStatesConnector._submit_async_write",
+    ],
+}
+
+
+def install() -> None:
+    """Supply streams, events and shared buffers. Call before importing a runner."""
+    from vllm.utils.torch_utils import async_tensor_h2d
+
+    if "pin_memory" in inspect.signature(async_tensor_h2d).parameters:
+        async_tensor_h2d.__defaults__ = (False,)
+    if find_spec("vllm.v1.worker.cpu"):
+        import_module("vllm.v1.worker.cpu.shm")  # vLLM's own, which cover only some of ours
+    for owner, names, value in (
+        (torch, ["Event"], _InOrder),
+        (torch.cuda, ["Event", "Stream", "current_stream", "stream"], _InOrder),
+        (torch.cuda, ["set_stream"], _InOrder.wait),
+        # Two functions, because Dynamo tells these apart by identity.
+        (torch.accelerator, ["synchronize"], lambda *_: None),
+        (torch.accelerator, ["empty_cache"], lambda: None),
+        (torch.Tensor, ["pin_memory"], lambda tensor: tensor),
+        (torch.Tensor, ["record_stream"], _InOrder.wait),
+    ):
+        for name in names:
+            setattr(owner, name, value)
+    for module in _PINNING:
+        wrapt.register_post_import_hook(_unpin, module)
+
+    from vllm.platforms import Platform
+    from vllm.v1.worker import utils
+    from vllm.v1.worker.gpu import buffer_utils
+
+    buffer_utils.is_uva_available = lambda: True  # There is one memory, so nothing to copy.
+    if not hasattr(buffer_utils.UvaBuffer, "uva"):  # Newer releases have their own, above.
+        buffer_utils.UvaBuffer = _SharedBuffer
+    if not hasattr(Platform, "check_runner_kv_caches_multi_layer"):
+        # Asked only whether the runner copes with two attention layers in a block, as LongCat has.
+        utils.current_platform = SimpleNamespace(is_cuda_alike=lambda: True)
+
+
+def forgo_mla_prefill_kernels() -> None:
+    """An MLA layer will not be built without some prefill kernel, although the host calls none."""
+    from vllm.model_executor.layers.attention import mla_attention
+
+    if hasattr(mla_attention, "get_mla_prefill_backend"):
+        mla_attention.get_mla_prefill_backend = lambda _: _UnusedPrefill
+    else:
+        mla_attention.flash_attn_varlen_func = _UnusedPrefill
+        mla_attention.get_flash_attn_version = lambda **_: None
+
+
+class _InOrder(nullcontext[None]):
+    """A stream or an event. The CPU works in order, so there is never anything to wait for."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, *_: object, **__: object) -> None:
+        super().__init__()
+
+    def wait(self, *_: object) -> None:
+        pass
+
+    def query(self) -> bool:
+        return True
+
+    record = record_event = synchronize = wait_event = wait_stream = wait
+
+
+class _UnusedPrefill:
+    def __init__(self, *_: object, **__: object) -> None:
+        pass
+
+    def get_name(self) -> str:
+        return "UNUSED"
+
+    def clone(self) -> "_UnusedPrefill":
+        return self
+
+    def prepare_metadata(self, _: object) -> None:
+        pass
+
+
+class _SharedBuffer:
+    """Memory that both the host and the device see."""
+
+    def __init__(self, size: Any, dtype: torch.dtype) -> None:
+        self.cpu = self.uva = torch.zeros(size, dtype=dtype)
+        self.np = self.cpu.numpy()
+
+
+class _IgnorePinning(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **{k: v for k, v in (kwargs or {}).items() if k != "pin_memory"})
+
+
+def _unpin(module: Any) -> None:
+    def unpinned(method: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+        with _IgnorePinning():
+            return method(*args, **kwargs)
+
+    if "pin_memory=True" in inspect.getsource(module):
+        for name in _PINNING[module.__name__]:
+            with suppress(AttributeError):
+                wrapt.wrap_function_wrapper(module, name, unpinned)
