@@ -1,15 +1,25 @@
 """Development tasks. Run one as `./dev TASK [ARGUMENTS]`."""
 
+import json
 import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import nox
 
 DEFAULT_LINE, *OLDER_LINES = LINES = ("0.35", "0.23", "0.18")
+BETWEEN_LINES = "0.30.0"  # the release that stands for all the others in `./dev test`
 PYTHON = "3.11"
 # One for each release line, shared by every task and clone, since each takes about 9 GB.
 ENVIRONMENTS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vllm-accel/envs")
 PYTEST = ("pytest", "--numprocesses=2", "--dist=loadfile", "--durations=15")
+RESOLVE = ("uv", "pip", "compile", "--quiet", "--no-header", "--no-annotate", "--python", PYTHON)
 
 nox.options.default_venv_backend = "none"
 
@@ -83,25 +93,89 @@ def quick(session: nox.Session) -> None:
 
 @nox.session
 def test(session: nox.Session) -> None:
-    """Lint, run every test on the default line, and those marked for it on the older lines."""
+    """Lint, run every test on the default line, some on the older lines, and one other release."""
     lint(session)
     session.run(*PYTEST, *session.posargs)
     for line in OLDER_LINES:
         _enter(session, line)
         session.run(*PYTEST, "-m", "every_line", *session.posargs)
+    # Editable, because uv has just compiled that form for the lines.
+    with _scratch() as scratch:
+        if not _try_release(session, BETWEEN_LINES, "--editable=.", scratch):
+            session.error(f"vLLM {BETWEEN_LINES} fails.")
+
+
+@nox.session
+def releases(session: nox.Session) -> None:
+    """Try releases of vLLM, and update docs/releases.md: ./dev releases [VERSION...]"""
+    known = json.loads(Path("tests/releases/results.json").read_text())["releases"]
+    for version in session.posargs:
+        _require_release(session, version)
+    failed = []
+    with _scratch() as scratch:
+        session.run("uv", "build", "--quiet", "--wheel", "--python", PYTHON, "--out-dir", scratch)
+        [wheel] = scratch.glob("*.whl")
+        for version in session.posargs or reversed(known):
+            if not _try_release(session, version, str(wheel), scratch):
+                failed.append(version)
+            session.run(sys.executable, "-m", "tests.releases.table", version, scratch / version)
+    if failed:
+        session.error(f"These fail, and docs/releases.md says why: {' '.join(failed)}")
 
 
 @nox.session
 def pin(session: nox.Session) -> None:
-    """Rewrite requirements/ with the newest versions that fit each line."""
-    for line in LINES:
-        resolve = ["uv", "pip", "compile", "--quiet", "--no-header", "--no-annotate"]
-        wanted = ["--python", PYTHON, "pyproject.toml", f"constraints/host-{line}.txt"]
-        pins = session.run(*resolve, *wanted, *_groups(line), silent=True)
+    """Rewrite requirements/ with the newest versions that fit: ./dev pin [LINE...]"""
+    between = BETWEEN_LINES.rpartition(".")[0]
+    wanted = {line: Path(f"constraints/host-{line}.txt").read_text() for line in LINES}
+    wanted[between] = f"vllm=={BETWEEN_LINES}"
+    if unknown := set(session.posargs) - wanted.keys():
+        session.error(f"There are pins for {', '.join(wanted)}, and not for {min(unknown)}.")
+    for line in session.posargs or wanted:
+        command = [*RESOLVE, "pyproject.toml", "-", *_groups(line)]
+        pins = subprocess.check_output(command, input=wanted[line], text=True)
         heading = f"# The development environment for vLLM {line} on Python {PYTHON}."
         partial = Path(f"requirements/{line}.partial")
         partial.write_text(f"{heading} `./dev pin` rewrites this file.\n{pins}")
         partial.rename(partial.with_suffix(".txt"))
+
+
+def _require_release(session: nox.Session, version: str) -> None:
+    if not re.fullmatch(r"\d+\.\d+\.\d+[\w.]*", version):
+        session.error(
+            f"{version} is no release of vLLM. Name one in full, such as {BETWEEN_LINES}."
+        )
+    command, wanted = [*RESOLVE, "--no-deps", "-"], f"vllm=={version}"
+    if subprocess.run(command, input=wanted, text=True, stdout=subprocess.DEVNULL).returncode:
+        session.error(f"{version} is no release of vLLM, or the package index cannot be reached.")
+
+
+@contextmanager
+def _scratch() -> Iterator[Path]:
+    """On the disk of uv's cache, so that an environment in it is made of links."""
+    ENVIRONMENTS.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix="releases-", dir=ENVIRONMENTS) as folder:
+        shutil.copytree("tests", Path(folder, "tests"))  # Beside the source they would import it.
+        # Up to 2 GB of NVIDIA's machine code, which differs for each release.
+        Path(folder, "excluded.txt").write_text("flashinfer-cubin")
+        yield Path(folder)
+
+
+def _try_release(session: nox.Session, version: str, project: str, scratch: Path) -> bool:
+    """Whether every case passes, in a new environment. The results go to `scratch / version`."""
+    folder = scratch / "environment"
+    wanted = [project, f"vllm=={version}", f"--excludes={scratch}/excluded.txt"]
+    command = [f"{folder}/bin/python", "-m", "tests.releases", version]
+    if version == BETWEEN_LINES:
+        wanted.append(f"-crequirements/{version.rpartition('.')[0]}.txt")
+        command.append("--fresh-server")
+    session.run("uv", "venv", "--quiet", "--python", PYTHON, folder)
+    session.run("uv", "pip", "install", "--quiet", "--python", folder, *wanted)
+    # Bytecode outlives the environment, so that what releases share is compiled once.
+    caches = {"PYTHONPYCACHEPREFIX": f"{scratch}/bytecode", "VLLM_CACHE_ROOT": f"{folder}/cache"}
+    ended = subprocess.run(command, cwd=scratch, env=os.environ | caches)
+    shutil.rmtree(folder)
+    return ended.returncode == 0
 
 
 def _groups(line: str) -> list[str]:

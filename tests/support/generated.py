@@ -17,10 +17,14 @@ def assert_generated(path, text):
 
 def assert_generated_section(path, name, text):
     """The page holds `text` between `<!-- name -->` and `<!-- /name -->`."""
+    assert_generated(path, with_section(ROOT / path, name, text))
+
+
+def with_section(file, name, text):
     section = re.compile(rf"(<!-- {name} -->\n).*?(<!-- /{name} -->)", re.DOTALL)
-    page, found = section.subn(lambda marks: marks[1] + text + marks[2], (ROOT / path).read_text())
-    assert found == 1, f"{path} needs one section marked {name}"
-    assert_generated(path, page)
+    page, found = section.subn(lambda marks: marks[1] + text + marks[2], file.read_text())
+    assert found == 1, f"{file} needs one section marked {name}"
+    return page
 
 
 def markdown_table(headings, rows):

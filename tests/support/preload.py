@@ -1,5 +1,10 @@
 """The imports that every engine pays for, made once for all forked test processes."""
 
-import vllm.entrypoints.llm
-import vllm.v1.engine.core
-import vllm.v1.worker.gpu_worker  # noqa: F401
+import gc
+from importlib import import_module
+
+gc.disable()  # Nothing here is garbage, and looking for some takes a quarter of the time.
+for module in ("vllm.entrypoints.llm", "vllm.v1.engine.core", "vllm.v1.worker.gpu_worker"):
+    import_module(module)
+gc.freeze()
+gc.enable()

@@ -1,19 +1,22 @@
 """A real `vllm serve` on loopback."""
 
 import os
+import runpy
 import signal
 import socket
-import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TextIO
 from urllib.request import ProxyHandler, build_opener
 
 import openai
+import psutil
 
 START_SECONDS = 900
 
@@ -37,20 +40,20 @@ class Server:
 
 
 @contextmanager
-def serve(*arguments: object, env: dict[str, str] | None = None) -> Iterator[Server]:
-    """Run `vllm serve *arguments` until the block ends."""
+def serve(
+    *arguments: object, env: dict[str, str] | None = None, forked: bool = False
+) -> Iterator[Server]:
+    """Run `vllm serve *arguments` until the block ends.
+
+    With `forked`, the command and its engine are forks of this process, and share its imports.
+    """
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [str(Path(sys.executable).with_name("vllm")), "serve", *map(str, arguments)]
+    command += ["--host", "127.0.0.1", "--port", str(port)]
     with TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
-        process = subprocess.Popen(
-            [*command, "--host", "127.0.0.1", "--port", str(port)],
-            env={**os.environ, **(env or {})},
-            stdout=log,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
+        process = (_fork if forked else _spawn)(command, env or {}, log)
         server = Server(f"http://127.0.0.1:{port}", process.pid, Path(log.name))
         try:
             _wait_until_healthy(server, process)
@@ -62,9 +65,33 @@ def serve(*arguments: object, env: dict[str, str] | None = None) -> Iterator[Ser
             print(server.log())  # for failures
 
 
-def _wait_until_healthy(server: Server, process: subprocess.Popen[bytes]) -> None:
+def _spawn(command: list[str], env: dict[str, str], log: TextIO) -> psutil.Process:
+    return psutil.Popen(
+        command, env=os.environ | env, stdout=log, stderr=log, start_new_session=True
+    )
+
+
+def _fork(command: list[str], env: dict[str, str], log: TextIO) -> psutil.Process:
+    if pid := os.fork():
+        return psutil.Process(pid)
+    try:
+        os.setpgid(0, 0)
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+        os.environ.update(
+            env, VLLM_WORKER_MULTIPROC_METHOD="fork", VLLM_ENABLE_V1_MULTIPROCESSING="1"
+        )
+        sys.argv = command
+        runpy.run_path(command[0], run_name="__main__")
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _wait_until_healthy(server: Server, process: psutil.Process) -> None:
     deadline = time.monotonic() + START_SECONDS
-    while process.poll() is None and time.monotonic() < deadline:
+    while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
         with suppress(OSError):
             server.get("/health")
             return
