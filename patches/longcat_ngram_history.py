@@ -15,7 +15,7 @@ class LongcatNgramHistory(Patch):
     """
 
     module = "vllm.v1.worker.gpu.model_states"
-    touches = ("resolve_model_state_cls",)
+    touches = ("resolve_model_state_cls", "init_model_state")
     tested_on = ("0.35",)
     upstream = (
         "https://github.com/vllm-project/vllm/blob/v0.35.0/"
@@ -29,11 +29,21 @@ class LongcatNgramHistory(Patch):
         return ARCHITECTURE in ModelRegistry.models
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
-        probes.expect_parameters(module.resolve_model_state_cls, "vllm_config", "model")
-        edits.wrap(module, "resolve_model_state_cls", _with_accepted_tokens)
+        if hasattr(module, "resolve_model_state_cls"):
+            probes.expect_parameters(module.resolve_model_state_cls, "vllm_config", "model")
+            edits.wrap(module, "resolve_model_state_cls", _with_accepted_tokens)
+        else:  # In place, because the runner has imported it by name.
+            probes.expect_parameters(module.init_model_state, "vllm_config", "model")
+            edits.wrap_in_place(probes.defined_in(module, module.init_model_state), _then_recast)
 
     def required_by(self, speculation: Speculation) -> bool:
         return speculation.target.architecture == ARCHITECTURE
+
+
+def _then_recast(initialize: Callable[..., Any], vllm_config: Any, model: Any, *rest: Any) -> Any:
+    state = initialize(vllm_config, model, *rest)
+    state.__class__ = _with_accepted_tokens(lambda *_: type(state), vllm_config, model)
+    return state
 
 
 def _with_accepted_tokens(resolve: Callable[..., Any], vllm_config: Any, model: Any) -> Any:

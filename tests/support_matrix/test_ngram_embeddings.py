@@ -11,7 +11,7 @@ from tests.support.isolated import isolated
 from tests.support.line import LINE
 from tests.support_matrix import checkpoints, recipes, reference, trial
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(LINE != "0.35", reason="it has the model")]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(LINE in ("0.18", "0.23"), reason="no model")]
 
 END, WIDTH, NEW_TOKENS = 99, 256, 8
 LENGTHS = (2, 2, 3, 3)  # of the n-grams that each table of recipes.NGRAMS hashes
