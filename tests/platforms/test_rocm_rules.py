@@ -9,6 +9,7 @@ from packaging.version import Version
 
 from tests.support.generated import assert_generated_section, markdown_table
 from vllm_accel.compat.attention import Kind, Layer
+from vllm_accel.compat.configs import Heads
 from vllm_accel.platforms import catalog
 from vllm_accel.platforms.rocm.card import judged
 from vllm_accel.platforms.rocm.faults import FAULTS, Aiter, Conditions, known_faults
@@ -76,6 +77,39 @@ def test_the_assembly_kernel_is_kept_to_its_head_size(head_size, release, shuffl
     assert bool(found) == (shuffled and head_size != 128 and release != "0.1.12")
 
 
+@pytest.mark.parametrize(
+    ("backend", "vllm", "draft", "faulty"),
+    [
+        ("ROCM_AITER_FA", "0.35.0", Heads(64, 8, 128), False),
+        ("ROCM_AITER_FA", "0.35.0", Heads(32, 4, 128), True),
+        ("ROCM_AITER_FA", "0.18.0", Heads(32, 8, 64), True),
+        ("TRITON_ATTN", "0.23.0", Heads(16, 4, 80), False),
+        *[
+            ("TRITON_ATTN", f"0.{n}.0", Heads(64, 8, 128), n in (18, 23, 24))
+            for n in (18, 22, 23, 24, 25)
+        ],
+        *[("TRITON_ATTN", f"0.{n}.0", Heads(32, 8, 192), n < 34) for n in (23, 33, 34)],
+    ],
+    ids=str,
+)
+def test_a_draft_must_fit_scratch_memory_that_is_sized_from_the_target(
+    backend, vllm, draft, faulty
+):
+    given = replace(engine(vllm=vllm), target=Heads(32, 8, 128), draft=draft)
+    assert bool(known_faults(backend, given, Layer(role="draft"))) == faulty
+    assert not known_faults(backend, given, Layer(role="target"))
+
+
+@pytest.mark.parametrize(("vllm", "refused"), [("0.35.0", True), ("0.36.0", False), (None, False)])
+def test_a_crash_is_certain_only_in_a_release_that_has_been_read(vllm, refused):
+    given = engine(vllm=vllm)
+    given = replace(given, aiter=replace(given.aiter, shuffled_cache=True))
+    named = RequestedBackend("ROCM_AITER_FA", "it")
+    choice = choose(given, Layer(), map(Candidate, DENSE), named)
+    assert choice.backend == (None if refused else "ROCM_AITER_FA")
+    assert "cannot verify draft tokens" in choice.findings[0].message
+
+
 def test_a_faulty_backend_with_no_alternative_is_used_with_a_warning():
     choice = choose(engine(), Layer(Kind.MLA, heads=12), [Candidate(AITER_MLA)])
     assert choice.backend == AITER_MLA
@@ -114,7 +148,7 @@ def test_properties_of_every_choice(engine, layer, verdicts, role, name):
     if engine.has_draft and set(sound) - {"ROCM_ATTN"}:
         assert chosen != "ROCM_ATTN"
     named = choose(engine, layer, candidates, RequestedBackend(name, "it", Binding.LENIENT))
-    assert named.backend == (name if name in valid else chosen)
+    assert named.backend == (name if name in sound else chosen)
 
 
 def test_generated_table():
@@ -125,7 +159,7 @@ def test_generated_table():
     rows = [
         [
             ", ".join(fault.backends),
-            f"[{fault.effect}]({fault.link})",
+            f"[{fault.effect}]({fault.link}){' **Refused.**' if fault.fatal else ''}",
             ", ".join(fault.archs) or "any",
             releases(fault.vllm),
             releases(fault.aiter),

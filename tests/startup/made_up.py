@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from vllm_accel.compat.configs import Model, Parallel, Speculation
+from vllm_accel.compat.configs import Model, Parallel, Setup, Speculation
 
 _LLAMA = Model(
     name="llama",
@@ -21,6 +21,7 @@ _LLAMA = Model(
     mla=False,
     window=None,
     attention_free=False,
+    may_bring_backends=False,
     max_length=8192,
     trust_remote_code=False,
     fields={},
@@ -36,4 +37,20 @@ def speculation(target=_LLAMA, **changes):
     draft = model("Eagle3LlamaForCausalLM", depth=1)
     return replace(
         Speculation("eagle3", 3, target, draft, Parallel(), None, None, False), **changes
+    )
+
+
+def setup(speculation):
+    return Setup(
+        target=speculation.target,
+        speculation=speculation,
+        parallel=speculation.parallel,
+        backend=None,
+        draft_inherits_backend=False,
+        cache_dtype="auto",
+        block_size=None,
+        kv_connector=False,
+        hybrid_cache=True,
+        dummy_weights=False,
+        full_graphs=False,
     )

@@ -7,7 +7,7 @@ import pytest
 
 from tests.startup import made_up
 from tests.support.generated import ROOT
-from vllm_accel.compat.configs import Parallel, Setup
+from vllm_accel.compat.configs import Parallel
 from vllm_accel.findings import Severity
 from vllm_accel.patching.patch import State, Status
 from vllm_accel.patching.registry import registry
@@ -25,21 +25,6 @@ PATCHES = {patch.name: patch for patch in registry().patches}
 def drafted(target="LlamaForCausalLM", **fields):
     draft = made_up.model(fields={"architectures": [LLAMA], **fields})
     return made_up.speculation(made_up.model(target), draft=draft)
-
-
-def setup_of(speculation):
-    return Setup(
-        speculation.target,
-        speculation,
-        speculation.parallel,
-        None,
-        False,
-        "auto",
-        None,
-        False,
-        False,
-        False,
-    )
 
 
 MLA = {"architectures": [LATENT[0]]}
@@ -93,7 +78,7 @@ def test_a_workers_patch_is_planned_for_the_release_and_the_vendor_that_have_it(
 
 
 def test_a_stage_returns_its_refusal_with_the_numbers_and_the_way_out():
-    plan = stages.aux_layers(Plan(), setup_of(drafted(**{IDS_KEY: [2, 30, 58]})))
+    plan = stages.aux_layers(Plan(), made_up.setup(drafted(**{IDS_KEY: [2, 30, 58]})))
     [finding] = plan.findings
     assert (plan.aux_layers, finding.id) == (None, "aux-layers-unavailable")
     assert "layers 2, 30 and 58, but the target has 32" in finding.message

@@ -10,6 +10,13 @@ Fields = dict[str, Any]
 
 
 @dataclass(frozen=True)
+class Heads:
+    queries: int
+    kv: int
+    size: int
+
+
+@dataclass(frozen=True)
 class Model:
     name: str
     architecture: str
@@ -29,11 +36,17 @@ class Model:
     mla: bool
     window: int | None
     attention_free: bool
+    may_bring_backends: bool
+    """Whether it may have attention layers that never ask the platform for a backend."""
     max_length: int
     trust_remote_code: bool
     fields: Fields
     text_fields: Fields
     """Of the text decoder, where the model wraps one."""
+
+    def heads_on_a_rank(self, parallel: "Parallel") -> "Heads":
+        queries = (self.heads or 0) // parallel.tensor
+        return Heads(queries, max(self.kv_heads // parallel.tensor, 1), self.head_size)
 
     @classmethod
     def of(cls, model: Any) -> "Model":
@@ -55,6 +68,7 @@ class Model:
             mla=model.use_mla,
             window=_setting(text, "sliding_window"),
             attention_free=model.is_attention_free,
+            may_bring_backends=not _module_of(model).startswith("vllm.model_executor.models."),
             max_length=model.max_model_len,
             trust_remote_code=model.trust_remote_code,
             fields=dict(vars(model.hf_config)),
@@ -130,6 +144,8 @@ class Setup:
     block_size: int | None
     """None where the user has left it to vLLM."""
     kv_connector: bool
+    hybrid_cache: bool
+    """Whether windowed layers keep only their window."""
     dummy_weights: bool
     full_graphs: bool
 
@@ -137,6 +153,8 @@ class Setup:
     def of(cls, config: Any) -> "Setup":
         speculation = Speculation.of(config.speculative_config)
         cache, transfer = config.cache_config, config.kv_transfer_config
+        connector = transfer is not None and transfer.is_kv_transfer_instance
+        uniform = config.scheduler_config.disable_hybrid_kv_cache_manager
         graphs = config.compilation_config.cudagraph_mode
         backend = name_of(config.attention_config.backend)
         return cls(
@@ -148,7 +166,9 @@ class Setup:
             draft_inherits_backend=bool(backend and speculation and _draft_inherits(config)),
             cache_dtype=str(cache.cache_dtype),
             block_size=cache.block_size if cache.user_specified_block_size else None,
-            kv_connector=transfer is not None and transfer.is_kv_transfer_instance,
+            kv_connector=connector,
+            # Until vLLM has settled it, a connector is what switches it off.
+            hybrid_cache=not (connector if uniform is None else uniform),
             dummy_weights=config.load_config.load_format == "dummy",
             full_graphs=graphs is not None and graphs.has_full_cudagraphs(),
         )
@@ -200,6 +220,12 @@ def _draft_inherits(config: Any) -> bool:
     if not hasattr(config.speculative_config, "attention_backend"):
         return True
     return getattr(config, "use_v2_model_runner", getattr(envs, "VLLM_USE_V2_MODEL_RUNNER", True))
+
+
+def _module_of(model: Any) -> str:
+    """Of the model's class, without importing it."""
+    entry = model.registry.models.get(model.architecture)
+    return getattr(entry, "module_name", None) or getattr(entry, "model_cls", object).__module__
 
 
 def _setting(config: Any, name: str) -> Any:

@@ -14,12 +14,16 @@ class BlockSizes:
     def takes(self, size: int) -> bool:
         return size in self.exactly or any(size % base == 0 for base in self.multiples_of)
 
+    def covers(self, other: "BlockSizes") -> bool:
+        bases = (any(b % own == 0 for own in self.multiples_of) for b in other.multiples_of)
+        return all(bases) and all(map(self.takes, other.exactly))
+
 
 @dataclass(frozen=True)
 class Candidate:
     """A backend, with upstream's verdict on it for one layer, and then the vendor folder's.
 
-    Each fault, and `slow`, completes a sentence that starts with the backend's name.
+    Each fault, fatal or not, and `slow` complete a sentence that starts with the backend's name.
     """
 
     name: str
@@ -28,13 +32,18 @@ class Candidate:
     automatic: bool = True
     """False for one that is used only when someone names it."""
     faults: tuple[str, ...] = ()
+    fatal: tuple[str, ...] = ()
+    """Faults that are certain, and so cannot be overruled by naming the backend."""
+    layout: str = ""
+    """Of its KV cache, where the target and the draft share memory and so must agree."""
     slow: str = ""
     priority: int = 0
     """Among those that could take the default's place, the lowest does."""
 
     @property
     def objections(self) -> str:
-        return ", ".join(sorted(self.rejections))
+        """Why it cannot serve. Empty if it can."""
+        return ", ".join(sorted(self.rejections) or (f"it {each}" for each in self.fatal))
 
 
 class Binding(Enum):
@@ -70,6 +79,8 @@ class Options:
     block_size: int | None = None
     """None where the user has left it to vLLM."""
     has_rules: bool = True
+    all_layers_seen: bool = True
+    """False if the model may have layers that bring a backend, and block sizes, of their own."""
 
     @property
     def usable(self) -> list[Candidate]:
@@ -77,7 +88,7 @@ class Options:
 
     @property
     def sound(self) -> list[Candidate]:
-        return [each for each in self.candidates if not each.rejections and not each.faults]
+        return [each for each in self.candidates if not each.objections and not each.faults]
 
     def named(self, name: str | None) -> list[Candidate]:
         return [each for each in self.candidates if each.name == name]

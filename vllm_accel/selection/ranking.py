@@ -20,23 +20,35 @@ class Choice:
     """Each other candidate that has something against it, and what."""
 
 
-def choose_both(target: Options, draft: Options) -> tuple[Choice, Choice]:
-    """The target chooses first, but keeps in mind what the draft could use beside it."""
+def possible(draft: Options) -> list[Candidate]:
+    """The backends that the draft may end up with, for the target to keep in mind."""
     granted, _ = _granted(draft)
-    for_target = choose(beside(target, draft.named(granted.name) if granted else draft.usable))
-    return for_target, choose(beside(draft, target.named(for_target.backend)))
+    named = draft.named(granted.name) if granted else []
+    return named if granted and granted.binding is Binding.STRICT else [*named, *draft.usable]
 
 
 def beside(options: Options, partners: Sequence[Candidate]) -> Options:
     """With a fault for each candidate that suits none of the other model's backends."""
     other = "draft" if options.role == "target" else "target"
-    fault = f"has no kernel block size in common with the {other}'s backend"
 
     def judged(each: Candidate) -> Candidate:
-        suits = (_share_a_block_size(each, partner, options.block_size) for partner in partners)
-        return replace(each, faults=(*each.faults, fault)) if partners and not any(suits) else each
+        alike = [partner for partner in partners if partner.layout == each.layout]
+        fitting = [one for one in alike if _share_a_block_size(each, one, options.block_size)]
+        if not alike:
+            fault = f"would share KV cache memory with the {other}'s backend, in another layout"
+            return replace(each, fatal=(*each.fatal, fault))
+        if not fitting:
+            fault = f"has no kernel block size in common with the {other}'s backend"
+        elif all(one.faults for one in fitting) and not all(one.faults for one in partners):
+            fault = f"leaves the {other} only backends with known faults"
+        else:
+            return each
+        return replace(each, faults=(*each.faults, fault))
 
-    return replace(options, candidates=tuple(map(judged, options.candidates)))
+    partners = [each for each in partners if not each.fatal]
+    return (
+        replace(options, candidates=tuple(map(judged, options.candidates))) if partners else options
+    )
 
 
 def choose(options: Options) -> Choice:
@@ -48,7 +60,7 @@ def choose(options: Options) -> Choice:
         name, reason = granted.name, f"{granted.source} names it"
     elif options.tuned in [each.name for each in options.sound]:
         name, reason = str(options.tuned), "`vllm-accel tune` measured it fastest here"
-    elif options.usable:
+    elif any(not each.fatal for each in options.usable):
         name, reason = _by_the_rules(options)
         if options.tuned:
             ignored = (
@@ -61,7 +73,7 @@ def choose(options: Options) -> Choice:
     faults = options.named(name)[0].faults
     findings += [warning("backend-fault", f"{name} {fault}.") for fault in faults]
     others = (each for each in options.candidates if each.name != name)
-    objections = ((each.name, each.objections or _drawback(each)) for each in others)
+    objections = ((each.name, _drawback(each) or each.objections) for each in others)
     return Choice(name, reason, tuple(findings), tuple(pair for pair in objections if pair[1]))
 
 
@@ -77,10 +89,10 @@ def contenders(options: Options) -> list[Candidate]:
 
 
 def _granted(options: Options) -> tuple[RequestedBackend | None, list[Finding]]:
-    """The first request that binds or can be met, and warnings about those before it."""
+    """The first request that binds or names a sound backend, and warnings about those before it."""
     findings: list[Finding] = []
     for each in options.requested:
-        if each.binding is Binding.STRICT or each.name in _valid(options):
+        if each.binding is Binding.STRICT or set(options.named(each.name)) & set(options.sound):
             return each, findings
         if each.binding is Binding.LENIENT:
             findings.append(
@@ -90,13 +102,18 @@ def _granted(options: Options) -> tuple[RequestedBackend | None, list[Finding]]:
 
 
 def _by_the_rules(options: Options) -> tuple[str, str]:
-    def demerits(each: Candidate) -> tuple[bool, bool]:
-        return bool(each.faults), bool(each.slow)
+    def demerits(each: Candidate) -> tuple[bool, ...]:
+        return bool(each.fatal), bool(each.faults), bool(each.slow)
 
     default = options.usable[0]
     if not options.has_rules:
         return default.name, f"vllm-accel has no rules for {options.device}"
-    best = min(options.usable, key=lambda each: (*demerits(each), each.priority))
+    # Layers that we never see agree with the default's block sizes, and perhaps with no others.
+    free = options.all_layers_seen or default.fatal
+    rivals = [
+        each for each in options.usable if free or each.block_sizes.covers(default.block_sizes)
+    ]
+    best = min(rivals, key=lambda each: (*demerits(each), each.priority))
     if demerits(best) < demerits(default):
         return best.name, f"the default, {default.name}, {_drawback(default)}"
     if default.slow:
@@ -107,7 +124,9 @@ def _by_the_rules(options: Options) -> tuple[str, str]:
 def _unusable(requested: RequestedBackend, options: Options) -> str:
     name, working = requested.name[:LONGEST_NAME_SHOWN], [each.name for each in options.sound]
     if known := options.named(requested.name):
-        cause = f"cannot serve the {options.role}: {known[0].objections}"
+        cause = (
+            f"cannot serve the {options.role}: {known[0].objections or f'it {_drawback(known[0])}'}"
+        )
     else:
         cause = f"is no attention backend for {options.device}"
     nearest = difflib.get_close_matches(name, working if known else options.names, n=1)
@@ -137,8 +156,11 @@ def _share_a_block_size(one: Candidate, other: Candidate, block_size: int | None
 
 
 def _drawback(candidate: Candidate) -> str:
-    return next(iter(candidate.faults), candidate.slow)
+    """Of one that upstream has let through."""
+    if candidate.rejections:
+        return ""
+    return next(iter((*candidate.fatal, *candidate.faults)), candidate.slow)
 
 
 def _valid(options: Options) -> list[str]:
-    return [each.name for each in options.candidates if not each.rejections]
+    return [each.name for each in options.candidates if not each.objections]

@@ -12,21 +12,25 @@ from vllm_accel.selection.ranking import Choice
 from vllm_accel.spec_decode import methods
 from vllm_accel.spec_decode.tuned import Winner
 from vllm_accel.startup.card import Card
+from vllm_accel.startup.plan import Plan
 
 FLAG = "--attention-backend"
 DRAFT_FLAG = "attention_backend in --speculative-config"
 
 
-def choose(layer: Layer, setup: Setup, card: Card, winner: Winner | None) -> Choice:
+def choose(layer: Layer, setup: Setup, card: Card, plan: Plan) -> Choice:
+    """The target chooses first, but keeps in mind what the draft could use beside it."""
     if (why := card.left_to_upstream(layer, setup)) and not _unfit_for_any_cache(layer, card):
         return Choice(layer.flag, why)
-    own = options(layer, setup, card, winner)
-    if not (card.block_sizes_differ and methods.of(setup.speculation).has_draft):
-        return ranking.choose(own)
-    other = Layer.foreseen(setup, "draft" if layer.role == "target" else "target")
-    if layer.role == "target":
-        return ranking.choose_both(own, options(other, setup, card, winner))[0]
-    return ranking.choose_both(options(other, setup, card, winner), own)[1]
+    own, partners = options(layer, setup, card, plan.winner), []
+    if card.backends_must_agree and methods.of(setup.speculation).has_draft:
+        if layer.role == "target":
+            draft = Layer.foreseen(setup, "draft")
+            partners = ranking.possible(options(draft, setup, card, plan.winner))
+        elif (target := plan.backends.get("target")) and (name := target.backend):
+            for_target = options(Layer.foreseen(setup, "target"), setup, card, None, [name])
+            partners = for_target.named(name)
+    return ranking.choose(ranking.beside(own, partners))
 
 
 def options(
@@ -38,8 +42,9 @@ def options(
     named = [*(each.name for each in wanted), *filter(None, [tuned]), *also]
     found = tuple(card.judge(each, layer, setup) for each in card.backends.candidates(layer, named))
     names, device = tuple(card.backends.paths()), card.device
+    seen = not setup.target.may_bring_backends
     return Options(
-        layer.role, device.name, found, wanted, tuned, names, setup.block_size, device.known
+        layer.role, device.name, found, wanted, tuned, names, setup.block_size, device.known, seen
     )
 
 

@@ -52,7 +52,7 @@ class Card:
     """None where the platform is not ours, and so chooses for itself."""
     present: bool = True
 
-    block_sizes_differ: ClassVar[bool] = False
+    backends_must_agree: ClassVar[bool] = False
     """Whether the target's backend can rule out some of the draft's."""
     timed_though_unlisted: ClassVar[tuple[str, ...]] = ()
     """Backends that upstream does not offer by itself, and that `tune` tries."""

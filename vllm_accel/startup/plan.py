@@ -23,10 +23,8 @@ class Plan:
     patches: tuple[str, ...] = ()
     """Those that the configuration cannot work without."""
     tuned: Measured | None = None
-    flag: str | None = None
-    """--attention-backend, which vLLM may have dropped by the time that the draft loads."""
     backends: dict[str, Choice] = field(default_factory=dict)
-    """By role, for the layers that the configs let us foresee."""
+    """By role, as foreseen from the configs. A worker corrects its copy as layers are built."""
     findings: tuple[Finding, ...] = ()
 
     @property

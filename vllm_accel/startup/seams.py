@@ -96,7 +96,7 @@ def engine_configured(config: "VllmConfig", card: Card) -> None:
     if config.model_config is None or plan_of(config) or get_current_vllm_config_or_none():
         return
     setup, plan = Setup.of(config), _so_far(config.model_config)
-    plan = replace(plan, device=card.device.name, vllm=vllm_version(), flag=setup.backend)
+    plan = replace(plan, device=card.device.name, vllm=vllm_version())
     if speculation := setup.speculation:
         plan = replace(plan, method=speculation.method, tokens=speculation.tokens)
         plan = stages.tuning(_with_patches(plan, speculation, card), setup, card)
@@ -110,7 +110,7 @@ def engine_configured(config: "VllmConfig", card: Card) -> None:
             plan = plan.finding(note("backends-unforeseen", unforeseen))
     if card.backends is not None:
         plan = stages.limits(plan, setup, card)
-    setattr(config.device_config, _ATTRIBUTE, _PLAIN_DATA.dump_python(plan, mode="json"))
+    _leave(config, plan)
     _advance(config.model_config, plan)
     if involved:
         policy.announce(plan)
@@ -134,14 +134,13 @@ def backend_for(layer: Layer, card: Card) -> str:
     setup, plan = Setup.of(config), plan_of(config) or Plan()
     if card.left_to_upstream(layer, setup):
         return card.backends.default(layer)
-    if layer.role == "draft":
-        setup = replace(setup, backend=plan.flag)
-    choice = backends.choose(layer, setup, card, plan.winner)
+    choice = backends.choose(layer, setup, card, plan)
     policy.enforce(each for each in choice.findings if each not in plan.findings)
     foreseen = plan.backends.get(layer.role)
     if choice.backend and not (foreseen and foreseen.backend == choice.backend):
         what = f"the {layer.role}'s {layer.kind.value} attention"
         policy.announce_backend(f"{choice.backend} for {what}: {choice.reason}.")
+        _leave(config, replace(plan, backends=plan.backends | {layer.role: choice}))
     if choice.backend and policy.applies():
         return card.backends.use(choice.backend, layer)
     return card.backends.default(layer)
@@ -160,6 +159,10 @@ def read_draft(draft: DraftArguments, serving: bool) -> Draft | CheckpointError:
         return reader.read(draft.name, access, draft.load_format)
     except CheckpointError as error:
         return error
+
+
+def _leave(config: "VllmConfig", plan: Plan) -> None:
+    setattr(config.device_config, _ATTRIBUTE, _PLAIN_DATA.dump_python(plan, mode="json"))
 
 
 def _so_far(model: "ModelConfig") -> Plan:

@@ -151,7 +151,7 @@ def backends(plan: Plan, setup: Setup, card: Card) -> Plan:
         exists = role == "target" or methods.of(setup.speculation).has_draft
         if not exists and all(each.name in card.backends.paths() for each in strict):
             continue  # Without a draft, only a misspelt name is worth a word.
-        choice = layer_backends.choose(layer, setup, card, plan.winner)
+        choice = layer_backends.choose(layer, setup, card, plan)
         if role == "target":  # A model may bring a backend of its own, and heed vLLM's flag there.
             certain = bool(requested) and requested[0].source != layer_backends.FLAG
         else:

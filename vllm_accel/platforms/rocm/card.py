@@ -11,8 +11,8 @@ from vllm_accel.compat.configs import Setup
 from vllm_accel.compat.version import Span, vllm_release
 from vllm_accel.platforms import own_backends
 from vllm_accel.platforms.recorded import RecordedBackends
-from vllm_accel.platforms.rocm import speed
-from vllm_accel.platforms.rocm.faults import Aiter, Conditions, known_faults
+from vllm_accel.platforms.rocm import cache_layout, speed
+from vllm_accel.platforms.rocm.faults import READ, Aiter, Conditions, known_faults
 from vllm_accel.selection.options import Candidate
 from vllm_accel.spec_decode import methods
 from vllm_accel.startup.card import Card
@@ -37,7 +37,7 @@ class RocmCard(Card):
     has_aiter: bool = False
     aiter_version: Version | None = None
 
-    block_sizes_differ = True
+    backends_must_agree = True
     # Upstream never lists ours, and 0.18 lists ROCM_ATTN only behind a switch.
     timed_though_unlisted = (*own_backends.TRITON, "ROCM_ATTN")
 
@@ -69,6 +69,7 @@ class RocmCard(Card):
             shuffled_cache=envs.VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT,
         )
         method = methods.of(setup.speculation)
+        draft = setup.speculation and setup.speculation.draft
         return Conditions(
             self.device.arch,
             vllm_release(),
@@ -76,13 +77,20 @@ class RocmCard(Card):
             method.has_draft,
             method.verify_length(setup.speculation.tokens if setup.speculation else 0),
             setup.parallel.decode_context > 1,
+            setup.target.heads_on_a_rank(setup.parallel),
+            draft.heads_on_a_rank(setup.parallel) if draft else None,
+            method.has_draft and cache_layout.must_agree(setup, vllm_release()),
         )
 
 
 def judged(candidate: Candidate, given: Conditions, layer: Layer) -> Candidate:
+    faults = known_faults(candidate.name, given, layer)
+    fatal = [fault for fault in faults if fault.fatal and given.vllm in READ]
     return replace(
         candidate,
-        faults=tuple(map(str, known_faults(candidate.name, given, layer))),
+        faults=tuple(str(fault) for fault in faults if fault not in fatal),
+        fatal=tuple(map(str, fatal)),
+        layout=cache_layout.layout(candidate.name, given.vllm) if given.shared_cache else "",
         slow=speed.slowness(candidate.name, given),
         priority=speed.priority(candidate.name, given, layer),
     )

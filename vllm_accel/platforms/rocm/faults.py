@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from packaging.version import Version
 
 from vllm_accel.compat.attention import Layer
+from vllm_accel.compat.configs import Heads
 from vllm_accel.compat.version import EVERY_RELEASE, Span
 
 VLLM = "https://github.com/vllm-project/vllm"
 AITER = "https://github.com/ROCm/aiter"
 BACKENDS = f"{VLLM}/blob/v{{}}/vllm/v1/attention/backends"
+
+READ = Span("0.18", "0.36")
 
 AITER_FA = ("ROCM_AITER_FA",)
 AITER_UNIFIED = ("ROCM_AITER_UNIFIED_ATTN",)
@@ -39,6 +42,10 @@ class Conditions:
     has_draft: bool = False
     verify_length: int = 1
     decode_context_parallel: bool = False
+    target: Heads | None = None
+    draft: Heads | None = None
+    shared_cache: bool = False
+    """Whether the two models' backends must agree on a layout."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,8 @@ class Fault:
     """Empty for every AMD architecture."""
     vllm: Span = EVERY_RELEASE
     aiter: Span = EVERY_RELEASE
+    fatal: bool = False
+    """True where upstream stops on an assertion, in each release up to READ that has the fault."""
 
     def __str__(self) -> str:
         return f"{self.effect} ({self.link})"
@@ -63,6 +72,21 @@ def _heads(wrong: Callable[[int], bool]) -> Callable[[Conditions, Layer], bool]:
 
 def _long_verify_on_few_heads(given: Conditions, layer: Layer) -> bool:
     return given.verify_length > 4 and layer.heads is not None and layer.heads <= 16
+
+
+def _draft(exceeds: Callable[[Heads, Heads], bool]) -> Callable[[Conditions, Layer], bool]:
+    """For a backend whose scratch memory is sized from the target, whichever model it serves."""
+
+    def holds(given: Conditions, layer: Layer) -> bool:
+        if layer.role != "draft" or given.draft is None or given.target is None:
+            return False
+        return exceeds(given.draft, given.target)
+
+    return holds
+
+
+def _padded(size: int) -> int:
+    return 1 << (size - 1).bit_length()
 
 
 FAULTS = (
@@ -84,6 +108,7 @@ FAULTS = (
         "cannot verify draft tokens with VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT=1",
         f"{BACKENDS.format('0.35.0')}/rocm_aiter_fa.py",
         lambda given, _: given.aiter.shuffled_cache and given.verify_length > 1,
+        fatal=True,
     ),
     Fault(
         AITER_FA,
@@ -98,6 +123,30 @@ FAULTS = (
         f"{AITER}/pull/2273",
         lambda given, layer: given.aiter.shuffled_cache and layer.head_size not in (None, 128),
         aiter=Span(fixed="0.1.12"),
+    ),
+    Fault(
+        AITER_FA,
+        "fails on the first chunked prefill or prefix hit of a draft whose KV heads or head size "
+        "are not the target's",
+        f"{BACKENDS.format('0.35.0')}/rocm_aiter_fa.py",
+        _draft(lambda draft, target: (draft.kv, draft.size) != (target.kv, target.size)),
+    ),
+    *(
+        Fault(
+            ("TRITON_ATTN",),
+            "writes past its buffers for a draft with more heads than the target",
+            f"{BACKENDS.format('0.23.0')}/triton_attn.py",
+            _draft(lambda draft, target: draft.queries > target.queries),
+            vllm=span,
+        )
+        for span in (Span(fixed="0.22"), Span("0.23", "0.25"))
+    ),
+    Fault(
+        ("TRITON_ATTN",),
+        "writes past its buffers for a draft with wider heads than the target",
+        f"{BACKENDS.format('0.23.0')}/triton_attn.py",
+        _draft(lambda draft, target: _padded(draft.size) > _padded(target.size)),
+        vllm=Span(fixed="0.34"),
     ),
     Fault(
         AITER_UNIFIED,

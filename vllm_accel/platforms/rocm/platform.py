@@ -17,8 +17,11 @@ from vllm_accel.platforms.rocm.card import RocmCard
 from vllm_accel.selection.options import BlockSizes, Candidate
 from vllm_accel.startup.card import Backends
 
-# It passes its own validation, and fails in the first step: vllm-project/recipes, pull 740.
-CUDA_ONLY = {"FLASH_ATTN": "it is CUDA's FlashAttention, which vLLM does not build for ROCm"}
+# They pass their own validation, and fail in the first step: vllm-project/recipes, pull 740.
+NOT_BUILT = {
+    "FLASH_ATTN": "it is CUDA's FlashAttention, which vLLM does not build for ROCm",
+    "CPU_ATTN": "it is the CPU's, whose kernels vLLM does not build for ROCm",
+}
 
 
 class RocmPlatform(AccelPlatform, rocm.RocmPlatform):
@@ -49,8 +52,8 @@ class RocmBackends(Backends):
         }
         found |= {each.name: Candidate(each.name, tuple(why)) for each, why in invalid.items()}
         for name in named:
-            if name in CUDA_ONLY:
-                found[name] = Candidate(name, (CUDA_ONLY[name],), automatic=False)
+            if name in NOT_BUILT:
+                found[name] = Candidate(name, (NOT_BUILT[name],), automatic=False)
             elif name not in found and name in self.paths():
                 found[name] = self.examine(name, layer, capability)
         return list(found.values())
