@@ -48,7 +48,11 @@ ON_ROCM = {
             "mla", args=ranks(4), draft_shape={"quantization_config": {"quant_method": "quark"}}
         ),
         "MiniMax recipe": Case(
-            "minimax", args=ranks(4, **EXPERTS), speculative=UNSHARDED_DRAFT, env=SHUFFLED
+            "minimax",
+            args=ranks(4, **EXPERTS),
+            speculative=UNSHARDED_DRAFT,
+            env=SHUFFLED,
+            draft_shape={"num_attention_heads": 32},
         ),
     },
 }
