@@ -6,6 +6,7 @@ from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Patch, probes
 from vllm_accel.releases import LINES
 from vllm_accel.spec_decode import methods
+from vllm_accel.spec_decode.draft import fields
 
 MAP = "draft_id_to_target_id"
 
@@ -30,8 +31,7 @@ class WholeVocabularyMap(Patch):
 
     def required_by(self, speculation: Speculation) -> bool:
         draft = speculation.draft_fields
-        whole = draft.get("draft_vocab_size") in (None, draft.get("vocab_size"))
-        return methods.of(speculation).has_draft and whole
+        return methods.of(speculation).has_draft and fields.has_whole_vocabulary(draft)
 
 
 def _then_make_room(notice: Callable[[Any, str], None], model: Any, name: str) -> None:

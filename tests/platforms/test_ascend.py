@@ -2,11 +2,13 @@
 
 import importlib
 import json
+import os
 import shutil
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -17,10 +19,12 @@ from tests.platforms import recipes
 from tests.simulated.ascend import CHIPS, on_ascend
 from tests.simulated.cases import Case, platform_name, run_cases, run_on_stock
 from tests.simulated.machine import once
+from tests.spec_decode.draft import published
 from tests.support import drafts
 from tests.support.generated import assert_generated_section, markdown_table
 from tests.support.line import LINE
-from tests.support.targets import WIDTH, Target, tiny
+from tests.support.targets import VOCABULARY, WIDTH, Target, tiny
+from vllm_accel.platforms import catalog
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
 
@@ -39,6 +43,7 @@ KINDS = {
     "MLA": Case("mla", args=HALF),
     "sparse": Case("mla", args=HALF, layer={"use_sparse": True}),
 }
+MLA_DRAFT = {"an MLA draft": Case("mla", "mla", shape=OTHER_ROPE, draft_shape=OTHER_ROPE)}
 UNHARMED = {
     "plain": Case(draft=None),
     "plain MLA": Case("mla", None),
@@ -46,10 +51,11 @@ UNHARMED = {
     "a flag that the vendor ignores": Case(draft=None, args={"attention_backend": "TRITON_ATTN"}),
     "fifteen tokens": Case(tokens=15),
     "a dense draft with its own RoPE": Case("mla", draft_shape=OTHER_ROPE),
-    "an MLA draft": Case("mla", "mla", shape=OTHER_ROPE, draft_shape=OTHER_ROPE),
+    **({} if LINE == "0.18" else MLA_DRAFT),
     **recipes.ON_ASCEND,
 }
 CASES = {
+    **MLA_DRAFT,
     **UNHARMED,
     "sixteen tokens": Case(tokens=16),
     "sixteen n-grams": Case(
@@ -87,6 +93,7 @@ DISCOVERY = {
     "310P": (False, None),
     "A3": (True, "accel"),
     "A5": (False, "ascend,accel"),
+    "A6": (True, None),
 }
 STEPS = [("PrefillNoCache", [126, 40]), ("DecodeOnly", [1, 1]), ("SpecDecoding", [4, 4])]
 ROTATION = torch.eye(WIDTH).roll(1, dims=0)
@@ -128,7 +135,50 @@ def stock():
     return on_ascend(run_on_stock, KINDS | UNHARMED)
 
 
-def work(targets, rotated, rotated_draft):
+def head_after_sharing(config):
+    """Whose head the draft has after the vendor's proposer has shared what it shares."""
+    from vllm_ascend.spec_decode.eagle_proposer import AscendEagleProposer
+
+    proposer = object.__new__(AscendEagleProposer)
+    draft = SimpleNamespace(lm_head="its own")
+    vars(proposer).update(vllm_config=config, method="eagle3", model=draft, use_cuda_graph=False)
+    proposer._maybe_share_lm_head(SimpleNamespace(lm_head="the target's"))
+    return proposer.model.lm_head
+
+
+def flashcomm_while_calibrating(target):
+    from vllm import EngineArgs
+    from vllm_ascend import utils
+
+    from vllm_accel.tools.calibrate.session import for_measuring
+
+    switches = {
+        "enable_flashcomm1": True,
+        "enable_shared_expert_dp": True,
+        "enable_cpu_binding": True,
+    }
+    arguments = EngineArgs(str(target.path), additional_config=switches)
+    with (
+        mock.patch.dict(os.environ, recipes.FLASH_COMM),
+        mock.patch.object(utils, "_ENABLE_SP", None),
+    ):
+        left = for_measuring(arguments, {}, 128, 1).additional_config
+        on = utils.enable_sp(
+            SimpleNamespace(additional_config=left), left["enable_shared_expert_dp"]
+        )
+    return on, left["enable_cpu_binding"]
+
+
+def vendors_chips():
+    from vllm_ascend.device import hardware
+
+    names = [*hardware._SOC_VERSION_TO_DEVICE_TYPE, "ascend950", "ascend960"]
+    found = {name: hardware.device_type_from_soc_version(name).name.lstrip("_") for name in names}
+    assert set(found.values()) == {each.name.lstrip("_") for each in hardware.AscendDeviceType}
+    return found
+
+
+def work(targets, tiny_llama, rotated, rotated_draft):
     from tests.simulated import ascend_worker, cases
 
     with tempfile.TemporaryDirectory() as folder:
@@ -136,6 +186,12 @@ def work(targets, rotated, rotated_draft):
         configs = {each.name: engine_config(each, draft, enforce_eager=True) for each in targets}
         quarot = engine_config(rotated, rotated_draft, enforce_eager=True, **HALF)
         dense = cases.engine_config(Case(args=HALF | {"enforce_eager": True}), Path(folder))
+        whole = {"draft_vocab_size": VOCABULARY}, {"d2t": None, "t2d": None, "lm_head.weight": None}
+        headless = {"model": published.plain(Path(folder, "headless"), *whole)}
+        sharing = [
+            engine_config(tiny_llama, rotated_draft | each, enforce_eager=True, **HALF)
+            for each in ({}, headless)
+        ]
         ascend_worker.start_worker(dense)
         if find_spec(RUNNER):
             importlib.import_module(RUNNER)
@@ -147,6 +203,9 @@ def work(targets, rotated, rotated_draft):
             },
             errors=ascend_worker.attention_errors(dense, backend, STEPS),
             projection=ascend_worker.loaded_projection(quarot, ROTATION),
+            heads=LINE != "0.35" and list(map(head_after_sharing, sharing)),
+            flashcomm=LINE != "0.35" and flashcomm_while_calibrating(tiny_llama),
+            socs=LINE == "0.35" and vendors_chips(),
             patches=patch_states(),
         )
 
@@ -161,7 +220,9 @@ def worker(tmp_path_factory, stock_draft):
     folder = shutil.copytree(tiny("llama").path, tmp_path_factory.mktemp("rotated") / "llama")
     (folder / "quant_model_description.json").write_text(json.dumps(recipes.ROTATION))
     targets = [tiny("minimax-m2"), tiny("deepseek-v3")]
-    return on_ascend(work, targets, Target("llama", folder), stock_draft.speculative_config())
+    return on_ascend(
+        work, targets, tiny("llama"), Target("llama", folder), stock_draft.speculative_config()
+    )
 
 
 @pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: str(DISCOVERY[chip]))
@@ -190,7 +251,7 @@ def test_the_default_is_the_vendors_and_is_logged():
     assert found == {"dense": (DENSE, DENSE), "MLA": (MLA, DENSE), "sparse": (SPARSE, DENSE)}
     assert outcomes()["plain"].log == [
         "INFO: Using ASCEND for the target's dense attention: "
-        "it is the default on Ascend A2 (910B)."
+        "it is the default on Ascend A2 (910B, 910B4, 910B4-1)."
     ]
 
 
@@ -202,6 +263,7 @@ def test_the_default_is_the_vendors_and_is_logged():
         ("310P", "bfloat16", ["target and the draft", "--dtype float16"]),
         ("310P", "MLA", ["The target uses MLA"]),
         ("310P", "MLA draft", ["The draft uses MLA"]),
+        *([("A2", "an MLA draft", ["first request", "vllm-ascend 0.23"])] * (LINE == "0.18")),
         ("A2", "misspelt", [TARGET, "Did you mean ASCEND?", "would work: ASCEND."]),
         ("A2", "unfit", ["cannot serve the target", "would work: ASCEND."]),
         ("A2", "unfit draft", [DRAFT, "cannot serve the draft"]),
@@ -241,6 +303,7 @@ def test_a_varying_draft_length_under_full_graphs_draws_a_warning():
     assert "can miss their captured graphs" in outcomes()["schedule"].warnings[0]
 
 
+@pytest.mark.skipif(LINE == "0.18", reason="it cannot draft with MLA")
 def test_mla_layers_that_would_share_a_wrong_rotary_table_draw_a_warning():
     outcome = outcomes()["an MLA draft with its own RoPE"]
     assert outcome.backends == (MLA, MLA)
@@ -263,6 +326,21 @@ def test_the_vendor_rotates_the_draft_of_a_quarot_target_once(worker, stock_draf
     saved = load_file(stock_draft.path / "model.safetensors")["fc.weight"]
     rotated = saved @ torch.block_diag(*[ROTATION] * 3)
     torch.testing.assert_close(torch.tensor(worker.projection).half(), rotated.half())
+
+
+@pytest.mark.skipif(LINE == "0.35", reason="it uses vLLM's own loader of drafts")
+def test_only_a_draft_without_a_head_gets_the_targets(worker):
+    assert worker.heads == ["its own", "the target's"]
+
+
+@pytest.mark.skipif(LINE == "0.35", reason="it reads the same switches elsewhere")
+def test_calibrate_measures_without_flashcomm(worker):
+    assert worker.flashcomm == (False, True)
+
+
+@pytest.mark.skipif(LINE != "0.35", reason="it has the longest list")
+def test_the_catalog_has_each_of_the_vendors_chips(worker):
+    assert {name: catalog.find(name).arch for name in worker.socs} == worker.socs
 
 
 def test_the_workers_patches_displace_none_of_ours(worker):

@@ -5,6 +5,7 @@ import pytest
 
 from vllm_accel.platforms import catalog
 from vllm_accel.platforms.ascend import chips as ascend
+from vllm_accel.platforms.ascend.card import AscendCard
 from vllm_accel.platforms.rocm import chips as rocm
 
 
@@ -81,3 +82,9 @@ def test_an_npu_is_read_from_vllm_ascend_without_importing_it(bare_machine, monk
     (package / "_build_info.py").write_text("__device_type__ = '_310P'")
     monkeypatch.syspath_prepend(bare_machine)
     assert catalog.detect().name == "Ascend 310P"
+
+
+def test_a_910b4_has_half_the_memory_and_the_same_stored_results():
+    assert [catalog.find(name).memory_gib for name in ("Ascend910B4", "910b")] == [32, 64]
+    names = [AscendCard(ascend.with_arch(arch)).tuning_name() for arch in ("A2", "A3", "310P", "")]
+    assert names == ["Ascend A2 (910B)", "Ascend A3 (910C)", "Ascend 310P", "Ascend"]

@@ -12,9 +12,10 @@ from pathlib import Path
 from tests.simulated import cann
 from tests.simulated.machine import SimulatedMachine
 from tests.support.cache import built_once
+from tests.support.line import LINE
 
 PINS = Path(__file__).with_name("pins")
-CHIPS = ("310P", "A2", "A3", "A5")
+CHIPS = ("310P", "A2", "A3", "A5", *(["A6"] if LINE == "0.35" else []))
 
 # A real install fixes its chip when it is built. Here each process may have another.
 BUILD_INFO = (

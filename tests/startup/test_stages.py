@@ -31,6 +31,7 @@ MLA = {"architectures": [LATENT[0]]}
 ASKS_FOR = {
     "acceptance-watch": drafted(),
     "ascend-aux-layers": drafted(**{IDS_KEY: [1, 2, 3]}),
+    "ascend-draft-head": drafted(vocab_size=8),
     "aux-capture": drafted(**{IDS_KEY: [3, 2, 1]}),
     "aux-layers": drafted(eagle_config={IDS_KEY: [1, 2, 3]}),
     "aux-pipeline": replace(drafted(), parallel=Parallel(pipeline=2)),

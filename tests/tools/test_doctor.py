@@ -169,12 +169,36 @@ def test_each_patch_is_applied_or_retired_on_this_line():
             assert found["state"] == ("applied" if line in patch.tested_on else "not needed"), found
 
 
+OTHER_COMMANDS = [name for name in COMMANDS if name != "doctor"]
+
+
 @pytest.mark.slow
 @pytest.mark.every_line
-@pytest.mark.parametrize("on_a_card", [on_ascend, on_rocm])
-def test_a_vendors_machine_raises_no_false_alarm(tmp_path, on_a_card):
-    found = on_a_card(trial._load, str(tmp_path), [name for name in COMMANDS if name != "doctor"])
+def test_an_amd_machine_raises_no_false_alarm(tmp_path):
+    found = on_rocm(trial._load, str(tmp_path), OTHER_COMMANDS)
     assert (found.failure, found.problems, found.notes) == (None, [], [])
+
+
+def with_chips(folder, *soc_versions):
+    import torch_npu
+
+    from vllm_accel.platforms.ascend import chips
+
+    def load(soc_version):
+        torch_npu.npu.get_soc_version = lambda: soc_version
+        return trial._load(str(folder), OTHER_COMMANDS)
+
+    chips.DRIVER = folder
+    return [load(each) for each in soc_versions]
+
+
+@pytest.mark.slow
+@pytest.mark.every_line
+def test_an_ascend_machine_is_at_fault_only_with_a_build_for_another_chip(tmp_path):
+    on_an_a2, on_an_a3 = on_ascend(with_chips, tmp_path, 223, 251, chip="A2")
+    assert (on_an_a2.failure, on_an_a2.problems, on_an_a2.notes) == (None, [], [])
+    [problem] = on_an_a3.problems
+    assert all(words in problem for words in ("another chip", "A3", "A2", "SOC_VERSION"))
 
 
 WITHOUT = """

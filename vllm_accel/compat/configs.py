@@ -80,7 +80,6 @@ class Model:
 class Parallel:
     tensor: int = 1
     pipeline: int = 1
-    data: int = 1
     decode_context: int = 1
     expert: bool = False
 
@@ -89,7 +88,6 @@ class Parallel:
         return cls(
             parallel.tensor_parallel_size,
             parallel.pipeline_parallel_size,
-            parallel.data_parallel_size,
             parallel.decode_context_parallel_size,
             parallel.enable_expert_parallel,
         )

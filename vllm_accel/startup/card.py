@@ -85,6 +85,13 @@ class Card:
         """Whether the vendor loads this model although it lacks that quantisation method."""
         return False
 
+    def installation_fault(self) -> str | None:
+        """For `doctor`, in a process of its own: it may initialise the device."""
+        return None
+
+    def unshard_tokens(self, additional_config: dict[str, object]) -> None:
+        """Switch off whatever keeps the target from returning the rows of all its tokens."""
+
     def tuning_name(self) -> str:
         """The same in every process, and found without initialising the device."""
         from vllm.platforms import current_platform

@@ -19,6 +19,8 @@ class Plan:
     tokens: int = 0
     dialect: str | None = None
     draft_bytes: int | None = None
+    draft_lacks_head: bool = False
+    """True only if its tensors were read."""
     aux_layers: AuxLayers | None = None
     patches: tuple[str, ...] = ()
     """Those that the configuration cannot work without."""

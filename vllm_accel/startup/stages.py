@@ -39,6 +39,7 @@ def draft(
     if isinstance(found, CheckpointError):
         return plan.finding(unread("draft-unreadable", found))
     plan = replace(plan, dialect=found.dialect, draft_bytes=found.weight_bytes)
+    plan = replace(plan, draft_lacks_head=bool(found.tensors) and not found.shape("lm_head.weight"))
     if found.uninspected:
         plan = plan.finding(unread("draft-tensors-unread", found.uninspected))
     if found.dialect is None or target is None or not target.hidden_size:
@@ -133,10 +134,17 @@ def tuning(plan: Plan, setup: Setup, card: Card) -> Plan:
     if not stored or not methods.of(setup.speculation).has_draft:
         return plan
     try:
-        return replace(plan, tuned=results.load(tuned.folder(), tuned.key(setup, card)))
+        found = results.load(tuned.folder(), tuned.key(setup, card))
     except results.UnusableResult as error:
         ignored = f"{error}, so it is ignored. Run `vllm-accel tune` to replace it."
         return plan.finding(warning("tuning-unusable", ignored))
+    if found is None and any(tuned.folder().glob("*.json")):
+        missed = (
+            f"No result of `vllm-accel tune` in {tuned.folder()} is for this card, these shapes "
+            "and these flags, so the rules choose."
+        )
+        plan = plan.finding(note("tuning-missed", missed))
+    return replace(plan, tuned=found)
 
 
 def backends(plan: Plan, setup: Setup, card: Card) -> Plan:

@@ -35,8 +35,7 @@ def key(setup: Setup, card: Card) -> Key:
         "pipeline_parallel": parallel.pipeline,
         "decode_context_parallel": parallel.decode_context,
         "expert_parallel": parallel.expert,
-        # The replicas of a dense model are engines of their own.
-        "data_parallel": parallel.data if setup.target.experts else 1,
+        "data_parallel": 1,  # `tune` measures one replica, and speaks for all of them.
         "cache_dtype": setup.cache_dtype.removesuffix("_ds_mla"),  # sparse MLA's name for fp8
         "aiter": card.tuning_switches(),
     }

@@ -163,7 +163,7 @@ def test_the_plan_and_the_findings_are_the_same(vendor, root):
         *([("rocm", "packed", [])] if LINE == "0.35" else []),
         ("ascend", "mxfp4", ["quantization-unsupported"]),
         ("ascend", "nvfp4", ["quantization-unsupported"]),
-        ("ascend", "RoPE", ["ascend-shared-rope"]),
+        ("ascend", "RoPE", [*["ascend-mla-draft"] * (LINE == "0.18"), "ascend-shared-rope"]),
     ],
 )
 def test_it_knows_what_the_cards_platform_would_say(vendor, name, ids, root):

@@ -114,6 +114,7 @@ CASES = {
     "same": Case(),
     "longer": Case(tokens=6),
     "named": Case(env={"VLLM_ACCEL_ATTENTION_BACKEND": "TRITON_ATTN"}),
+    "replicas": Case(args={"data_parallel_size": 2}),
     "no draft": Case(draft=None),
     "other shape": Case(shape={"num_hidden_layers": 40}),
     "other cache": Case(args={"kv_cache_dtype": "fp8"}),
@@ -174,7 +175,10 @@ def test_on_rocm_selection_prefers_the_winner_to_the_rules():
     assert "`vllm-accel tune` measured it fastest here" in found["same"].log[0]
     assert found["longer"].backends == ("RocmAttentionBackend", "AccelVerifyBackend")
     assert found["named"].target == "TritonAttentionBackend"
-    for name in [*list(CASES)[3:], "stale"]:
+    for name in [*list(CASES)[4:], "stale"]:
         assert found[name].target not in (None, "AccelVerifyBackend"), name
         assert len(found[name].warnings) == (name == "stale"), name
+    assert found["replicas"].backends == found["same"].backends
+    missed = [name for name in CASES if "No result of" in found[name].log[0]]
+    assert missed == list(CASES)[5:]
     assert "is stale (vllm was 0.1" in found["stale"].warnings[0]

@@ -1,11 +1,13 @@
 """What start-up needs to know of an Ascend NPU, here or absent."""
 
+import os
 from collections.abc import Iterable
 
+from vllm_accel.causes import one_line
 from vllm_accel.compat.configs import Model, Setup, Speculation
 from vllm_accel.compat.version import Span, vllm_release
 from vllm_accel.findings import Finding
-from vllm_accel.platforms.ascend import limits
+from vllm_accel.platforms.ascend import chips, limits
 from vllm_accel.platforms.recorded import RecordedBackends
 from vllm_accel.spec_decode.capture import targets
 from vllm_accel.startup.card import Card
@@ -34,8 +36,36 @@ class AscendCard(Card):
     def dequantises(self, model: Model, method: str) -> bool:
         return (model.text_fields["model_type"], method) == ("minimax_m2", "fp8")
 
+    def installation_fault(self) -> str | None:
+        """Each worker compares the build with the chip in this way, and stops if they differ."""
+        try:
+            import torch_npu
+            from vllm_ascend.utils import check_ascend_device_type
+
+            answers = chips.DRIVER.exists() and torch_npu.npu.get_soc_version() > 0
+        except Exception:  # No chip is visible, as while an image is built.
+            return None
+        try:
+            if answers:
+                check_ascend_device_type()
+        except (AssertionError, RuntimeError) as error:
+            return (
+                f"vllm-ascend was built for another chip than this one. {one_line(error)} "
+                "Build it on this machine, or with its SOC_VERSION: see docs/install.md."
+            )
+        return None
+
+    def unshard_tokens(self, additional_config: dict[str, object]) -> None:
+        """FlashComm leaves each rank its own rows, and shared-expert DP switches it on."""
+        for name in ("VLLM_ASCEND_ENABLE_FLASHCOMM1", "VLLM_ASCEND_ENABLE_FLASHCOMM"):
+            os.environ.pop(name, None)
+        switches = additional_config.keys() & {"enable_flashcomm1", "enable_shared_expert_dp"}
+        additional_config.update(dict.fromkeys(switches, False))
+
     def tuning_name(self) -> str:
-        return self.device.name  # vllm-ascend's own answer would initialise the device
+        """As results were first stored. vllm-ascend's own answer would initialise the device."""
+        member = {"A2": " (910B)", "A3": " (910C)", "A5": " (950)"}.get(self.device.arch, "")
+        return f"Ascend {self.device.arch}".strip() + member
 
 
 def absent(device: Device) -> AscendCard:

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 from vllm_accel.compat.attention import Kind, Layer, Role
 from vllm_accel.compat.configs import Model, Setup
+from vllm_accel.compat.version import Span, vllm_release
 from vllm_accel.findings import Finding, refusal, warning
 from vllm_accel.spec_decode import methods
+from vllm_accel.spec_decode.draft import fields
 
 ISSUES = "https://github.com/vllm-project/vllm-ascend/issues"
 # vllm-ascend's attention builders assert that a request has at most 16 query tokens.
@@ -28,6 +30,12 @@ def findings(arch: str, setup: Setup, backend: str | None) -> Iterator[Finding]:
             f"num_speculative_tokens is {speculation.tokens}, but Ascend's fused attention "
             f"verifies at most {MAX_SPECULATIVE_TOKENS}. "
             f"Set it to {MAX_SPECULATIVE_TOKENS} or fewer.",
+        )
+    if has_draft and fields.is_latent(speculation.draft_fields) and _drafts_only_with_llama():
+        yield refusal(
+            "ascend-mla-draft",
+            "The draft uses MLA, but vllm-ascend 0.18 drafts only with a Llama-style class, and "
+            "would fail on the first request. Use vllm-ascend 0.23, or a Llama-style draft.",
         )
     latent = has_draft and all(layer.kind is not Kind.DENSE for layer in layers)
     if latent and speculation.draft and _rope(speculation.draft) != _rope(setup.target):
@@ -61,6 +69,12 @@ def _of_a_310p(layers: list[Layer]) -> Iterator[Finding]:
                 f"The {layer.role} uses MLA, for which an Ascend 310P has no backend. "
                 f"Use an A2 or a later chip, or a {layer.role} with ordinary attention.",
             )
+
+
+def _drafts_only_with_llama() -> bool:
+    from vllm import envs
+
+    return vllm_release() in Span(fixed="0.19") and not envs.VLLM_USE_V2_MODEL_RUNNER
 
 
 def _rope(model: Model) -> dict[str, float]:

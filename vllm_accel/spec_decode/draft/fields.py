@@ -42,6 +42,10 @@ def uses_aux_states(config: Fields) -> bool:
     return bool(nested(config).get("use_aux_hidden_state", True))
 
 
+def has_whole_vocabulary(config: Fields) -> bool:
+    return config.get("draft_vocab_size") in (None, config.get("vocab_size"))
+
+
 def claims(config: Fields) -> Claims:
     inner = nested(config).get(IDS_KEY) if architecture(config) in KNOWN else None
     return Claims(_ids(config.get(IDS_KEY)), _ids(inner))

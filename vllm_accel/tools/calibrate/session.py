@@ -9,6 +9,7 @@ from vllm_accel import settings
 from vllm_accel.checkpoint.hubs import Access, locate
 from vllm_accel.checkpoint.sources import Source
 from vllm_accel.compat.configs import Fields, Model
+from vllm_accel.platforms.catalog import current_card
 from vllm_accel.spec_decode import aux_layers
 from vllm_accel.spec_decode.draft import bundled
 from vllm_accel.spec_decode.draft.reader import read
@@ -108,6 +109,7 @@ def for_measuring(
     """The probe needs each text in one eager step, with nothing of it cached."""
     arguments.speculative_config = speculative | {"num_speculative_tokens": 1}
     arguments.worker_extension_cls = PROBE
+    current_card().unshard_tokens(arguments.additional_config)
     arguments.enforce_eager, arguments.compilation_config.mode = True, None
     arguments.enable_prefix_caching = arguments.async_scheduling = False
     arguments.max_model_len, arguments.max_num_batched_tokens = room, 2 * LONGEST_TEXT

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from vllm_accel.patching.patch import Patch, State
 from vllm_accel.patching.registry import registry
+from vllm_accel.platforms.catalog import current_card
 from vllm_accel.tools import processes, serve_command
 from vllm_accel.tools.doctor import imports
 
@@ -78,6 +79,7 @@ def _load(empty_folder: str, commands: Sequence[str]) -> Trial:
         "Install the pinned set, or a vllm-accel that supports this vLLM."
         for cause, names in stopped.items()
     ]
+    problems += filter(None, [current_card().installation_fault()])
     return Trial(None, reports, problems, notes)
 
 

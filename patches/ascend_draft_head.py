@@ -1,0 +1,51 @@
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from vllm_accel.compat.configs import Speculation
+from vllm_accel.patching import Edits, Patch, probes
+from vllm_accel.spec_decode import methods
+from vllm_accel.spec_decode.draft import fields
+
+SHARE = "_maybe_share_lm_head"
+
+
+class AscendDraftHead(Patch):
+    """Gives the target's `lm_head` to an Eagle3 draft that has none, as vLLM does. vllm-ascend
+    leaves that head uninitialised, so almost nothing is accepted."""
+
+    module = "vllm_ascend.spec_decode.eagle_proposer"
+    touches = (f"AscendEagleProposer.{SHARE}",)
+    tested_on = ("0.18", "0.23")
+    upstream = (
+        "https://github.com/vllm-project/vllm-ascend/blob/v0.23.0.post1/"
+        "vllm_ascend/spec_decode/llm_base_proposer.py#L456"
+    )
+    removable = "vllm-ascend 0.23 is dropped"
+    optional = True
+
+    def needed(self, module: ModuleType) -> bool:
+        return "has_own_lm_head" not in probes.names_used(
+            getattr(module.AscendEagleProposer, SHARE)
+        )
+
+    def apply(self, module: ModuleType, edits: Edits) -> None:
+        edits.wrap(module.AscendEagleProposer, SHARE, _lend_first)
+
+    def required_by(self, speculation: Speculation) -> bool:
+        return methods.of(speculation).has_draft and fields.has_whole_vocabulary(
+            speculation.draft_fields
+        )
+
+
+def _lend_first(share: Callable[[Any, Any], None], proposer: Any, target: Any) -> None:
+    """First, because the vendor's method may go on to wrap the draft for its graphs."""
+    from vllm_accel.spec_decode.capture.decoder import language_model_of
+    from vllm_accel.startup.seams import plan_of
+
+    plan = plan_of(proposer.vllm_config)
+    if plan and plan.draft_lacks_head:
+        proposer.model.lm_head = (
+            getattr(target, "lm_head", None) or language_model_of(target).lm_head
+        )
+    share(proposer, target)
