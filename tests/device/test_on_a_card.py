@@ -1,12 +1,12 @@
 """The end-to-end checks, on a real Ascend or AMD card: `pytest -m device`."""
 
 import pytest
-from vllm_accel.platforms.detect import detect
 
 from tests.simulated.cases import platform_name
 from tests.support import engines
 from tests.support.isolated import isolated
 from vllm_accel import settings
+from vllm_accel.platforms.catalog import detect
 from vllm_accel.platforms.resolve import CLASSES
 
 # Naming the host rehearses these checks where there is no card.

@@ -59,7 +59,7 @@ class Model:
             hidden_size=model.get_hidden_size(),
             intermediate_size=_setting(text, "intermediate_size"),
             vocab_size=model.get_vocab_size(),
-            heads=_setting(text, "num_attention_heads"),
+            heads=model.model_arch_config.total_num_attention_heads or None,
             kv_heads=model.get_total_num_kv_heads(),
             head_size=model.get_head_size(),
             experts=model.get_num_experts(),
