@@ -41,11 +41,12 @@ def _with_the_draft_read(
     create: Callable[..., Any], engine_args: Any, target_model_config: Any, *args: Any, **kw: Any
 ) -> Any:
     proceed = partial(create, engine_args, target_model_config, *args, **kw)
-    if DraftArguments.of(engine_args) is None:
+    names = [each.name for each in methods.EAGLES]
+    if (draft := DraftArguments.of(engine_args, target_model_config, names)) is None:
         return proceed()
     from vllm_accel.startup import seams
 
-    return seams.before_the_draft_is_opened(engine_args, target_model_config, proceed)
+    return seams.before_the_draft_is_opened(engine_args, draft, target_model_config, proceed)
 
 
 def _or_the_translation(parse: Callable[..., Any], cls: type, json_file: Any) -> Any:

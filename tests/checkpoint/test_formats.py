@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from vllm_accel.checkpoint import CheckpointError, Unreachable
-from vllm_accel.checkpoint.formats import read_integers
+from vllm_accel.checkpoint.formats import read_values
 from vllm_accel.checkpoint.sources import Folder
 from vllm_accel.checkpoint.tensors import read_headers
 
@@ -26,7 +26,7 @@ def test_sizes_and_offsets_are_those_of_the_file(tmp_path):
         stored = file.read_bytes()[found[name].offset :][: found[name].size]
         assert stored == bytes(tensor.flatten().view(torch.uint8).tolist())
         assert found[name].shape == tensor.shape
-    assert read_integers(source, found["map"]) == (0, 1, 2, 3, 4)
+    assert read_values(source, found["map"]) == (0, 1, 2, 3, 4)
 
 
 def test_a_shape_that_belies_its_data_is_refused_as_vllm_would(tmp_path):

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from tests.support.isolated import isolated
 from tests.tools.check.hub import Hub
 from vllm_accel.checkpoint import CheckpointError, Uninspectable
-from vllm_accel.checkpoint.formats import read_integers
+from vllm_accel.checkpoint.formats import read_values
 from vllm_accel.checkpoint.hubs import Access, locate
 from vllm_accel.checkpoint.tensors import read_headers
 
@@ -22,7 +22,7 @@ REPOSITORIES = ("org/pickled", "org/safe")
 def vocabulary_map(name, revision=None):
     try:
         source = locate(name, Access(revision))
-        return read_integers(source, read_headers(source)["d2t"])
+        return read_values(source, read_headers(source)["d2t"])
     except CheckpointError as error:
         return error
 

@@ -3,10 +3,13 @@
 import json
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from safetensors.torch import load_file
-from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
+from torch.nn.functional import gelu, linear, rms_norm, scaled_dot_product_attention, silu
+
+_ACTIVATIONS = {"silu": silu, "gelu": gelu, "gelu_pytorch_tanh": partial(gelu, approximate="tanh")}
 
 
 @dataclass
@@ -68,7 +71,8 @@ class Eagle3:
         hidden = hidden + self._linear("midlayer.self_attn.o_proj", attend(both))
         normed = self.norm("midlayer.post_attention_layernorm", hidden)
         gate, up = (self._linear(f"midlayer.mlp.{part}_proj", normed) for part in ("gate", "up"))
-        return hidden + self._linear("midlayer.mlp.down_proj", silu(gate) * up)
+        activation = _ACTIVATIONS[self.config.get("hidden_act", "silu")]
+        return hidden + self._linear("midlayer.mlp.down_proj", activation(gate) * up)
 
     def norm(self, name, x):
         weight = self.weights[f"{name}.weight"]
@@ -96,7 +100,9 @@ class Eagle3:
             query = self.norm("midlayer.self_attn.q_norm", query)
             key = self.norm("midlayer.self_attn.k_norm", key)
         query, key = (self._rotate(*each.chunk(2, dim=-1)) for each in (query, key))
-        return _causal(query, key, value, size**-0.5)
+        yarn = self.config.get("rope_scaling")
+        sharpening = (1 + 0.1 * math.log(yarn["factor"])) ** 2 if yarn else 1
+        return _causal(query, key, value, sharpening * size**-0.5)
 
     def _latent_attention(self, x):
         config, name = self.config, "midlayer.self_attn.{}".format

@@ -6,6 +6,7 @@ import re
 import struct
 import tempfile
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -17,7 +18,21 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FLOATS = ("F64", "F32", "F16", "BF16")
-INTEGERS = {"I64": "q", "I32": "i", "I16": "h", "U64": "Q", "U32": "I", "U16": "H"}
+_STRUCT_CODES = {
+    "I64": "q",
+    "I32": "i",
+    "I16": "h",
+    "I8": "b",
+    "F64": "d",
+    "F32": "f",
+    "F16": "e",
+    "U64": "Q",
+    "U32": "I",
+    "U16": "H",
+    "U8": "B",
+    "BOOL": "B",
+    "BF16": "H",
+}
 _FROM_TORCH = {
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
@@ -101,17 +116,24 @@ def pickle_header(source: Source, file: str) -> dict[str, TensorInfo]:
     return {name: _pickled(file, tensor) for name, tensor in state.items()}
 
 
-def read_integers(source: Source, tensor: TensorInfo) -> tuple[int, ...] | None:
-    """None if it holds something else."""
-    code = INTEGERS.get(tensor.dtype)
-    if code is None or tensor.offset is None:
-        return None
+def read_values(
+    source: Source, tensor: TensorInfo, start: int = 0, most: int | None = None
+) -> Sequence[float]:
+    """Of the flattened tensor. Nothing, if its type or its layout is one that we cannot read."""
+    code = _STRUCT_CODES.get(tensor.dtype)
+    count = min(tensor.count - start, most or tensor.count)
+    if code is None or tensor.offset is None or count <= 0:
+        return ()
+    width = struct.calcsize(code)
     with source.open(tensor.file) as stream:
-        stream.seek(tensor.offset)
-        data = stream.read(tensor.size)
-    if len(data) < tensor.size:
+        stream.seek(tensor.offset + start * width)
+        data = stream.read(count * width)
+    if len(data) < count * width:
         raise CheckpointError(f"{source.where(tensor.file)} is cut short. Download it again.")
-    return struct.unpack(f"<{tensor.count}{code}", data)
+    values = struct.unpack(f"<{count}{code}", data)
+    if tensor.dtype == "BF16":  # the upper half of a float32
+        return struct.unpack(f"<{count}f", struct.pack(f"<{count}I", *(v << 16 for v in values)))
+    return values
 
 
 def _expect_torch_archive(where: str, stream: BinaryIO) -> None:

@@ -1,5 +1,6 @@
 """The names, types and shapes of a checkpoint's tensors, from the headers of its files."""
 
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
 
@@ -7,7 +8,8 @@ from vllm_accel.checkpoint import formats
 from vllm_accel.checkpoint.errors import CheckpointError, NoWeights, Uninspectable, shown
 from vllm_accel.checkpoint.formats import TensorInfo
 from vllm_accel.checkpoint.json_files import MAX_TABLE_BYTES, read_object
-from vllm_accel.checkpoint.sources import Source
+from vllm_accel.checkpoint.sources import Folder, Source
+from vllm_accel.patching import probes
 
 INDEX = "model.safetensors.index.json"
 # In the order in which vLLM's loader tries them.
@@ -18,45 +20,79 @@ READERS = 8
 
 def read_headers(source: Source) -> dict[str, TensorInfo]:
     """Raises CheckpointError."""
-    files = weight_files(source)
+    files, gone = weight_files(source)
+    if gone:
+        raise lacking(source, gone)
+    return dict(in_files(source, files))
+
+
+def in_files(source: Source, files: list[str]) -> list[tuple[str, TensorInfo]]:
+    """Two files may hold the same name."""
     if files[0].endswith(".safetensors"):
         with ThreadPoolExecutor(READERS) as pool:
             headers = list(pool.map(lambda file: formats.safetensors_header(source, file), files))
     else:
         headers = [formats.pickle_header(source, file) for file in files]
-    return {name: tensor for header in headers for name, tensor in header.items()}
+    return [each for header in headers for each in header.items()]
 
 
-def weight_files(source: Source) -> list[str]:
-    """Those that vLLM would load, and at least one."""
-    present = [file for file in sorted(source.files) if "/" not in file]
+def find(source: Source, endings: tuple[str, ...]) -> TensorInfo | None:
+    """The tensor with the shortest such name. With an index, only its own file is opened."""
+
+    def shortest(names: Iterable[str]) -> str:
+        return min((name for name in names if name.endswith(endings)), key=len, default="")
+
+    files, _ = weight_files(source)
+    if INDEX in source.files and (file := (index := _index(source)).get(shortest(index))) in files:
+        files = [file]
+    found = dict(in_files(source, files))
+    return found.get(shortest(found))
+
+
+def weight_files(source: Source) -> tuple[list[str], list[str]]:
+    """Those that vLLM would load, and at least one; and those that only the index knows."""
+    # vLLM's glob passes over hidden files, such as the ._ twins that macOS leaves.
+    present = [file for file in sorted(source.files) if "/" not in file and file[0] != "."]
     matches = (
         [file for file in present if fnmatch(file, pattern) and not file.endswith(TRAINING_STATE)]
         for pattern in PATTERNS
     )
-    files = next(filter(None, matches), [])
-    if INDEX in source.files and not any(fnmatch(file, PATTERNS[0]) for file in files):
-        listed = _listed_in_index(source)
+    files, gone = next(filter(None, matches), []), []
+    indexed = not files or (fnmatch(files[0], PATTERNS[1]) and not fnmatch(files[0], PATTERNS[0]))
+    if INDEX in source.files and indexed:
+        listed = set(_index(source).values())
         if any("/" in file for file in listed):
             raise Uninspectable(f"{source.where(INDEX)} keeps the weights in subfolders.")
-        missing = sorted(listed - source.files)
-        if not missing:
-            files = sorted(listed) or files
-        elif source.cache:
+        kept, missing = sorted(listed & source.files), sorted(listed - source.files)
+        if missing and source.cache:
             files = []
-        elif len(missing) < len(listed):
-            raise CheckpointError(
-                f"{source.name} lacks {shown(missing[0])}, which {INDEX} lists. Download it again."
-            )
+        elif kept:
+            files, gone = kept, missing
+        elif files and missing and isinstance(source, Folder):  # A hub's index may stay unfetched.
+            raise lacking(source, missing)
     if files:
-        return files
+        return files, gone
     if source.cache:
         raise Uninspectable(f"The weights of {source.name} have not been downloaded yet.")
     raise NoWeights(f"{source.name} holds no weights (no .safetensors or .bin file).")
 
 
-def _listed_in_index(source: Source) -> set[str]:
+def lacking(source: Source, gone: list[str]) -> CheckpointError:
+    return CheckpointError(
+        f"{source.name} lacks {shown(gone[0])}, which {INDEX} lists. "
+        "Download it again, or remove the index if it is stale."
+    )
+
+
+def vllm_needs_every_listed_file() -> bool:
+    """Earlier releases load the files that are there."""
+    from vllm.model_executor.model_loader.weight_utils import filter_duplicate_safetensors_files
+
+    return "FileNotFoundError" in probes.names_used(filter_duplicate_safetensors_files)
+
+
+def _index(source: Source) -> dict[str, str]:
     files = read_object(source, INDEX, MAX_TABLE_BYTES).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
         raise CheckpointError(f"{source.where(INDEX)} has no weight_map of file names.")
-    return set(files.values())
+    return files

@@ -1,8 +1,9 @@
 """vLLM's configs as typed, frozen data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 Fields = dict[str, Any]
@@ -183,16 +184,24 @@ class DraftArguments:
     load_format: str
 
     @classmethod
-    def of(cls, arguments: Any) -> "DraftArguments | None":
+    def of(
+        cls, arguments: Any, target: Any = None, methods: Collection[str] = ()
+    ) -> "DraftArguments | None":
+        """With the target's config, it also finds a draft in a subfolder of the target: the one
+        that is named, or else the one that bears the name of one of `methods`."""
         given = {k.replace("-", "_"): v for k, v in (arguments.speculative_config or {}).items()}
         name = given.get("model") or getattr(arguments, "spec_model", None)
-        if not isinstance(name, str):
-            return None
+        method = given.get("method") or getattr(arguments, "spec_method", None)
         own = given.get("draft_load_config")
         loading = own if isinstance(own, dict) else vars(own or arguments)
+        subfolder = given.get("subfolder") or (method if method in methods else None)
+        if name is None and target is not None and isinstance(subfolder, str):
+            name = _in_subfolder(target, subfolder, loading.get("download_dir") if own else None)
+        if not isinstance(name, str):
+            return None
         return cls(
             name,
-            given.get("method") or getattr(arguments, "spec_method", None),
+            method,
             given.get("revision"),
             loading.get("download_dir"),
             str(loading.get("load_format", "auto")).lower(),
@@ -204,6 +213,21 @@ def rename_draft(arguments: Any, name: str) -> None:
         arguments.spec_model = name
     else:
         arguments.speculative_config = arguments.speculative_config | {"model": name}
+
+
+def set_method(arguments: Any, method: str) -> None:
+    arguments.speculative_config = (arguments.speculative_config or {}) | {"method": method}
+
+
+def _in_subfolder(target: Any, subfolder: str, cache: str | None) -> str | None:
+    """As vLLM is about to find it, on the releases that look there."""
+    from vllm.config import SpeculativeConfig
+    from vllm.transformers_utils import repo_utils
+
+    if not hasattr(SpeculativeConfig, "get_subfolder_checkpoint"):
+        return None
+    path = repo_utils.get_subfolder_path(target.model, subfolder, target.revision, cache)
+    return path if Path(path, "config.json").is_file() else None
 
 
 def name_of(backend: Any) -> str | None:

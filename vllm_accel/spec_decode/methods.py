@@ -13,14 +13,20 @@ class Method:
     """Whether it has a checkpoint that we read, choose a backend for, watch and tune."""
     takes_aux_states: bool = False
     """Unless its draft's config declines them."""
+    checkpoint: str = ""
+    """What its `model` is, where the tensors can tell."""
 
     def verify_length(self, tokens: int) -> int:
         """The query tokens of one request in one step of the target."""
         return tokens + 1
 
 
-EAGLE3 = Method("eagle3", has_draft=True, takes_aux_states=True)
-_RECORDS = (EAGLE3, Method("extract_hidden_states", takes_aux_states=True))
+EAGLE3 = Method("eagle3", has_draft=True, takes_aux_states=True, checkpoint="an Eagle3 draft")
+EAGLE = Method("eagle", checkpoint="an EAGLE-1 or EAGLE-2 draft")
+DRAFT_MODEL = Method("draft_model", checkpoint="a whole language model")
+EAGLES = (EAGLE, EAGLE3)
+"""Their drafts have alike configs, and are taken for each other."""
+_RECORDS = (*EAGLES, DRAFT_MODEL, Method("extract_hidden_states", takes_aux_states=True))
 
 
 def named(name: str | None) -> Method:

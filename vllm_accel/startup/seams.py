@@ -4,17 +4,27 @@ vLLM builds its config in steps, so the plan is made in steps too. The patches a
 classes call these functions, which stand here in the order of those calls.
 """
 
+import os
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter
 
 from vllm_accel.checkpoint import CheckpointError
-from vllm_accel.checkpoint.hubs import Access
+from vllm_accel.checkpoint.hubs import Access, locate
+from vllm_accel.checkpoint.sources import Source
 from vllm_accel.compat.attention import Layer
-from vllm_accel.compat.configs import DraftArguments, Model, Setup, Speculation, rename_draft
+from vllm_accel.compat.configs import (
+    DraftArguments,
+    Model,
+    Setup,
+    Speculation,
+    rename_draft,
+    set_method,
+)
 from vllm_accel.compat.version import vllm_version
 from vllm_accel.findings import Severity, note, warning
 from vllm_accel.patching.registry import registry
@@ -39,30 +49,47 @@ _begun: ContextVar[tuple[object, Plan]] = ContextVar("plan")
 
 def before_the_draft_is_opened(
     engine_args: "EngineArgs",
+    arguments: DraftArguments,
     model: "ModelConfig",
     create: Callable[[], "SpeculativeConfig"],
 ) -> "SpeculativeConfig":
     """`create` is vLLM's own step, which then finds the draft's config as we have read it."""
     from vllm import ModelRegistry
 
-    arguments = DraftArguments.of(engine_args)
-    if arguments is None or not methods.asked_for(arguments).has_draft:
-        return create()
     if (name := bundled.resolve(arguments.name)) != arguments.name:
         rename_draft(engine_args, name)
         arguments = replace(arguments, name=name)
+    asked = methods.asked_for(arguments)
+    # Without a method, `model` may also be a word such as ngram.
+    unnamed = arguments.method is None and ("/" in name or os.path.isdir(name))  # noqa: PTH112
+    if not (unnamed or asked in methods.EAGLES):
+        return create()
     plan, target, config = Plan(), Model.of(model), None
     try:
-        found = read_draft(arguments, serving=policy.applies() and not policy.dry_run())
-        plan = stages.draft(plan, found, target, ModelRegistry.get_supported_archs())
-        if isinstance(found, Draft) and (ours := fit.config_for_vllm(found, fit.Target.of(target))):
-            config = found.saved, ours
+        serving = policy.applies() and not policy.dry_run()
+        found = read_draft(arguments, serving, _weights_of(model, engine_args))
+        told = isinstance(found, Draft) and (found.dialect or asked.has_draft) and found.method
+        if unnamed and told and told in methods.EAGLES:
+            asked = told  # vLLM would guess from the folder's name.
+            if policy.applies():
+                set_method(engine_args, asked.name)
+        if asked.has_draft:
+            plan = stages.draft(plan, found, target, ModelRegistry.get_supported_archs())
+            if isinstance(found, Draft) and (ours := fit.config_for_serving(found, target)):
+                config = found.saved, ours
+        elif not unnamed:
+            plan = stages.draft_of_another_method(plan, found, asked)
     except Exception as error:  # A fault of ours must not stop a start that would have worked.
         unchecked = f"The draft is not checked, because reading it failed: {error!r}"
         plan = plan.finding(warning("draft-unchecked", unchecked))
     _advance(model, plan)
-    with translation.reading(config if policy.applies() else None):
-        return create()
+    config = config if policy.applies() else None
+    with translation.reading(config):
+        speculative = create()
+    if config and speculative.max_model_len is None:
+        # vLLM takes the least of many fields, and would shorten the server to it.
+        speculative.draft_model_config.max_model_len = target.max_length
+    return speculative
 
 
 def speculation_configured(speculative: "SpeculativeConfig", card: Card) -> None:
@@ -152,17 +179,25 @@ def plan_of(config: "VllmConfig") -> Plan | None:
     return _PLAIN_DATA.validate_python(stored) if stored else None
 
 
-def read_draft(draft: DraftArguments, serving: bool) -> Draft | CheckpointError:
+def read_draft(
+    draft: DraftArguments, serving: bool, target: Callable[[], Source] | None = None
+) -> Draft | CheckpointError:
     may_download = serving and draft.load_format in reader.PLAIN_LOAD_FORMATS
     access = Access(draft.revision, draft.download_dir, may_download=may_download)
     try:
-        return reader.read(draft.name, access, draft.load_format)
+        return reader.read(draft.name, access, draft.load_format, target)
     except CheckpointError as error:
         return error
 
 
 def _leave(config: "VllmConfig", plan: Plan) -> None:
     setattr(config.device_config, _ATTRIBUTE, _PLAIN_DATA.dump_python(plan, mode="json"))
+
+
+def _weights_of(model: "ModelConfig", engine_args: "EngineArgs") -> Callable[[], Source] | None:
+    access = Access(model.revision, engine_args.download_dir, model.hf_token)
+    dummy = str(engine_args.load_format).lower() == "dummy"
+    return None if dummy else partial(locate, model.model, access)
 
 
 def _so_far(model: "ModelConfig") -> Plan:

@@ -26,6 +26,7 @@ from vllm_accel.spec_decode.aux_layers import AuxLayerError, AuxLayers
 from vllm_accel.spec_decode.capture import targets
 from vllm_accel.spec_decode.draft import fields, fit
 from vllm_accel.spec_decode.draft.description import Draft
+from vllm_accel.spec_decode.methods import Method
 from vllm_accel.startup import backends as layer_backends
 from vllm_accel.startup import tuned
 from vllm_accel.startup.card import Card
@@ -40,6 +41,8 @@ def draft(
         return plan.finding(unread("draft-unreadable", found))
     plan = replace(plan, dialect=found.dialect, draft_bytes=found.weight_bytes)
     plan = replace(plan, draft_lacks_head=bool(found.tensors) and not found.shape("lm_head.weight"))
+    if other := fit.of_the_method(found, methods.EAGLE3, classes):
+        return plan.finding(other)
     if found.uninspected:
         plan = plan.finding(unread("draft-tensors-unread", found.uninspected))
     if found.dialect is None or target is None or not target.hidden_size:
@@ -55,6 +58,13 @@ def draft(
             f"{target.max_length:,}. Beyond its length, expect it to cost more than it saves."
         )
         plan = plan.finding(note("draft-length", too_short))
+    return plan
+
+
+def draft_of_another_method(plan: Plan, found: Draft | CheckpointError, asked: Method) -> Plan:
+    """Such a draft is left to vLLM, unless it is an Eagle3 draft after all."""
+    if isinstance(found, Draft) and found.dialect and found.method and found.method.has_draft:
+        return plan.finding(*filter(None, [fit.of_the_method(found, asked, ())]))
     return plan
 
 

@@ -17,6 +17,17 @@ IDS = "eagle_aux_hidden_state_layer_ids"
 LLAMA = STYLES["llama"]
 EAGLE_3_1 = {"fc_norm": True, "norm_output": True}
 MODELOPT = {"use_last_layernorm": True, "next_layer_regular": True, "parallel_draft_step": 1}
+APPLE_DOUBLE = b"\x00\x05\x16\x07\x00\x02\x00\x00Mac OS X".ljust(4096, b"\x00")
+SHORT_YARN = {
+    "max_position_embeddings": 16,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 2.0,
+        "original_max_position_embeddings": 8,
+        "beta_fast": 1.0,
+        "beta_slow": 0.05,
+    },
+}
 
 
 @dataclass
@@ -130,10 +141,37 @@ def torchspec(folder):
     return Published("TorchSpec", model, (3, DEPTH), "deepseek-v3")
 
 
+def nemo(folder):
+    """Under `model.`, with Gemma's activation, and too short for the prompt."""
+    short = {"hidden_act": "gelu_pytorch_tanh", "max_position_embeddings": 8}
+    model = _model(LLAMA | short, own={"embed_tokens.weight": _random(VOCABULARY, WIDTH)})
+    outside = ("lm_head.weight", "d2t", "t2d")
+    weights = {n if n in outside else f"model.{n}": t for n, t in _numbered(model.weights).items()}
+    write(folder, model.config | {"architectures": ["LlamaEagle3DraftModel"]}, weights)
+    (folder / "._model.safetensors").write_bytes(APPLE_DOUBLE)
+    return Published("NeMo", model, DEFAULT_IDS)
+
+
+def specforge_odd_heads(folder):
+    """Its heads do not divide its width, and its YaRN ends before the prompt does."""
+    model = _model(LLAMA | SHORT_YARN | {"num_attention_heads": 6})
+    write(folder, model.config, model.weights)
+    return Published("SpecForge", model, DEFAULT_IDS)
+
+
+def torchspec_short(folder):
+    """MLA with GELU, whose YaRN ends before the prompt does."""
+    config = STYLES["mla-v2"] | {"hidden_act": "gelu", "max_position_embeddings": 16}
+    model = _model(config | {"rope_scaling": config["rope_scaling"] | SHORT_YARN["rope_scaling"]})
+    write(folder, model.config, _numbered(model.weights))
+    return Published("TorchSpec", model, DEFAULT_IDS, "deepseek-v3")
+
+
 # The one with a MoE target is first: only a process's first engine makes vLLM's group of experts.
 ALL = (
     *(torchspec, eagle, specforge, speculators, speculators_qwen3),
     *(angelslim, modelopt, modelopt_final_state),
+    *(nemo, specforge_odd_heads, torchspec_short),
 )
 
 
@@ -142,6 +180,16 @@ def plain(folder, config=None, tensors=None, state_count=3):
     weights = _weights(LLAMA, state_count) | (tensors or {})
     kept = {name: tensor for name, tensor in weights.items() if tensor is not None}
     return write(folder, LLAMA | (config or {}), kept)
+
+
+def eagle_1(folder, config=None):
+    """Its fc reads the embedding beside one state, and its layer is a plain one."""
+    weights = _numbered(random_weights(LLAMA | {"draft_vocab_size": VOCABULARY}, 2))
+    names = (f"layers.0.self_attn.{part}_proj.weight" for part in "qkv")
+    narrowed = {name: weights[name][:, :WIDTH].clone() for name in names}
+    kept = _without(weights | narrowed, "layers.0.hidden_norm.weight", "norm.weight")
+    plain_llama = _without(LLAMA, "draft_vocab_size") | {"architectures": ["LlamaForCausalLM"]}
+    return write(folder, plain_llama | (config or {}), kept)
 
 
 def write(folder, config, weights=None):

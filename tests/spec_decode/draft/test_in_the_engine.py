@@ -36,6 +36,7 @@ def draft_logits(target, folder):
 
     speculative = {"method": "eagle3", "model": str(folder), "num_speculative_tokens": TOKENS}
     llm = engines.start(target, speculative, enforce_eager=True)
+    assert llm.llm_engine.model_config.max_model_len == engines.SMALL["max_model_len"]
     llm.collective_rpc(watch)
     [answer] = engines.greedy(llm, [target.prompts[PROMPT]], new_tokens=2)
     return answer, torch.stack(rows[:TOKENS]).tolist()

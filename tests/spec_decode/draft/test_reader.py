@@ -195,7 +195,8 @@ def test_a_damaged_file_gets_one_line(tmp_path, file, damage, cause):
     assert "\n" not in problem
 
 
-def test_a_missing_shard_is_named(tmp_path):
+def test_a_missing_shard_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm_accel.checkpoint.tensors.vllm_needs_every_listed_file", lambda: True)
     published.specforge(tmp_path)
     (tmp_path / "model-1.safetensors").unlink()
     assert "lacks 'model-1.safetensors'" in verdict(tmp_path)[0][0]

@@ -8,6 +8,7 @@ from vllm_accel.checkpoint.formats import TensorInfo
 from vllm_accel.compat.configs import Fields
 from vllm_accel.spec_decode.aux_layers import Claims
 from vllm_accel.spec_decode.draft import fields
+from vllm_accel.spec_decode.methods import Method
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,10 @@ class VocabularyMap:
     lowest: int
     highest: int
     identity: bool
+    distinct: bool
+    """Whether no two rows of the head stand for one token."""
+    as_in_t2d: bool
+    """Whether `t2d` marks the same tokens, or is absent."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,14 @@ class Draft:
     vocabulary_map: VocabularyMap | None = None
     corrections: tuple[str, ...] = ()
     """Where the tensors overruled the config."""
+    method: Method | None = None
+    """The speculative method that its tensors were made for, where they tell."""
+    gone: tuple[str, ...] = ()
+    """Files that its index lists, and that vLLM will do without."""
+    at_odds: tuple[str, ...] = ()
+    """Tensors that it holds twice, with different values."""
+    foreign_embeddings: bool = False
+    """Whether it has embeddings of the target's width that are unlike the target's."""
 
     @property
     def architecture(self) -> str:

@@ -19,6 +19,8 @@ def identify(saved: Fields) -> str | None:
     if fields.architecture(saved) not in fields.KNOWN:
         return None
     nested, written = fields.nested(saved), saved["architectures"][0]
+    if written == fields.NEMO:
+        return "NeMo"
     if "parallel_draft_step" in nested or "next_layer_regular" in nested:
         return "ModelOpt"
     if "use_last_layernorm" in nested or fields.is_latent(saved):
@@ -31,6 +33,10 @@ def identify(saved: Fields) -> str | None:
 def flatten(dialect: str, clean: Fields) -> Fields:
     """With each setting at the top level, where every release of vLLM reads it."""
     config = _from_speculators(clean) if dialect == SPECULATORS else dict(clean)
+    if dialect == "NeMo":
+        config["architectures"] = [fields.LLAMA]
+    if "hidden_act" in config:
+        config["hidden_act"] = fields.activation(config)
     nested = fields.nested(config)
     config |= {flag: nested[flag] for flag in NORM_FLAGS if nested.get(flag) is not None}
     # Under transformers 4, a base that transformers 5 saved here loses to the default.
@@ -54,11 +60,30 @@ def unflatten(saved: Fields, config: Fields) -> Fields:
     if nested := fields.nested(config):
         result["eagle_config"] = nested | {f: config[f] for f in NORM_FLAGS if nested.get(f)}
     if identify(saved) != SPECULATORS:
-        return result
+        return _with_any_head_count(result)
     # vLLM starts from the layer's config, so what it does not know of passes through there.
     result["model_type"] = "qwen3" if fields.architecture(config) == fields.QWEN3 else "llama"
     beside = {key: config[key] for key in _BESIDE_THE_LAYER if key in config}
     return {**saved, **beside, LAYER_KEY: result}
+
+
+def _with_any_head_count(config: Fields) -> Fields:
+    """Two config classes of transformers 5 want the heads to divide the width, whatever their size.
+
+    Each has a sibling that does not. The draft's class comes from `architectures` alone.
+    """
+    heads = config.get("num_attention_heads")
+    if not heads or (config.get("hidden_size") or 0) % heads == 0:
+        return config
+    if config.get("model_type") == "llama" and config.get("head_dim"):
+        as_llama = {
+            "sliding_window": config.get("sliding_window"),
+            "num_key_value_heads": config.get("num_key_value_heads") or heads,
+        }
+        return config | as_llama | {"model_type": "mistral"}
+    if config.get("model_type") == "deepseek_v2":
+        return config | {"model_type": "kimi_k2"}
+    return config
 
 
 def _from_speculators(clean: Fields) -> Fields:

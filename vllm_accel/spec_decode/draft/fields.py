@@ -9,6 +9,7 @@ NORM_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"
 
 LLAMA, QWEN3 = "Eagle3LlamaForCausalLM", "Eagle3Qwen3ForCausalLM"
 LATENT = ("Eagle3DeepseekV2ForCausalLM", "Eagle3DeepseekV3ForCausalLM")
+NEMO = "LlamaEagle3DraftModel"  # A Llama-style draft, by a name that vLLM lacks.
 # The classes whose computation we know. A vendor's own draft class is left alone.
 KNOWN = (
     LLAMA,
@@ -25,12 +26,22 @@ def architecture(config: Fields) -> str:
     """The class that vLLM looks up for this config, or nothing."""
     match config.get("architectures"):
         case [str(name), *_]:
+            name = LLAMA if name == NEMO else name
             return name if name.startswith("Eagle3") or name.endswith("Eagle3") else f"Eagle3{name}"
     return ""
 
 
+def is_built_as_draft(config: Fields) -> bool:
+    """For a config that vLLM has parsed, which then names the class in full."""
+    return any(name in KNOWN for name in config.get("architectures") or ())
+
+
 def is_latent(config: Fields) -> bool:
     return architecture(config) in LATENT
+
+
+def activation(config: Fields) -> str:
+    return config.get("hidden_act") or "silu"
 
 
 def nested(config: Fields) -> Fields:

@@ -1,16 +1,17 @@
 """Whether a draft can serve a target, and the config that makes vLLM build it rightly."""
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vllm_accel import settings
 from vllm_accel.checkpoint.errors import shown
 from vllm_accel.compat.configs import Fields, Model
 from vllm_accel.findings import Finding, refusal, warning
 from vllm_accel.spec_decode.aux_layers import name_layers
-from vllm_accel.spec_decode.draft import dialects, fields, layout
+from vllm_accel.spec_decode.draft import dialects, fields, layout, length
 from vllm_accel.spec_decode.draft.description import Draft
 from vllm_accel.spec_decode.draft.layout import Shape
+from vllm_accel.spec_decode.methods import Method
 
 ANOTHER_MODEL = "It was trained for another model."
 INCOMPLETE = "Download it again, or ask its publisher for a complete export."
@@ -30,10 +31,28 @@ class Target:
     vocab_size: int
     streams: int = 1
     """Of the residual. A model with several may hand over one state or all of them."""
+    special_tokens: frozenset[int] = frozenset()
 
     @classmethod
     def of(cls, model: Model) -> "Target":
-        return cls(model.hidden_size, model.vocab_size, model.text_fields.get("hc_mult") or 1)
+        streams, special = model.text_fields.get("hc_mult") or 1, _special(model.text_fields)
+        return cls(model.hidden_size, model.vocab_size, streams, special)
+
+
+def of_the_method(draft: Draft, asked: Method, classes: Collection[str]) -> Finding | None:
+    """A refusal, if the tensors were made for another method."""
+    told = draft.method
+    if told is None or told == asked:
+        return None
+    if told.has_draft and not draft.uses_aux_states:  # Both EAGLE methods give it the final state.
+        return None
+    if draft.dialect is None and draft.architecture in classes:  # a vendor's own class
+        return None
+    return refusal(
+        "draft-method",
+        f"By its tensors, {draft.name} is {told.checkpoint}, but the method is {asked.name}. "
+        f'Set "method": "{told.name}", or name {asked.checkpoint}.',
+    )
 
 
 def findings(draft: Draft, target: Target, classes: Collection[str]) -> list[Finding]:
@@ -41,14 +60,24 @@ def findings(draft: Draft, target: Target, classes: Collection[str]) -> list[Fin
 
     A refusal is for a draft that is certain to fail, or to propose nothing but noise.
     """
-    if draft.tensors is None:
-        return []
+    found = [*_of_the_activation(draft), *_of_the_files(draft)]
+    if draft.tensors is None:  # A quantised draft's vocabulary is still in its config.
+        return [*found, *(_of_the_tokenizer(draft, target) if draft.method else ())]
     return [
+        *found,
         *_of_the_class(draft, classes),
         *_of_fc(draft, target),
         *_of_the_vocabulary(draft, target),
         *_of_the_tensors(draft, target),
     ]
+
+
+def config_for_serving(draft: Draft, target: Model) -> Fields | None:
+    """As `config_for_vllm`, and long enough for this server's requests."""
+    longer = length.stretched(draft.config, target.max_length)
+    ours = config_for_vllm(replace(draft, config=longer), Target.of(target))
+    # Of a config in no dialect that we know, only a length that it states is changed.
+    return ours or (longer if length.LENGTH in draft.saved and longer != draft.saved else None)
 
 
 def config_for_vllm(draft: Draft, target: Target) -> Fields | None:
@@ -74,6 +103,42 @@ def _claimed_width(draft: Draft) -> int:
 def _state_width(draft: Draft, target: Target) -> int:
     all_streams = target.hidden_size * target.streams
     return all_streams if _claimed_width(draft) == all_streams else target.hidden_size
+
+
+def _of_the_activation(draft: Draft) -> Iterator[Finding]:
+    if (name := fields.activation(draft.config)) == "silu":
+        return
+    from transformers.activations import ACT2FN
+
+    if name not in ACT2FN:
+        yield refusal(
+            "draft-activation",
+            f"The draft's hidden_act is {shown(name)}, which transformers does not know. "
+            "Name the one that it was trained with, such as silu or gelu_pytorch_tanh.",
+        )
+
+
+def _of_the_files(draft: Draft) -> Iterator[Finding]:
+    if draft.gone:
+        yield warning(
+            "draft-index-stale",
+            f"The draft lacks {_some(map(shown, draft.gone))}, which its index lists. This vLLM "
+            "loads the other files; later ones refuse. Download it again, or correct the index.",
+        )
+    if draft.at_odds:
+        yield warning(
+            "draft-tensors-twice",
+            f"The draft holds {_some(map(shown, draft.at_odds))} twice, with different values, "
+            "and vLLM keeps whichever it reads last. Keep only the trained one.",
+        )
+    if draft.foreign_embeddings:
+        yield warning(
+            "draft-embeddings-differ",
+            "The draft's embed_tokens differ from the target's, and vLLM uses the draft's. Most "
+            "trainers use the target's, and some then export untrained ones. Unless these were "
+            "trained, remove embed_tokens.weight from a copy of the draft: it then takes the "
+            "target's.",
+        )
 
 
 def _of_the_class(draft: Draft, classes: Collection[str]) -> Iterator[Finding]:
@@ -147,6 +212,13 @@ def _of_the_vocabulary(draft: Draft, target: Target) -> Iterator[Finding]:
             "draft-d2t-identity",
             f"The draft's d2t is all zeros, so it can guess only the first {size} tokens.",
         )
+    elif mapped and (not mapped.distinct or (size < whole and not mapped.as_in_t2d)):
+        fault = "and its t2d name different tokens" if mapped.distinct else "names a token twice"
+        yield warning(
+            "draft-d2t-inconsistent",
+            f"The draft's d2t {fault}. vLLM goes by d2t, as offsets from each row's number. If "
+            "few guesses are accepted, export the map again, as integers.",
+        )
     # A head that is whole, and merely padded further than the target's, never picks its padding.
     limit = whole if mapped and mapped.identity else usable
     if mapped and not 0 <= mapped.lowest <= mapped.highest < limit:
@@ -156,12 +228,8 @@ def _of_the_vocabulary(draft: Draft, target: Target) -> Iterator[Finding]:
             f"The draft's d2t points to token {token}, but the vocabulary has {limit}. It was "
             "trained for another model, or its d2t holds token ids in place of offsets.",
         )
-    elif whole != target.vocab_size:
-        yield warning(
-            "draft-vocabulary-size",
-            f"The draft was made for a vocabulary of {whole} tokens, and the target's has "
-            f"{target.vocab_size}. Unless that is padding, it was trained for another model.",
-        )
+    else:
+        yield from _of_the_tokenizer(draft, target)
     borrowed = [name for name in ("embed_tokens", "lm_head") if not draft.shape(f"{name}.weight")]
     if borrowed and draft.hidden_size != target.hidden_size:
         yield refusal(
@@ -170,6 +238,33 @@ def _of_the_vocabulary(draft: Draft, target: Target) -> Iterator[Finding]:
             f"size is {draft.hidden_size} and the target's is {target.hidden_size}. "
             f"{ANOTHER_MODEL}",
         )
+
+
+def _of_the_tokenizer(draft: Draft, target: Target) -> Iterator[Finding]:
+    whole = draft.config.get("vocab_size") or target.vocab_size
+    sizes = (
+        f"The draft was made for a vocabulary of {whole} tokens, and the target's has "
+        f"{target.vocab_size}."
+    )
+    if abs(whole - target.vocab_size) > max(128, target.vocab_size // 100):
+        # A target may have added tokens to the draft's vocabulary, but then it keeps some marks.
+        ours, theirs = _special(draft.config), target.special_tokens
+        yield refusal(
+            "draft-vocabulary-other",
+            f"{sizes} That is more than padding. Name a draft that was trained for this target.",
+            provisional=not (ours and theirs and ours.isdisjoint(theirs)),
+        )
+    elif whole != target.vocab_size:
+        yield warning(
+            "draft-vocabulary-size",
+            f"{sizes} Unless that is padding, it was trained for another model.",
+        )
+
+
+def _special(config: Fields) -> frozenset[int]:
+    named = (config.get(key) for key in ("bos_token_id", "eos_token_id"))
+    tokens = (token for each in named for token in (each if isinstance(each, list) else [each]))
+    return frozenset(token for token in tokens if isinstance(token, int))
 
 
 def _of_the_tensors(draft: Draft, target: Target) -> Iterator[Finding]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from vllm_accel.compat.configs import Fields
+from vllm_accel.spec_decode import methods
 from vllm_accel.spec_decode.draft import fields
 
 Shape = tuple[int, ...]
@@ -18,8 +19,26 @@ _LATENT_DEFAULTS = {
 }
 
 
+def unwrapped(name: str) -> str:
+    """Without the names of the modules that held the draft while it was trained."""
+    return re.sub(r"^((model|draft_model|module|_orig_mod)\.)+", "", name)
+
+
 def canonical(name: str) -> str:
-    return name.replace("midlayer.", "layers.0.")
+    return unwrapped(name).replace("midlayer.", "layers.0.")
+
+
+def method(shapes: Mapping[str, Shape]) -> methods.Method | None:
+    """The speculative method that such tensors serve. Names decide, since they outlast packing."""
+    if not is_known(shapes) or "hidden_norm.weight" in shapes:  # The second is DFlash's.
+        return None
+    query, output = (shapes.get(f"{FIRST_ATTENTION}.{part}_proj.weight", ()) for part in "qo")
+    reads_two = len(query) == len(output) == 2 and query[1] == 2 * output[0]
+    if reads_two or "layers.0.hidden_norm.weight" in shapes:
+        return methods.EAGLE3
+    if any(name.startswith("fc.") for name in shapes):
+        return methods.EAGLE
+    return methods.DRAFT_MODEL if any(name.startswith("embed_tokens.") for name in shapes) else None
 
 
 def is_known(shapes: Mapping[str, Shape]) -> bool:

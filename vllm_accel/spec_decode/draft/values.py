@@ -71,7 +71,7 @@ _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
         (fields.IDS_KEY, "layer_ids", "target_layer_ids"),
         (_ids, f"a list of up to {MAX_IDS} layer numbers"),
     ),
-    "model_type": (lambda name: str.strip(name).lower(), "a name"),
+    **dict.fromkeys(("model_type", "hidden_act"), (lambda name: str.strip(name).lower(), "a name")),
     "layer_types": (_of_type(list), "a list"),
 }
 

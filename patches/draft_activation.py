@@ -1,0 +1,52 @@
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from vllm_accel.compat.configs import Speculation
+from vllm_accel.patching import Edits, Patch, probes
+from vllm_accel.releases import LINES
+from vllm_accel.spec_decode import methods
+from vllm_accel.spec_decode.draft import fields
+
+
+class DraftActivation(Patch):
+    """Gives a draft the activation that its `hidden_act` names. vLLM's draft classes have only
+    SiLU, and fail on a draft that copied GELU from a Gemma target.
+
+    The draft is built for SiLU, and its activations are exchanged before anything is traced.
+    """
+
+    module = "vllm.model_executor.model_loader.base_loader"
+    touches = ("BaseModelLoader.load_model",)
+    tested_on = LINES
+    upstream = "https://github.com/vllm-project/speculators/issues/460"
+    removable = "vLLM's draft classes take other activations"
+
+    def apply(self, module: ModuleType, edits: Edits) -> None:
+        probes.expect_parameters(module.BaseModelLoader.load_model, "vllm_config", "model_config")
+        edits.wrap(module.BaseModelLoader, "load_model", _with_its_activation)
+
+    def required_by(self, speculation: Speculation) -> bool:
+        return methods.of(speculation).has_draft and _has_another(speculation.draft_fields)
+
+
+def _has_another(config: Any) -> bool:
+    return fields.is_built_as_draft(config) and fields.activation(config) != "silu"
+
+
+def _with_its_activation(
+    load: Callable[..., Any], loader: Any, vllm_config: Any, model_config: Any, *a: Any, **kw: Any
+) -> Any:
+    config = model_config.hf_config
+    if not _has_another(vars(config)):
+        return load(loader, vllm_config, model_config, *a, **kw)
+    from vllm_accel.spec_decode.draft.activation import Gated
+
+    name, config.hidden_act = config.hidden_act, "silu"
+    try:
+        draft = load(loader, vllm_config, model_config, *a, **kw)
+    finally:
+        config.hidden_act = name
+    for layer in draft.model.layers:
+        layer.mlp.act_fn = Gated(name)
+    return draft

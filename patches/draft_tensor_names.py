@@ -1,0 +1,38 @@
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from vllm_accel.compat.configs import Speculation
+from vllm_accel.patching import Edits, Patch, probes
+from vllm_accel.releases import LINES
+from vllm_accel.spec_decode import methods
+from vllm_accel.spec_decode.draft import fields, layout
+
+
+class DraftTensorNames(Patch):
+    """Loads a draft whose tensors lie under `model.`, as NeMo Automodel saves them. vLLM's draft
+    classes add that prefix themselves, and then find no such module.
+
+    It acts in the loader, because vllm-ascend replaces the draft's own `load_weights`.
+    """
+
+    module = "vllm.model_executor.model_loader.default_loader"
+    touches = ("DefaultModelLoader.get_all_weights",)
+    tested_on = LINES
+    upstream = "https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/model_executor/models/llama_eagle3.py"
+    removable = "vLLM's draft classes take names with the prefix"
+    optional = True
+
+    def apply(self, module: ModuleType, edits: Edits) -> None:
+        probes.expect_parameters(module.DefaultModelLoader.get_all_weights, "model_config", "model")
+        edits.wrap(module.DefaultModelLoader, "get_all_weights", _unwrapped)
+
+    def required_by(self, speculation: Speculation) -> bool:
+        return methods.of(speculation).has_draft
+
+
+def _unwrapped(get: Callable[..., Any], loader: Any, model_config: Any, *a: Any, **kw: Any) -> Any:
+    weights = get(loader, model_config, *a, **kw)
+    if not fields.is_built_as_draft(vars(model_config.hf_config)):
+        return weights
+    return ((layout.unwrapped(name), tensor) for name, tensor in weights)
