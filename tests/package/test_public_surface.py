@@ -30,9 +30,9 @@ FLAGS = {
     "tune": "--draft --prompts --json --draft-lengths --concurrency --input-len --timeout",
 }
 PATCHES = """acceptance-watch ascend-aux-layers aux-capture aux-layers aux-pipeline
-    compile-cache-key config-guard draft-backend draft-reader draft-without-aux eagle3-allow-list
-    llama-draft-eagle31 longcat-ngram-history minimax-m2-draft minimax-m2-target mla-draft-eagle31
-    mla-draft-rope triton-mla-graphs whole-vocabulary-map"""
+    compile-cache-key config-guard draft-activation draft-backend draft-reader draft-tensor-names
+    draft-without-aux eagle3-allow-list llama-draft-eagle31 longcat-ngram-history minimax-m2-draft
+    minimax-m2-target mla-draft-eagle31 mla-draft-rope triton-mla-graphs whole-vocabulary-map"""
 VARIABLES = """VLLM_ACCEL_MODE VLLM_ACCEL_PLATFORM VLLM_ACCEL_ATTENTION_BACKEND
     VLLM_ACCEL_DRAFT_ATTENTION_BACKEND VLLM_ATTENTION_BACKEND VLLM_ACCEL_AUX_LAYERS
     VLLM_ACCEL_DISABLE_PATCHES VLLM_ACCEL_TUNING_DIR"""
