@@ -106,6 +106,14 @@ def test(session: nox.Session) -> None:
 
 
 @nox.session
+def vendors(session: nox.Session) -> None:
+    """Run the long surveys of the simulated platforms, on every line."""
+    for line in LINES:
+        _enter(session, line)
+        session.run(*PYTEST, "-m", "survey", *session.posargs)
+
+
+@nox.session
 def releases(session: nox.Session) -> None:
     """Try releases of vLLM, and update docs/releases.md: ./dev releases [VERSION...]"""
     known = json.loads(Path("tests/releases/results.json").read_text())["releases"]
