@@ -101,7 +101,7 @@ def test_dense_attention_equals_torch():
         group=st.sampled_from([1, 2, 3, 4, 6, 7, 8, 16]),
         kv_heads=st.integers(1, 2),
         size=st.sampled_from([32, 64, 80, 96, 128, 192, 256]),
-        window=st.sampled_from([0, 0, 1, 7, 128, 200]),
+        window=st.sampled_from([0, 0, 1, 7, 128, 300]),
         soft_cap=st.sampled_from([0.0, 3.0]),
         sinks=st.booleans(),
         **common,
@@ -136,11 +136,12 @@ def test_mla_equals_torch():
 @pytest.mark.parametrize(
     "shape",
     [
-        {"heads": 6, "kv_heads": 2, "size": 80, "window": 200, "soft_cap": 3.0, "sinks": True},
+        {"heads": 6, "kv_heads": 2, "size": 80, "window": 270, "soft_cap": 3.0, "sinks": True},
+        {"heads": 40, "kv_heads": 1, "size": 64, "window": 128, "sinks": True},
         {"heads": 4, "kv_heads": 1, "size": 128, "block_size": 48, "fp8": FP8[-1]},
         {"heads": 5, "kv_heads": 1, "size": 512, "rope": 64, "dtype": torch.float16},
     ],
-    ids=["window, cap and sinks", "fp8", "mla"],
+    ids=["window, cap and sinks", "short window", "fp8", "mla"],
 )
 @in_own_process
 def test_a_ragged_batch_with_padding(shape):

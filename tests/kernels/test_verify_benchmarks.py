@@ -102,10 +102,10 @@ def test_the_timing_benchmark_checks_times_and_reports_every_kernel(tmp_path):
     assert without_vllm(time_small_cases, tmp_path, Path(find_spec("vllm").origin).parent) == 0
     dense, mla = json.loads((tmp_path / "speed.json").read_text())["results"]
     launches = {name: round(seconds * 1000) for name, seconds in dense["seconds"].items()}
-    assert launches == {"ours": 2, "TRITON_ATTN unsplit": 1, "TRITON_ATTN split": 2, "ROCM_ATTN": 1}
+    assert launches == {"ours": 1, "TRITON_ATTN unsplit": 1, "TRITON_ATTN split": 2, "ROCM_ATTN": 1}
     assert list(mla["seconds"]) == ["ours", "TRITON_MLA"]
     text = (tmp_path / "speed.md").read_text()
-    assert "| Against ROCM_ATTN's kernel, geometric mean | 1 | 0.50 | >= 3 | MISSED |" in text
+    assert "| Against ROCM_ATTN's kernel, geometric mean | 1 | 1.00 | >= 3 | MISSED |" in text
     assert "2 of 4 cases were over 0.01 GB." in text
     assert "Not timed: MLA folded" in text  # It was made to write nothing.
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")

@@ -47,7 +47,7 @@ def faults(arch, settings):
         checks = {
             "matrix instructions": re.search(r"v_mfma|v_wmma", attend.assembly),
             "16-byte cache loads": re.search(r"global_load_(dwordx4|b128)", attend.assembly),
-            "LDS": attend.lds * tile.resident <= lds and reports["merge"].lds <= lds,
+            "LDS": attend.lds * tile.resident <= lds and reports.get("merge", attend).lds <= lds,
             "registers": attend.figure("vgpr_count") * waves <= registers,
             "no spills": not any(report.spills() for report in reports.values()),
         }
@@ -76,6 +76,7 @@ def test_every_option_fits_an_mi300x():
     fp8 = torch.float8_e4m3fnuz
     settings = [
         (64, tiles[64][0], {"window": 128, "sinks": True}),
+        (64, tiles[64][0], {"window": 4096, "sinks": True}),
         (128, tiles[128][1], {"size": 80, "soft_cap": 30.0, "block_size": 48}),
         (128, tiles[128][2], {"fp8": fp8, "dtype": torch.float16}),
         (LATENT, tiles[LATENT][2], {"fp8": fp8}),

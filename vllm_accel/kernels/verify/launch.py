@@ -8,8 +8,8 @@ from vllm_accel.kernels.verify import programs
 from vllm_accel.kernels.verify.inputs import Batch, Layer
 from vllm_accel.kernels.verify.tiles import choose_tile, tiles_for
 
-# A split has at least this many keys: a shorter one costs more to merge than it saves.
-SHORTEST_SPLIT = 128
+# A window of up to this many keys is read by one program in less time than a merge would take.
+LONGEST_UNSPLIT = 256
 # Smaller batches share one compiled kernel.
 _REQUESTS_AT_LEAST = 256
 _MERGE_PAIRS = 64  # (row, split) pairs that a merging program loads at once
@@ -78,7 +78,8 @@ def verify_attention(
     tile = choose_tile(card.arch, size, rows)
     row_tiles = _ceil_div(rows, tile.rows)
     out_tiles = kv_heads * row_tiles
-    splits = max(card.compute_units * tile.resident // out_tiles, 1)
+    split = not 0 < layer.window <= LONGEST_UNSPLIT
+    splits = max(card.compute_units * tile.resident // out_tiles, 1) if split else requests
     rope = 0 if query_rope is None else query_rope.shape[2]
     results = (
         out,
@@ -89,7 +90,7 @@ def verify_attention(
         batch.query_starts,
     )
     shape = {"HEADS": heads, "GROUP": group, "SIZE": size, "ROWS": tile.rows}
-    options = {"num_warps": tile.warps, "num_stages": 1}
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
     if card.arch.startswith("gfx9"):
         # Hold the registers to what lets `resident` programs share a unit's four SIMDs. The
         # 32-wide matrix instruction would leave warps without rows of their own.
@@ -123,11 +124,13 @@ def verify_attention(
         TOKENS=tile.tokens,
         SLICES=tile.slices,
         ROPE_SLICES=min(tile.slices, _padded(rope) // 16),
-        SHORTEST_SPLIT=_ceil_div(SHORTEST_SPLIT, tile.tokens),
+        STAGES=tile.stages,
+        SPLIT=split,
+        SHORTEST_SPLIT=_ceil_div(tile.shortest_split, tile.tokens),
         REQUESTS=max(_padded(requests), _REQUESTS_AT_LEAST),
         **options,
     )
-    if splits == 1:
+    if splits == 1 or not split:
         return
 
     # Few requests mean many splits of few rows, and many requests the reverse.

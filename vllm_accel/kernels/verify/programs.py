@@ -11,6 +11,8 @@ captured launch stays right when the lengths change.
 A request that lies within one split is written straight to the output. Any other leaves a partial
 output in each of its splits, as in flash-decoding. A split has at most two: the end of one request
 and the start of another.
+
+A short window leaves nothing worth splitting. Then each request has its own program, and no merge.
 """
 
 import triton
@@ -46,7 +48,7 @@ def _load_query(
 def _load_blocks(
     table: tl.tensor, key: tl.tensor, stop: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    return tl.load(table + tl.minimum(key, stop - 1).to(tl.uint32) // BLOCK)
+    return tl.load(table + tl.minimum(key, tl.maximum(stop - 1, 0)).to(tl.uint32) // BLOCK)
 
 
 @triton.jit
@@ -143,6 +145,8 @@ def attend(
     TOKENS: tl.constexpr,
     SLICES: tl.constexpr,
     ROPE_SLICES: tl.constexpr,
+    STAGES: tl.constexpr,
+    SPLIT: tl.constexpr,
     SHORTEST_SPLIT: tl.constexpr,
     REQUESTS: tl.constexpr,
 ) -> None:
@@ -151,19 +155,23 @@ def attend(
     kv_head = out_tile // row_tiles
     first_row = out_tile % row_tiles * ROWS
 
-    # Find this split's steps, and the requests that it covers.
-    each = tl.arange(0, REQUESTS)
-    real = each < requests
-    query_lens = tl.load(query_starts + each + 1, real, 0) - tl.load(query_starts + each, real, 0)
-    _, all_steps = _extent(query_lens, tl.load(seq_lens + each, real, 0), WINDOW, TOKENS)
-    total = tl.sum(all_steps)
-    split_steps = tl.maximum((total - 1) // tl.num_programs(1) + 1, SHORTEST_SPLIT)
-    split_start = split * split_steps
-    split_end = tl.minimum(split_start + split_steps, total)
-    ends = tl.cumsum(all_steps, 0)
-    first_request = tl.sum((ends <= split_start).to(tl.int32))
-    last_request = tl.sum((ends < split_end).to(tl.int32))
-    request_start = tl.sum(tl.where(ends <= split_start, all_steps, 0))
+    # Find the requests that this split covers. Its start and end, and theirs, count steps.
+    first_request, last_request = split, split
+    request_start, split_start = 0, 0
+    if SPLIT:
+        each = tl.arange(0, REQUESTS)
+        real = each < requests
+        first_tokens = tl.load(query_starts + each, real, 0)
+        query_lens = tl.load(query_starts + each + 1, real, 0) - first_tokens
+        _, all_steps = _extent(query_lens, tl.load(seq_lens + each, real, 0), WINDOW, TOKENS)
+        total = tl.sum(all_steps)
+        split_steps = tl.maximum((total - 1) // tl.num_programs(1) + 1, SHORTEST_SPLIT)
+        split_start = split * split_steps
+        split_end = tl.minimum(split_start + split_steps, total)
+        ends = tl.cumsum(all_steps, 0)
+        first_request = tl.sum((ends <= split_start).to(tl.int32))
+        last_request = tl.sum((ends < split_end).to(tl.int32))
+        request_start = tl.sum(tl.where(ends <= split_start, all_steps, 0))
 
     if key_scale is not None:
         scale *= tl.load(key_scale)
@@ -180,16 +188,26 @@ def attend(
         first_key, steps = _extent(query_len, seq_len, WINDOW, TOKENS)
         request_end = request_start + steps
         opens = request_start >= split_start
-        if opens & (out_tile == 0):
+        if SPLIT and opens & (out_tile == 0):
             tl.store(split_ranges + 2 * request, split)
             tl.store(split_ranges + 2 * request + 1, (request_end - 1) // split_steps)
 
         if first_row < query_len * GROUP:
+            start, stop = first_key, seq_len
+            if SPLIT:
+                start += tl.maximum(split_start - request_start, 0) * TOKENS
+                stop = tl.minimum(first_key + (split_end - request_start) * TOKENS, seq_len)
+            # The block numbers, the sinks and the query are asked for together, to wait only once.
+            table = block_table + tl.cast(request, tl.int64) * table_stride
+            key = start + tl.arange(0, TOKENS)
+            blocks = _load_blocks(table, key, stop, BLOCK)
             rows = first_row + tl.arange(0, ROWS)
             live = rows < query_len * GROUP
             token = first_token + rows // GROUP
             head = kv_head * GROUP + rows % GROUP
             position = seq_len - query_len + rows // GROUP
+            if sinks is not None:
+                sink = tl.load(sinks + head)
             q_at = query + token * query_token_stride + head * query_head_stride
             q = _in_slices(_load_query(q_at, live, SIZE, PADDED), SLICES)
             if ROPE:
@@ -201,47 +219,47 @@ def attend(
             running_sum = tl.zeros([ROWS], tl.float32)
             acc = _in_slices(tl.zeros([ROWS, PADDED], tl.float32), SLICES)
             if sinks is not None:
-                sink = tl.where(opens, tl.load(sinks + head).to(tl.float32) * LOG2_E, -float("inf"))
+                sink = tl.where(opens, sink.to(tl.float32) * LOG2_E, -float("inf"))
                 running_max = tl.maximum(running_max, sink)
                 running_sum = tl.exp2(sink - running_max)
 
-            table = block_table + tl.cast(request, tl.int64) * table_stride
-            start = first_key + tl.maximum(split_start - request_start, 0) * TOKENS
-            stop = tl.minimum(first_key + (split_end - request_start) * TOKENS, seq_len)
-            if start < stop:
-                # Keys are loaded one step ahead and block numbers two, so that no load waits for
-                # another. Triton's own pipelining leaves the block numbers in the way.
-                key = start + tl.arange(0, TOKENS)
-                blocks = _load_blocks(table, key, stop, BLOCK)
-                ahead = _load_cache(cache, blocks, key, stop, BLOCK)
-                blocks = _load_blocks(table, key + TOKENS, stop, BLOCK)
-                for step in range(start, stop, TOKENS):
-                    key = step + tl.arange(0, TOKENS)
-                    k, k_rest = ahead
-                    ahead = _load_cache(cache, blocks, key + TOKENS, stop, BLOCK)
-                    blocks = _load_blocks(table, key + 2 * TOKENS, stop, BLOCK)
+            # With one stage the keys are loaded a step ahead, into registers. With more, Triton
+            # copies them ahead into shared memory. Either way the block numbers are a step
+            # ahead of the keys, so that no load waits for another.
+            AHEAD: tl.constexpr = TOKENS if STAGES == 1 else 0
+            if AHEAD:
+                # A request with no keys has no block to name, but the cache has a block 0.
+                ahead = _load_cache(cache, tl.where(stop > 0, blocks, 0), key, stop, BLOCK)
+                blocks = _load_blocks(table, key + AHEAD, stop, BLOCK)
+            for step in tl.range(start, stop, TOKENS, num_stages=STAGES):
+                key = step + tl.arange(0, TOKENS)
+                loaded = _load_cache(cache, blocks, key + AHEAD, stop, BLOCK)
+                blocks = _load_blocks(table, key + AHEAD + TOKENS, stop, BLOCK)
+                if AHEAD:
+                    loaded, ahead = ahead, loaded
 
-                    k, k_rest = k.to(q.dtype), k_rest.to(q.dtype)
-                    v = k if ROPE else k_rest
-                    scores = _scores(q, k, SLICES)
-                    if ROPE:
-                        scores += _scores(q_rope, k_rest, ROPE_SLICES)
-                    if SOFT_CAP > 0:  # tanh(x) = 2 sigmoid(2x) - 1
-                        scores = 2 * tl.sigmoid(scores * (2 * scale / SOFT_CAP)) - 1
-                        scores *= SOFT_CAP * LOG2_E
-                    else:
-                        scores *= scale * LOG2_E
-                    visible = key[None, :] <= position[:, None]
-                    if WINDOW:
-                        visible &= key[None, :] > position[:, None] - WINDOW
-                    scores = tl.where(visible, scores, -float("inf"))
+                k, k_rest = loaded
+                k, k_rest = k.to(q.dtype), k_rest.to(q.dtype)
+                v = k if ROPE else k_rest
+                scores = _scores(q, k, SLICES)
+                if ROPE:
+                    scores += _scores(q_rope, k_rest, ROPE_SLICES)
+                if SOFT_CAP > 0:  # tanh(x) = 2 sigmoid(2x) - 1
+                    scores = 2 * tl.sigmoid(scores * (2 * scale / SOFT_CAP)) - 1
+                    scores *= SOFT_CAP * LOG2_E
+                else:
+                    scores *= scale * LOG2_E
+                visible = key[None, :] <= position[:, None]
+                if WINDOW:
+                    visible &= key[None, :] > position[:, None] - WINDOW
+                scores = tl.where(visible, scores, -float("inf"))
 
-                    new_max = tl.maximum(running_max, tl.max(scores, 1))
-                    decay = tl.exp2(running_max - new_max)
-                    weights = tl.exp2(scores - new_max[:, None])
-                    running_sum = running_sum * decay + tl.sum(weights, 1)
-                    acc = _accumulate(acc, decay, weights.to(v.dtype), v, SLICES)
-                    running_max = new_max
+                new_max = tl.maximum(running_max, tl.max(scores, 1))
+                decay = tl.exp2(running_max - new_max)
+                weights = tl.exp2(scores - new_max[:, None])
+                running_sum = running_sum * decay + tl.sum(weights, 1)
+                acc = _accumulate(acc, decay, weights.to(v.dtype), v, SLICES)
+                running_max = new_max
 
             divisor = tl.where(running_sum > 0, running_sum, 1.0)
             row_lse = tl.where(running_sum > 0, running_max + tl.log2(divisor), -float("inf"))
@@ -253,15 +271,14 @@ def attend(
             result = (acc * factor[:, None]).to(q.dtype)
             columns = tl.arange(0, PADDED)[None, :]
             written = live[:, None] & (columns < SIZE)
-            if opens & (request_end <= split_end):
+            if not SPLIT or opens & (request_end <= split_end):
                 at = token * HEADS + head
                 tl.store(out + at[:, None] * SIZE + columns, result, written)
                 if lse is not None:
                     tl.store(lse + at, row_lse / LOG2_E, live)
             else:
-                at = _partial_row(split, opens, out_tile, tl.num_programs(0), ROWS) + tl.arange(
-                    0, ROWS
-                )
+                at = _partial_row(split, opens, out_tile, tl.num_programs(0), ROWS)
+                at += tl.arange(0, ROWS)
                 tl.store(partial_out + at[:, None] * SIZE + columns, result, written)
                 tl.store(partial_lse + at, row_lse, live)
 

@@ -1,6 +1,7 @@
 """Tile settings for each architecture. Plain data: neither torch nor Triton is imported.
 
-They were chosen from the compiler's register and LDS reports, and have not been timed on a card.
+AMD's were chosen from the compiler's register and LDS reports, and have not been timed on a card.
+Hopper's were timed on an H200, except those of width 256 and of 128 rows.
 """
 
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ class Tile:
     warps: int = 4
     resident: int = 2  # programs that fit on one compute unit at once
     slices: int = 1  # warps among which the columns are shared out, to save registers
+    stages: int = 1  # of Triton's pipeline, which needs copies straight into shared memory
+    shortest_split: int = 128  # keys; a shorter one costs more to merge than it saves
 
 
 _CDNA = {
@@ -32,10 +35,21 @@ _RDNA = {
     LATENT: [Tile(16, 16, warps=8, slices=8)],
 }
 _HOPPER = {
-    64: [Tile(16, 64, resident=3), Tile(64, 64)],
-    128: [Tile(16, 64), Tile(32, 32), Tile(64, 32), Tile(128, 32, warps=8, resident=1)],
-    256: [Tile(32, 32, warps=8, resident=1)],
-    LATENT: [Tile(32, 32, warps=8, resident=1)],
+    64: [
+        Tile(16, 128, stages=3),
+        Tile(32, 128, stages=3),
+        Tile(64, 64, stages=3, shortest_split=64),
+    ],
+    128: [
+        Tile(16, 128, resident=1, stages=3, shortest_split=64),
+        Tile(64, 32, stages=3),
+        Tile(128, 64, warps=8, resident=1, stages=3),
+    ],
+    256: [Tile(16, 32, stages=3), Tile(64, 32, resident=1, stages=4)],
+    LATENT: [
+        Tile(16, 32, stages=3, shortest_split=64),
+        Tile(32, 64, warps=8, resident=1, stages=3, shortest_split=64),
+    ],
 }
 TILES = {
     "gfx90a": _CDNA,
@@ -49,7 +63,7 @@ TILES = {
 
 def tiles_for(arch: str, size: int) -> list[Tile]:
     """The tiles for values of this size, fewest rows first."""
-    table = TILES.get(arch, _RDNA if arch.startswith("gfx") else _HOPPER)  # RDNA's are smallest.
+    table = TILES.get(arch, _RDNA)  # RDNA's are smallest.
     if size > LATENT:
         raise ValueError(f"The verify kernels take values of up to {LATENT} elements, not {size}.")
     return table[min(width for width in table if width >= size)]
