@@ -29,7 +29,8 @@ FLAGS = {
     "calibrate": "--draft --prompts --json --output",
     "tune": "--draft --prompts --json --draft-lengths --concurrency --input-len --timeout",
 }
-PATCHES = """acceptance-watch ascend-aux-layers aux-capture aux-layers aux-pipeline
+PATCHES = """acceptance-watch ascend-aux-layers ascend-draft-head ascend-draft-rotation
+    aux-capture aux-layers aux-pipeline
     compile-cache-key config-guard draft-activation draft-backend draft-reader draft-tensor-names
     draft-without-aux eagle3-allow-list llama-draft-eagle31 longcat-ngram-history minimax-m2-draft
     minimax-m2-target mla-draft-eagle31 mla-draft-rope triton-mla-graphs whole-vocabulary-map"""

@@ -17,6 +17,8 @@ CASES = {
     "old": Case(env={OLD: "TRITON_ATTN"}),
     "misspelt": Case(env={TARGET: "HOST_ATN"}),
     "unfit": Case(env={TARGET: "HOST_MLA"}),
+    "fp8": Case(draft=None, args={"kv_cache_dtype": "fp8"}),
+    "fp8 in Triton": Case(draft=None, args={"kv_cache_dtype": "fp8"}, env={TARGET: "ACCEL_VERIFY"}),
     "all set": Case(
         args={"fail_on_environ_validation": True},
         env={variable.name: "" for variable in settings.VARIABLES},
@@ -66,3 +68,8 @@ def test_a_wrong_name_stops_start_up(outcomes, name):
 def test_vllm_knows_our_variables_and_copies_them_to_ray_workers(outcomes):
     assert outcomes["all set"].error is None
     assert {variable.name for variable in settings.VARIABLES} <= outcomes["copied to Ray"]
+
+
+def test_an_fp8_cache_is_refused_unless_a_backend_that_has_one_is_named(outcomes):
+    assert "cannot keep a KV cache in fp8, so leave out --kv-cache-dtype" in outcomes["fp8"].error
+    assert outcomes["fp8 in Triton"].target == VERIFY

@@ -32,6 +32,7 @@ ASKS_FOR = {
     "acceptance-watch": drafted(),
     "ascend-aux-layers": drafted(**{IDS_KEY: [1, 2, 3]}),
     "ascend-draft-head": drafted(vocab_size=8),
+    "ascend-draft-rotation": made_up.speculation(made_up.model(quantization="ascend")),
     "aux-capture": drafted(**{IDS_KEY: [3, 2, 1]}),
     "aux-layers": drafted(eagle_config={IDS_KEY: [1, 2, 3]}),
     "aux-pipeline": replace(drafted(), parallel=Parallel(pipeline=2)),

@@ -106,6 +106,7 @@ class Speculation:
     cache_dtype: str | None
     scheduled: bool
     """Whether the draft length varies with the batch size."""
+    draft_tensor_parallel: int | None = None
 
     @property
     def draft_fields(self) -> Fields:
@@ -126,6 +127,7 @@ class Speculation:
             backend=name_of(getattr(speculative, "attention_backend", None)),
             cache_dtype=getattr(speculative, "kv_cache_dtype", None),
             scheduled=bool(getattr(speculative, "num_speculative_tokens_per_batch_size", None)),
+            draft_tensor_parallel=speculative.draft_tensor_parallel_size,
         )
 
 
@@ -217,6 +219,14 @@ def rename_draft(arguments: Any, name: str) -> None:
 
 def set_method(arguments: Any, method: str) -> None:
     arguments.speculative_config = (arguments.speculative_config or {}) | {"method": method}
+
+
+def count_draft_as_latent(config: Any) -> None:
+    """vLLM tells an MLA draft by its `model_type`, and does not list kimi_k2."""
+    draft = config.speculative_config.draft_model_config
+    if not draft.is_deepseek_mla:
+        draft.hf_config.model.model_type = "deepseek_v3"
+        draft.model_arch_config = draft.get_model_arch_config()
 
 
 def _in_subfolder(target: Any, subfolder: str, cache: str | None) -> str | None:

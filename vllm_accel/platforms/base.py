@@ -24,9 +24,17 @@ class AccelPlatform:
         super().check_and_update_config(vllm_config)  # type: ignore[misc]
 
     @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm_accel.startup import seams
+
+        seams.before_defaults(vllm_config)
+        super().apply_config_platform_defaults(vllm_config)  # type: ignore[misc]
+
+    @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from vllm_accel.startup import seams
 
+        seams.graphs_sized(vllm_config)
         cls.adjust_config(vllm_config)
         seams.engine_configured(vllm_config, cls.accel_card())
 

@@ -10,6 +10,7 @@ from vllm_accel.compat.configs import Model, Setup, Speculation
 from vllm_accel.findings import Finding
 from vllm_accel.selection.options import BlockSizes, Candidate
 from vllm_accel.startup.device import Device
+from vllm_accel.startup.plan import Plan
 
 
 class Backends(ABC):
@@ -69,9 +70,17 @@ class Card:
         """With its known faults, and what is known of its speed."""
         return candidate
 
-    def limits(self, setup: Setup, backend: str | None) -> Iterable[Finding]:
-        """What the card, or its graphs, cannot do. `backend` is the target's, if it is known."""
+    def limits(self, setup: Setup, plan: Plan) -> Iterable[Finding]:
+        """What the card, or its graphs, cannot do."""
         return ()
+
+    def captures_itself(self, architecture: str) -> bool:
+        """Whether the vendor's class for this target gives aux states, where vLLM's cannot."""
+        return False
+
+    def keeps_drafts_whole(self) -> bool:
+        """Whether the runner heeds a `draft_tensor_parallel_size` of 1. vLLM's own do not."""
+        return False
 
     def pipelines_drafts(self) -> bool:
         """Whether the vendor lets a draft run beside pipeline stages where vLLM would not."""

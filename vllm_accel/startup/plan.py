@@ -21,12 +21,17 @@ class Plan:
     draft_bytes: int | None = None
     draft_lacks_head: bool = False
     """True only if its tensors were read."""
+    draft_whole: bool = False
+    """Whether each tensor-parallel rank holds all of the draft."""
     aux_layers: AuxLayers | None = None
     patches: tuple[str, ...] = ()
     """Those that the configuration cannot work without."""
     tuned: Measured | None = None
     backends: dict[str, Choice] = field(default_factory=dict)
     """By role, as foreseen from the configs. A worker corrects its copy as layers are built."""
+    graph_sizes_chosen: bool = False
+    added_graph_size: int | None = None
+    """In tokens."""
     findings: tuple[Finding, ...] = ()
 
     @property
@@ -52,5 +57,7 @@ class Plan:
             heading = ""
             if passed_over:
                 yield from (f"{'':15}not {name}: {why}" for name, why in choice.passed_over)
+        if size := self.added_graph_size:
+            yield f"Graphs:      one more, of {size} tokens: the largest batch would have none"
         if self.method:
             yield f"Patches:     {', '.join(self.patches) or 'none needed'}"

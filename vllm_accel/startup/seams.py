@@ -16,6 +16,7 @@ from pydantic import TypeAdapter
 from vllm_accel.checkpoint import CheckpointError
 from vllm_accel.checkpoint.hubs import Access, locate
 from vllm_accel.checkpoint.sources import Source
+from vllm_accel.compat import graphs
 from vllm_accel.compat.attention import Layer
 from vllm_accel.compat.configs import (
     DraftArguments,
@@ -115,12 +116,28 @@ def engine_begun(config: "VllmConfig", card: Card) -> None:
         engine_configured(config, card)
 
 
+def before_defaults(config: "VllmConfig") -> None:
+    """While the config holds only what the user has set."""
+    if _is_new(config):
+        chosen = graphs.sizes_are_chosen(config)
+        _advance(
+            config.model_config, replace(_so_far(config.model_config), graph_sizes_chosen=chosen)
+        )
+
+
+def graphs_sized(config: "VllmConfig") -> None:
+    """Before the vendor's own adjustments, which thin the sizes out to what the card can hold."""
+    if _is_new(config):
+        plan = stages.graphs(_so_far(config.model_config), graphs.DecodeGraphs.of(config))
+        if (size := _advance(config.model_config, plan).added_graph_size) and policy.applies():
+            graphs.add_size(config, size)
+
+
 def engine_configured(config: "VllmConfig", card: Card) -> None:
     """After the vendor's own adjustments. Completes the plan, and leaves it in the config."""
-    from vllm.config import get_current_vllm_config_or_none, set_current_vllm_config
+    from vllm.config import set_current_vllm_config
 
-    # The engine core builds the config again, and so does a model for each of its parts.
-    if config.model_config is None or plan_of(config) or get_current_vllm_config_or_none():
+    if not _is_new(config):
         return
     setup, plan = Setup.of(config), _so_far(config.model_config)
     plan = replace(plan, device=card.device.name, vllm=vllm_version())
@@ -139,7 +156,7 @@ def engine_configured(config: "VllmConfig", card: Card) -> None:
         plan = stages.limits(plan, setup, card)
     _leave(config, plan)
     _advance(config.model_config, plan)
-    if involved:
+    if involved or plan.added_graph_size:
         policy.announce(plan)
 
 
@@ -188,6 +205,13 @@ def read_draft(
         return reader.read(draft.name, access, draft.load_format, target)
     except CheckpointError as error:
         return error
+
+
+def _is_new(config: "VllmConfig") -> bool:
+    """The engine core builds the config again, and so does a model for each of its parts."""
+    from vllm.config import get_current_vllm_config_or_none
+
+    return bool(config.model_config and not (plan_of(config) or get_current_vllm_config_or_none()))
 
 
 def _leave(config: "VllmConfig", plan: Plan) -> None:

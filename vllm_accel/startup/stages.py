@@ -1,6 +1,6 @@
 """Everything that we decide about an engine, in the order in which we decide it.
 
-    draft -> target support -> aux layers -> patches -> tuning -> backends -> limits and graphs
+    draft -> target support -> aux layers -> graphs -> patches -> tuning -> backends -> limits
 
 A stage takes the plan so far and plain data, and returns the plan with its decision and its
 findings. It changes nothing, logs nothing and refuses nothing: `seams` applies the decisions as
@@ -15,6 +15,7 @@ from vllm_accel import releases, settings
 from vllm_accel.checkpoint import CheckpointError, NoWeights, Uninspectable, Unreachable
 from vllm_accel.compat.attention import Layer, Role
 from vllm_accel.compat.configs import Model, Setup, Speculation
+from vllm_accel.compat.graphs import DecodeGraphs
 from vllm_accel.compat.version import vllm_version
 from vllm_accel.findings import Finding, Severity, note, refusal, warning
 from vllm_accel.patching.patch import Patch, State, Status
@@ -31,6 +32,9 @@ from vllm_accel.startup import backends as layer_backends
 from vllm_accel.startup import tuned
 from vllm_accel.startup.card import Card
 from vllm_accel.startup.plan import Plan
+
+# In tokens. Both vendors stop here by default, since a graph pays little on a larger batch.
+LARGEST_GRAPH = 512
 
 
 def draft(
@@ -73,7 +77,7 @@ def target_support(plan: Plan, speculation: Speculation, card: Card) -> Plan:
     if not methods.uses_aux_states(speculation):
         return plan
     architecture = speculation.target.architecture
-    if why := targets.refusal(architecture):
+    if (why := targets.refusal(architecture)) and not card.captures_itself(architecture):
         # A vendor may register a class of its own under that name, so the built model decides.
         plan = plan.finding(refusal("target-unsupported", why, provisional=True))
     pipelined = speculation.parallel.pipeline > 1 and not card.relays_aux_states(speculation)
@@ -109,6 +113,21 @@ def aux_layers(plan: Plan, setup: Setup) -> Plan:
         return plan.finding(refusal("aux-layers-unordered", unordered))
     plan = replace(plan, aux_layers=layers)
     return plan.finding(warning("aux-layers-mapped", layers.warning)) if layers.warning else plan
+
+
+def graphs(plan: Plan, found: DecodeGraphs | None) -> Plan:
+    """Whether the largest decode batch has a graph. Upstream's sizes can step over it."""
+    if found is None or found.covered >= found.requests:
+        return plan
+    if plan.graph_sizes_chosen:
+        uncovered = (
+            f"With the graph sizes that you chose, steps of more than {found.covered} requests run "
+            "without a full graph, which can be several times slower. Set --max-num-seqs "
+            f"{found.covered or 1}, or add the size of {found.query_length} x --max-num-seqs."
+        )
+        return plan.finding(warning("graphs-too-small", uncovered))
+    fits = found.extensible and found.tokens <= LARGEST_GRAPH
+    return replace(plan, added_graph_size=found.tokens) if fits else plan
 
 
 def patches(plan: Plan, wanted: Mapping[Patch, Status], card: Card) -> Plan:
@@ -182,8 +201,21 @@ def backends(plan: Plan, setup: Setup, card: Card) -> Plan:
 
 def limits(plan: Plan, setup: Setup, card: Card) -> Plan:
     """What the card and its graphs cannot do, and the vendor finds out only once weights load."""
-    target = plan.backends.get("target")
-    return plan.finding(*card.limits(setup, target.backend if target else None))
+    speculation, ranks = setup.speculation, setup.parallel.tensor
+    asked = (
+        speculation
+        and methods.of(speculation) in methods.EAGLES
+        and speculation.draft_tensor_parallel
+    )
+    if asked and asked < ranks and card.keeps_drafts_whole():
+        plan = replace(plan, draft_whole=True)
+    elif asked and asked < ranks:
+        ignored = (
+            f"draft_tensor_parallel_size is {asked}, but this model runner ignores that, and "
+            f"shards the draft over all {ranks} ranks. Leave it out."
+        )
+        plan = plan.finding(warning("draft-tensor-parallel-ignored", ignored))
+    return plan.finding(*card.limits(setup, plan))
 
 
 def unread(id: str, error: CheckpointError) -> Finding:

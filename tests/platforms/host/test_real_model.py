@@ -63,3 +63,24 @@ def test_greedy_tokens_equal_transformers(reference, speculative_config):
     if speculative_config:
         accepted = counters["vllm:spec_decode_num_accepted_tokens"]
         assert accepted > 0.4 * counters["vllm:spec_decode_num_drafts"]
+
+
+def embedded_by_both(prompts):
+    import torch
+    from transformers import AutoModel
+    from vllm import LLM
+
+    engines.inspect_models_in_process()
+    pooling = {"runner": "pooling", "convert": "embed", "kv_cache_memory_bytes": 64 << 20}
+    llm = LLM(demo.TARGET, dtype="float32", **pooling, **CRAMPED)
+    ours = llm.embed([{"prompt_token_ids": ids} for ids in prompts], use_tqdm=False)
+    model = AutoModel.from_pretrained(demo.TARGET, dtype=torch.float32)
+    last = [model(torch.tensor([ids])).last_hidden_state[0, -1] for ids in prompts]
+    return [each.outputs.embedding for each in ours], [
+        (each / each.norm()).tolist() for each in last
+    ]
+
+
+def test_a_pooling_model_gives_transformers_embeddings(reference):
+    for ours, expected in zip(*isolated(embedded_by_both, reference[0][:2]), strict=True):
+        assert ours == pytest.approx(expected, abs=1e-4)

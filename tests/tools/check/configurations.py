@@ -72,6 +72,7 @@ BACKENDS = {
 }
 BY_VARIABLE = {"rocm": ["ACCEL_VERIFY", "ACCEL_MLA"], "ascend": ["ASCEND", "ASCEND_MLA"]}
 PACKED = [] if LINE == "0.18" else ["turboquant_k8v4"]
+FEW_GRAPHS = ("--max-num-seqs", "12", "--cudagraph-capture-sizes", "16", "32")
 EXPERT_BALANCE = ("-tp", "2", "--enable-expert-parallel", "--enable-eplb")
 
 
@@ -125,10 +126,13 @@ def seeded(vendor, count):
             *sometimes(0.1, [("--enable-sleep-mode",)]),
             *sometimes(0.1, [("--enforce-eager",)]),
             *sometimes(0.1, [("--load-format", "dummy")]),
+            *sometimes(0.2, [("--max-num-seqs", "12"), FEW_GRAPHS]),
+            *sometimes(0.05, [("-tp", "16", "-dcp", "2"), ("-tp", "2", "-dcp", "2")]),
         ]
         schedule = {"num_speculative_tokens_per_batch_size": [[1, 8, 3], [9, 32, 1]]}
         speculative = [
             *({"num_speculative_tokens": n} for n in sometimes(0.3, [1, 2, 7, 16])),
+            *sometimes(0.1, [{"draft_tensor_parallel_size": 1}]),
             *sometimes(0.1, [schedule] if LINE == "0.35" else []),
             *(
                 {"attention_backend": n}

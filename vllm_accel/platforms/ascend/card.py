@@ -7,14 +7,18 @@ from vllm_accel.causes import one_line
 from vllm_accel.compat.configs import Model, Setup, Speculation
 from vllm_accel.compat.version import Span, vllm_release
 from vllm_accel.findings import Finding
-from vllm_accel.platforms.ascend import chips, limits
+from vllm_accel.platforms.ascend import chips, limits, quarot
 from vllm_accel.platforms.recorded import RecordedBackends
+from vllm_accel.spec_decode import methods
 from vllm_accel.spec_decode.capture import targets
 from vllm_accel.startup.card import Card
 from vllm_accel.startup.device import Device
+from vllm_accel.startup.plan import Plan
 
 WITHOUT_A_RELAY = Span(fixed="0.23")
 RELAYS_ONLY_A_MODELS_OWN_STATES = Span("0.23", "0.24")
+WITH_THE_FIRST_RUNNER = Span(fixed="0.35")
+OWN_CAPTURE = {"Qwen4ExpForCausalLM": Span("0.35")}
 
 
 class AscendCard(Card):
@@ -22,8 +26,17 @@ class AscendCard(Card):
         """vllm-ascend ignores or handles vLLM's own names, and scripts rely on that."""
         return flag.startswith("ASCEND")
 
-    def limits(self, setup: Setup, backend: str | None) -> Iterable[Finding]:
-        return limits.findings(self.device.arch, setup, backend)
+    def limits(self, setup: Setup, plan: Plan) -> Iterable[Finding]:
+        target = plan.backends.get("target")
+        yield from limits.findings(self.device.arch, setup, target.backend if target else None)
+        if setup.speculation and methods.of(setup.speculation).has_draft:
+            yield from quarot.findings(setup.speculation, plan.draft_lacks_head)
+
+    def captures_itself(self, architecture: str) -> bool:
+        return architecture in OWN_CAPTURE and vllm_release() in OWN_CAPTURE[architecture]
+
+    def keeps_drafts_whole(self) -> bool:
+        return vllm_release() in WITH_THE_FIRST_RUNNER and limits.first_runner()
 
     def pipelines_drafts(self) -> bool:
         return vllm_release() not in WITHOUT_A_RELAY

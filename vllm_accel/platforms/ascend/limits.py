@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from vllm_accel import releases
 from vllm_accel.compat.attention import Kind, Layer, Role
-from vllm_accel.compat.configs import Model, Setup
-from vllm_accel.compat.version import Span, vllm_release
+from vllm_accel.compat.configs import Model, Setup, Speculation
+from vllm_accel.compat.version import Span, vllm_release, vllm_version
 from vllm_accel.findings import Finding, refusal, warning
 from vllm_accel.spec_decode import methods
 from vllm_accel.spec_decode.draft import fields
@@ -13,6 +14,8 @@ ISSUES = "https://github.com/vllm-project/vllm-ascend/issues"
 # vllm-ascend's attention builders assert that a request has at most 16 query tokens.
 MAX_SPECULATIVE_TOKENS = 15
 WITHOUT_THAT_LIMIT = "ASCEND_FA3"
+SPLITS_CONTEXT_BY_THE_DRAFTS_HEADS = Span("0.23", "0.24")
+SHARD_TOKENS = {("Step3p5ForCausalLM", "0.35")}
 
 
 def findings(arch: str, setup: Setup, backend: str | None) -> Iterator[Finding]:
@@ -31,7 +34,9 @@ def findings(arch: str, setup: Setup, backend: str | None) -> Iterator[Finding]:
             f"verifies at most {MAX_SPECULATIVE_TOKENS}. "
             f"Set it to {MAX_SPECULATIVE_TOKENS} or fewer.",
         )
-    if has_draft and fields.is_latent(speculation.draft_fields) and _drafts_only_with_llama():
+    yield from _of_parallelism(speculation)
+    only_llama = vllm_release() in Span(fixed="0.19") and first_runner()
+    if has_draft and fields.is_latent(speculation.draft_fields) and only_llama:
         yield refusal(
             "ascend-mla-draft",
             "The draft uses MLA, but vllm-ascend 0.18 drafts only with a Llama-style class, and "
@@ -71,10 +76,46 @@ def _of_a_310p(layers: list[Layer]) -> Iterator[Finding]:
             )
 
 
-def _drafts_only_with_llama() -> bool:
+def _of_parallelism(speculation: Speculation) -> Iterator[Finding]:
+    parallel, draft, release = speculation.parallel, speculation.draft, vllm_release()
+    has_draft, context = methods.of(speculation).has_draft, parallel.decode_context
+    dense = has_draft and not fields.is_latent(speculation.draft_fields)
+    if context > 1 and dense and draft and release in SPLITS_CONTEXT_BY_THE_DRAFTS_HEADS:
+        copies = (speculation.draft_tensor_parallel or parallel.tensor) // draft.kv_heads
+        if context > copies or (draft.heads or 0) // draft.kv_heads % context:
+            yield refusal(
+                "ascend-context-parallel",
+                f"vllm-ascend splits a draft's context only among the ranks that hold the same KV "
+                f"head, and its {draft.kv_heads} KV heads do not allow {context} parts. Use an MLA "
+                "draft, or leave out --decode-context-parallel-size.",
+            )
+    if context > 1 and speculation.scheduled and release in Span("0.35"):
+        yield refusal(
+            "ascend-context-parallel",
+            "vllm-ascend cannot vary the draft length under decode context parallelism. Leave out "
+            "num_speculative_tokens_per_batch_size, or --decode-context-parallel-size.",
+        )
+    target = speculation.target.architecture
+    sharded = parallel.expert and parallel.tensor > 1 and parallel.pipeline == 1
+    if (
+        sharded
+        and methods.uses_aux_states(speculation)
+        and (target, releases.line_of(vllm_version())) in SHARD_TOKENS
+    ):
+        yield refusal(
+            "ascend-sharded-states",
+            f"Under tensor and expert parallelism, vllm-ascend's layers for {target} pass on only "
+            "one rank's tokens, which gives the draft no aux states. Leave out "
+            "--enable-expert-parallel.",
+            provisional=True,
+        )
+
+
+def first_runner() -> bool:
+    """Where vllm-ascend has two model runners, it goes by this variable alone."""
     from vllm import envs
 
-    return vllm_release() in Span(fixed="0.19") and not envs.VLLM_USE_V2_MODEL_RUNNER
+    return not envs.VLLM_USE_V2_MODEL_RUNNER
 
 
 def _rope(model: Model) -> dict[str, float]:

@@ -8,6 +8,9 @@ from vllm_accel.selection.options import Candidate
 from vllm_accel.startup.card import Backends, Card
 from vllm_accel.startup.device import Device
 
+PLAIN_CACHES = ("auto", "float16", "bfloat16")
+QUANTISED = "it cannot keep a KV cache in {}, so leave out --kv-cache-dtype"
+
 
 class HostCard(Card):
     timed_though_unlisted = tuple(own_backends.TRITON)
@@ -20,7 +23,8 @@ class HostBackends(Backends):
     def candidates(self, layer: Layer, named: Collection[str]) -> list[Candidate]:
         default = "HOST_ATTN" if layer.kind is Kind.DENSE else "HOST_MLA"
         others = [name for name in self.paths() if name in named and name != default]
-        return [Candidate(default), *(self.examine(name, layer) for name in others)]
+        unfit = () if layer.cache_dtype in PLAIN_CACHES else (QUANTISED.format(layer.cache_dtype),)
+        return [Candidate(default, unfit), *(self.examine(name, layer) for name in others)]
 
 
 CARD = HostCard(Device("host", "cpu", "the host's CPU"), HostBackends())

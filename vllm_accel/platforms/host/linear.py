@@ -31,8 +31,10 @@ def use_native_products(model: torch.nn.Module) -> None:
         if type(method) not in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod):
             continue
         weight = getattr(layer, "weight", None)
+        if weight is None or weight.is_meta:  # as the head of a pooling model is
+            continue
         # The draft can share a layer with the target, which has had its turn.
-        if method.apply is not _product and weight is not None and weight.dtype in ops.FLOAT_TYPES:
+        if method.apply is not _product and weight.dtype in ops.FLOAT_TYPES:
             method.apply = _product
             weights[id(weight)] = weight
     for group in _in_regions(list(weights.values())):

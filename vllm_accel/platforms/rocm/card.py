@@ -91,7 +91,7 @@ def judged(candidate: Candidate, given: Conditions, layer: Layer) -> Candidate:
         faults=tuple(str(fault) for fault in faults if fault not in fatal),
         fatal=tuple(map(str, fatal)),
         layout=cache_layout.layout(candidate.name, given.vllm) if given.shared_cache else "",
-        slow=speed.slowness(candidate.name, given),
+        slow=speed.slowness(candidate.name, given, layer),
         priority=speed.priority(candidate.name, given, layer),
     )
 

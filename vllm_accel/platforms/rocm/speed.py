@@ -1,27 +1,33 @@
-"""Which of the supported backends suit speculation. This rests on source and users' reports."""
+"""Which of the supported backends suit speculation. docs/rocm.md has the evidence for each move."""
 
 from vllm_accel.compat.attention import Layer
 from vllm_accel.compat.version import EVERY_RELEASE, Span
 from vllm_accel.platforms.rocm.faults import Conditions
 
 VERIFY_THROUGH_PREFILL = {"ROCM_ATTN": EVERY_RELEASE, "TRITON_MLA": Span(fixed="0.35")}
+# A draft's later steps have one token, and lose ROCM_ATTN's decode kernel if it moves. Without
+# AITER the first timing of that is https://github.com/vllm-project/recipes/pull/615, after 0.23.
+DRAFT_TIMED_WITHOUT_AITER = Span(began="0.24")
 UNIFIED = "ROCM_AITER_UNIFIED_ATTN"
 
 
-def slowness(backend: str, given: Conditions) -> str:
+def slowness(backend: str, given: Conditions, layer: Layer) -> str:
     releases = VERIFY_THROUGH_PREFILL.get(backend)
     slow = given.has_draft and releases is not None and given.vllm in releases
-    return "verifies draft tokens through a prefill kernel" if slow else ""
+    timed = layer.role == "target" or given.aiter.enabled or given.vllm in DRAFT_TIMED_WITHOUT_AITER
+    return "verifies draft tokens through a prefill kernel" if slow and timed else ""
 
 
 def priority(backend: str, given: Conditions, layer: Layer) -> int:
-    """vLLM lists AITER's unified attention when AITER is merely installed."""
+    """0 keeps upstream's order, which has AITER's unified attention wherever AITER is installed."""
     if backend != UNIFIED:
         return 0
     wanted = given.aiter.unified_attention
-    if wanted is None:
-        wanted = given.arch.startswith("gfx9")  # On RDNA it is unproven.
-    if not (given.aiter.enabled and wanted):
+    if wanted is False:
         return 1
-    # Acceptance is reported to hold up on it: https://github.com/vllm-project/vllm/pull/47854
-    return -1 if layer.role == "draft" and given.has_draft else 0
+    if not given.has_draft:
+        return 0
+    if not (given.aiter.enabled and (wanted or given.arch.startswith("gfx9"))):
+        return 1  # Without AITER, and on RDNA, the evidence for a move is TRITON_ATTN's alone.
+    # A draft is reported to be faster on it: https://github.com/vllm-project/vllm/pull/47882
+    return -1 if layer.role == "draft" else 0

@@ -41,6 +41,9 @@ CONVENTIONS: dict[str, Convention] = {
     "blended": blended_residual,
 }
 
+# Layers whose forward a vendor replaces. The support matrix is taken on the host, and misses them.
+REPLACED = {"vllm.model_executor.models.step3p5.Step3p5DecoderLayer@76d46a901c81": "whole"}
+
 
 def convention_of(layer_class: type) -> Convention | None:
     return CONVENTIONS.get(established().get(identity(layer_class), ""))
@@ -54,7 +57,7 @@ def identity(layer_class: type) -> str:
 @functools.cache
 def established() -> dict[str, str]:
     """From all lines together, since a release between two of them has the layers of either."""
-    return {
+    return REPLACED | {
         layer: convention
         for release in support_matrix.releases().values()
         for record in release.architectures.values()

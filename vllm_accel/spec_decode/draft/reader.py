@@ -17,6 +17,7 @@ SAMPLE = 1 << 14
 # A cosine. Rounding or fine-tuning leaves a table far above it, and a fresh one is near 0.
 ALIKE = 0.9
 EMBEDDINGS = ("embed_tokens.weight", "tok_embeddings.weight", "word_embeddings.weight")
+MODELSLIM = "quant_model_description.json"
 MAX_VOCABULARY = 1 << 21
 # vLLM's loaders that read the checkpoint's own files, under the names that they have there.
 PLAIN_LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "pt")
@@ -122,6 +123,8 @@ def _differ(source: Source, one: TensorInfo, other: TensorInfo) -> bool:
 
 
 def _foreign(source: Source, own: TensorInfo, target: Source) -> bool:
+    if MODELSLIM in target.files:  # It may have rotated the target's.
+        return False
     theirs = tensors.find(target, EMBEDDINGS)
     if theirs is None or theirs.shape[1:] != own.shape[1:] or theirs.dtype not in formats.FLOATS:
         return False

@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from vllm_accel import releases
@@ -69,9 +70,9 @@ def _in_place_of_this_machine(absent: Card | None) -> Iterator[list[str]]:
         for module in (model, parallel):
             edits.replace(module, "current_platform", platform)
         hooks = {
-            "apply_config_platform_defaults": lambda _: None,
+            "apply_config_platform_defaults": seams.before_defaults,
             "verify_quantization": asked.append,
-            "check_and_update_config": lambda config: seams.engine_configured(config, absent),
+            "check_and_update_config": partial(_without_the_vendor, absent),
         }
         for name, answer in (abilities | hooks).items():
             edits.put(vars(current_platform), name, answer)
@@ -82,6 +83,11 @@ def _in_place_of_this_machine(absent: Card | None) -> Iterator[list[str]]:
         yield asked
     finally:
         edits.undo()
+
+
+def _without_the_vendor(absent: Card, config: "VllmConfig") -> None:
+    seams.graphs_sized(config)
+    seams.engine_configured(config, absent)
 
 
 def _a_draft_on_one_stage(

@@ -104,7 +104,7 @@ def _plan_and_estimate(
     if outcome.config is None:
         return plan.finding(*_of_the_draft_alone(arguments)), footprint.Estimate()
     limit = footprint.budget(outcome.config, device, here=absent is None)
-    return plan, footprint.estimate(outcome.config, source, headers, plan.draft_bytes, limit)
+    return plan, footprint.estimate(outcome.config, source, headers, plan, limit)
 
 
 def _of_the_draft_alone(arguments: Namespace) -> Iterator[Finding]:

@@ -12,6 +12,7 @@ from vllm_accel.compat.attention import Kind, Layer, Role
 from vllm_accel.compat.configs import Setup
 from vllm_accel.findings import Finding, note, refusal
 from vllm_accel.startup.device import Device
+from vllm_accel.startup.plan import Plan
 from vllm_accel.tools.check import memory, weights
 from vllm_accel.tools.check.memory import GIB, Cache, Deployment, Weights
 from vllm_accel.tools.check.report import Memory
@@ -35,12 +36,12 @@ def estimate(
     config: "VllmConfig",
     source: Source | None,
     headers: dict[str, TensorInfo],
-    draft_bytes: float | None,
+    plan: Plan,
     limit: float | None,
 ) -> Estimate:
     model = config.model_config
     loaded = weights.from_headers(headers, model) if headers else weights.from_config(source, model)
-    planned = _deployment(config, loaded, draft_bytes)
+    planned = replace(_deployment(config, loaded, plan.draft_bytes), draft_whole=plan.draft_whole)
     return _judge(planned, limit, "tensor headers" if headers else "config")
 
 

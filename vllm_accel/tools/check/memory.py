@@ -47,6 +47,7 @@ class Deployment:
     length: int
     draft_bytes: float = 0
     draft_cache: Cache = Cache()
+    draft_whole: bool = False
     tensor_parallel: int = 1
     pipeline_parallel: int = 1
     replicas: int = 1
@@ -58,6 +59,10 @@ class Deployment:
     cache_bytes: int | None = None
     """Where the user has fixed the cache's size."""
 
+    @property
+    def draft_ranks(self) -> int:
+        return 1 if self.draft_whole else self.tensor_parallel
+
     def weights_on_a_device(self) -> float:
         # With or without expert parallelism, vLLM spreads the experts over all replicas' ranks.
         ranks, count = self.tensor_parallel * self.replicas, self.weights.expert_count
@@ -66,12 +71,14 @@ class Deployment:
             share = math.ceil((count + self.redundant_experts) / ranks) / count
         target = self.weights.dense / self.tensor_parallel + self.weights.experts * share
         on_the_device = max(0, target / self.pipeline_parallel - self.offloaded)
-        return on_the_device + self.draft_bytes / self.tensor_parallel
+        return on_the_device + self.draft_bytes / self.draft_ranks
 
     def cache_on_a_device(self) -> float:
         ranks = self.tensor_parallel
         target = self.cache.size(self.length, ranks) / self.pipeline_parallel
-        return (target + self.draft_cache.size(self.length, ranks)) / self.decode_context_parallel
+        return (
+            target + self.draft_cache.size(self.length, self.draft_ranks)
+        ) / self.decode_context_parallel
 
     def fits(self, budget: float) -> bool:
         room = budget - RESERVE - self.weights_on_a_device()

@@ -1,0 +1,55 @@
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from vllm_accel.compat.configs import Setup, Speculation
+from vllm_accel.patching import Edits, Patch, probes
+from vllm_accel.releases import LINES
+from vllm_accel.spec_decode import methods
+from vllm_accel.spec_decode.draft import fields
+
+
+class AscendDraftRotation(Patch):
+    """Rotates every draft of a QuaRot target. vllm-ascend rotates only a Llama-style one, under
+    some of its names, and forgets the norms before `fc`, so that guesses are rejected."""
+
+    module = "vllm_ascend.worker.worker"
+    touches = ("DefaultModelLoader.load_weights",)
+    tested_on = LINES
+    upstream = "https://github.com/vllm-project/vllm-ascend/issues/5974"
+    removable = "vllm-ascend rotates all Eagle3 classes, with their norms"
+    optional = True
+
+    def apply(self, module: ModuleType, edits: Edits) -> None:
+        from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+        probes.expect_parameters(DefaultModelLoader.load_weights, "model", "model_config")
+        edits.wrap(DefaultModelLoader, "load_weights", _rotating)
+
+    def required_by(self, speculation: Speculation) -> bool:
+        return methods.of(speculation).has_draft and speculation.target.quantization == "ascend"
+
+
+def _rotating(load: Callable[..., None], loader: Any, model: Any, model_config: Any) -> None:
+    from unittest import mock
+
+    from vllm.config import get_current_vllm_config
+
+    from vllm_accel.platforms.ascend import quarot
+
+    draft = vars(model_config.hf_config)
+    # A quantised draft comes from ModelSlim too, which has rotated it with its target.
+    if not fields.is_built_as_draft(draft) or model_config.quantization:
+        return load(loader, model, model_config)
+    target = Setup.of(get_current_vllm_config()).target.name
+    if (file := quarot.rotation_file(target)) is None:
+        return load(loader, model, model_config)
+    own = model.load_weights
+    vendor_rotates = own.__module__.startswith("vllm_ascend.")
+
+    def load_rotated(weights: Any) -> Any:
+        ready = quarot.with_norms_in_fc(weights)
+        return own((ready if vendor_rotates else quarot.rotated(ready, target, file)).items())
+
+    with mock.patch.object(model, "load_weights", load_rotated):
+        return load(loader, model, model_config)
