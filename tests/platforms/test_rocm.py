@@ -355,7 +355,10 @@ def test_eagle3_leaves_stocks_slow_default_and_says_why(stock):
 )
 def test_choice(arch, name, backends):
     outcome = outcomes(arch)[name]
-    assert (outcome.error, outcome.backends, outcome.warnings) == (None, backends, [])
+    assert (outcome.error, outcome.backends) == (None, backends)
+    # That recipe asks for a draft on one rank, which no runner of vLLM's gives it.
+    expected = ["draft_tensor_parallel_size is 1"] if name == "MiniMax recipe" else []
+    assert [each.split(": ")[1].split(",")[0] for each in outcome.warnings] == expected
 
 
 @pytest.mark.parametrize(
