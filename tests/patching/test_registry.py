@@ -188,6 +188,19 @@ def test_a_displaced_patch_says_so_and_its_undoing_spares_the_newcomer(name):
     assert behaviour(module) == (5, 1, 1, 7, {"old": 1})
 
 
+def test_a_patch_that_someone_has_only_wrapped_is_still_applied(name):
+    module, patch = importlib.import_module(name), make_patch(name)
+    registry, ours = installed(patch), module.Model.inherited
+
+    def helper(model):
+        return ours(model)
+
+    module.Model.inherited = lambda model: helper(model) * 10
+    assert (registry.status(patch).state, module.Model().inherited()) == (State.APPLIED, 20)
+    module.Model.inherited = lambda model: 10
+    assert registry.status(patch).state is State.DISPLACED
+
+
 @pytest.mark.parametrize(
     "options",
     [{"disabled": [each]} for each in ("all", "sample-fix", "sample_fix")]

@@ -43,9 +43,10 @@ REFUSED = {
 TWO_RANKS = {"tensor_parallel_size": 2}
 CONTEXT = TWO_RANKS | {"decode_context_parallel_size": 2}
 PARALLEL = {
-    "whole draft": Case(args=TWO_RANKS, speculative={"draft_tensor_parallel_size": 1}),
-    "kimi_k2": Case("mla", "mla", args=CONTEXT),
+    # First, because the patches that are still waiting follow the mode of the last case.
     "kimi_k2, reported": Case("mla", "mla", args=CONTEXT, env={"VLLM_ACCEL_MODE": "report"}),
+    "kimi_k2": Case("mla", "mla", args=CONTEXT),
+    "whole draft": Case(args=TWO_RANKS, speculative={"draft_tensor_parallel_size": 1}),
 }
 
 

@@ -32,6 +32,10 @@ class Edit:
     def in_place(self) -> bool:
         return _read(self.owner, self.name) is self.after
 
+    def in_force(self) -> bool:
+        """Also under someone's wrapper, as vllm-ascend puts around functions that we wrap."""
+        return _encloses(_read(self.owner, self.name), self.after, depth=4)
+
 
 class Edits:
     """What one patch changes. Nothing is written until `commit`."""
@@ -97,6 +101,13 @@ class Edits:
 def _forward(*args: Any, _callee: Callable[..., Any], **kwargs: Any) -> Any:
     # This body runs with another module's globals, so it may use none.
     return _callee(*args, **kwargs)
+
+
+def _encloses(outer: Any, inner: Any, depth: int) -> bool:
+    if outer is inner or not (depth and isinstance(outer, FunctionType)):
+        return outer is inner
+    held = inspect.getclosurevars(outer).nonlocals.values()
+    return any(_encloses(each, inner, depth - 1) for each in held)
 
 
 def _read(owner: Any, name: str) -> Any:

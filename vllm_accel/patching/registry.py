@@ -50,7 +50,7 @@ class Registry:
 
     def status(self, patch: Patch) -> Status:
         edits = self._edits.get(patch.name)
-        lost = [str(edit) for edit in edits.planned if not edit.in_place()] if edits else []
+        lost = [str(edit) for edit in edits.planned if not edit.in_force()] if edits else []
         if lost:
             return Status(State.DISPLACED, f"something else has since patched {', '.join(lost)}")
         return self._statuses.get(patch.name, Status(State.DISABLED, "the plugin is not loaded"))
