@@ -46,7 +46,8 @@ def test_the_install_pages_commands_use_the_default_sets():
     defaults = [releases.pinned_set(vendor) for vendor in VENDORS]
     assert set(re.findall(r"FROM ([^\s`]+)", commands)) == {s.image for s in defaults if s.image}
     assert set(re.findall(r"-c (\S+)", commands)) == set(map(file_of, defaults))
-    assert re.findall(r"--branch v(\S+)", commands) == [defaults[0].pins["vllm"][0]]
+    ascend = releases.pinned_set("ascend").pins
+    assert re.findall(r"--branch v(\S+)", commands) == [*ascend["vllm"], *ascend["vllm-ascend"]]
 
 
 @pytest.mark.every_line

@@ -135,8 +135,6 @@ def graphs_sized(config: "VllmConfig") -> None:
 
 def engine_configured(config: "VllmConfig", card: Card) -> None:
     """After the vendor's own adjustments. Completes the plan, and leaves it in the config."""
-    from vllm.config import set_current_vllm_config
-
     if not _is_new(config):
         return
     setup, plan = Setup.of(config), _so_far(config.model_config)
@@ -146,12 +144,7 @@ def engine_configured(config: "VllmConfig", card: Card) -> None:
         plan = stages.tuning(_with_patches(plan, speculation, card), setup, card)
     # Foreseeing imports backends into the API server, so it needs a cause.
     if involved := bool(speculation or backends.named_by_a_variable() or policy.dry_run()):
-        try:
-            with set_current_vllm_config(config):
-                plan = stages.backends(plan, setup, card)
-        except Exception as error:  # Upstream wrote its backends to be asked in a worker.
-            unforeseen = f"Each layer's backend is chosen as it is built ({error!r})."
-            plan = plan.finding(note("backends-unforeseen", unforeseen))
+        plan = _with_backends(plan, config, setup, card)
     if card.backends is not None:
         plan = stages.limits(plan, setup, card)
     _leave(config, plan)
@@ -235,6 +228,17 @@ def _advance(model: "ModelConfig", plan: Plan) -> Plan:
         run.plan = plan
     policy.enforce(plan.findings)
     return plan
+
+
+def _with_backends(plan: Plan, config: "VllmConfig", setup: Setup, card: Card) -> Plan:
+    from vllm.config import set_current_vllm_config
+
+    try:
+        with set_current_vllm_config(config):
+            return stages.backends(plan, setup, card)
+    except Exception as error:  # Upstream wrote its backends to be asked in a worker.
+        unforeseen = f"Each layer's backend is chosen as it is built ({error!r})."
+        return plan.finding(note("backends-unforeseen", unforeseen))
 
 
 def _with_patches(plan: Plan, speculation: Speculation, card: Card) -> Plan:
