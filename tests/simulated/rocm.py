@@ -9,8 +9,14 @@ from types import SimpleNamespace
 import wrapt
 
 from tests.simulated.machine import SimulatedMachine
+from tests.support.line import LINE
+from vllm_accel.releases import pinned_set
 
 ARCHS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201")
+AMD = Path(__file__).with_name("amd")
+# An empty list of devices keeps vLLM from turning Triton off for want of a driver.
+NO_DEVICES = {"HIP_VISIBLE_DEVICES": "", "CUDA_VISIBLE_DEVICES": ""}
+PINNED_AITER = LINE and pinned_set("rocm", LINE).pins["amd-aiter"][0]
 
 
 def on_rocm(function, *args, arch="gfx942", aiter=None, env=None, **kwargs):
@@ -24,12 +30,7 @@ def on_rocm(function, *args, arch="gfx942", aiter=None, env=None, **kwargs):
 
 @cache
 def _machine():
-    # An empty list of devices keeps vLLM from turning Triton off for want of a driver.
-    return SimulatedMachine(
-        [Path(__file__).with_name("amd")],
-        {"HIP_VISIBLE_DEVICES": "", "CUDA_VISIBLE_DEVICES": ""},
-        preload=["cutlass.cute", "scipy.signal"],
-    )
+    return SimulatedMachine([AMD], NO_DEVICES, preload=["cutlass.cute", "scipy.signal"])
 
 
 def _with_aiter(version, function, args, kwargs):

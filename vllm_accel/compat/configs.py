@@ -44,6 +44,8 @@ class Model:
     fields: Fields
     text_fields: Fields
     """Of the text decoder, where the model wraps one."""
+    hybrid: bool = False
+    """Whether it has layers with a recurrent state beside its attention layers."""
 
     def heads_on_a_rank(self, parallel: "Parallel") -> "Heads":
         queries = (self.heads or 0) // parallel.tensor
@@ -74,6 +76,7 @@ class Model:
             trust_remote_code=model.trust_remote_code,
             fields=dict(vars(model.hf_config)),
             text_fields={"model_type": text.model_type, **vars(text)},
+            hybrid=model.is_hybrid,
         )
 
 
@@ -149,6 +152,8 @@ class Setup:
     """Whether windowed layers keep only their window."""
     dummy_weights: bool
     full_graphs: bool
+    second_runner: bool = False
+    """Whether a draft would run in vLLM's second GPU model runner."""
 
     @classmethod
     def of(cls, config: Any) -> "Setup":
@@ -172,6 +177,7 @@ class Setup:
             hybrid_cache=not (connector if uniform is None else uniform),
             dummy_weights=config.load_config.load_format == "dummy",
             full_graphs=graphs is not None and graphs.has_full_cudagraphs(),
+            second_runner=bool(speculation and _second_runner(config)),
         )
 
 
@@ -247,10 +253,12 @@ def name_of(backend: Any) -> str | None:
 
 def _draft_inherits(config: Any) -> bool:
     """The first model runner withholds the flag from a draft that could have named its own."""
+    return not hasattr(config.speculative_config, "attention_backend") or _second_runner(config)
+
+
+def _second_runner(config: Any) -> bool:
     from vllm import envs
 
-    if not hasattr(config.speculative_config, "attention_backend"):
-        return True
     return getattr(config, "use_v2_model_runner", getattr(envs, "VLLM_USE_V2_MODEL_RUNNER", True))
 
 

@@ -80,6 +80,7 @@ class RocmCard(Card):
             setup.target.heads_on_a_rank(setup.parallel),
             draft.heads_on_a_rank(setup.parallel) if draft else None,
             method.has_draft and cache_layout.must_agree(setup, vllm_release()),
+            setup.second_runner,
         )
 
 

@@ -46,6 +46,7 @@ class Conditions:
     draft: Heads | None = None
     shared_cache: bool = False
     """Whether the two models' backends must agree on a layout."""
+    second_runner: bool = False
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,16 @@ FAULTS = (
         "are not the target's",
         f"{BACKENDS.format('0.35.0')}/rocm_aiter_fa.py",
         _draft(lambda draft, target: (draft.kv, draft.size) != (target.kv, target.size)),
+    ),
+    Fault(
+        AITER_FA,
+        "stops on an assertion in a draft's second step under the second model runner",
+        f"{VLLM}/pull/44936",
+        lambda given, layer: (
+            layer.role == "draft" and given.second_runner and given.verify_length > 2
+        ),
+        vllm=Span("0.20", "0.24"),
+        fatal=True,
     ),
     *(
         Fault(

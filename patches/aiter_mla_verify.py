@@ -1,0 +1,42 @@
+from types import ModuleType
+from typing import Any
+
+from vllm_accel.compat.configs import Speculation
+from vllm_accel.patching import Edits, Patch, probes
+from vllm_accel.spec_decode.draft import fields
+
+
+class AiterMLAVerify(Patch):
+    """Makes ROCM_AITER_MLA verify every draft token in eager mode and under piecewise graphs. It
+    tells the kernel there that each request has one token, and the output is garbage.
+
+    The kernel gets the query offsets that it gets under full graphs.
+    """
+
+    module = "vllm.v1.attention.backends.mla.rocm_aiter_mla"
+    touches = ("AiterMLAMetadataBuilder._build_decode",)
+    tested_on = ("0.18", "0.23")
+    upstream = "https://github.com/vllm-project/vllm/pull/45227"
+    removable = "vLLM 0.23 is dropped"
+    optional = True
+
+    def needed(self, module: ModuleType) -> bool:
+        return "arange" in probes.names_used(module.AiterMLAMetadataBuilder._build_decode)
+
+    def apply(self, module: ModuleType, edits: Edits) -> None:
+        builder = module.AiterMLAMetadataBuilder
+        probes.expect_parameters(builder._build_decode, "query_start_loc_device")
+        edits.wrap(builder, "_build_decode", _with_real_offsets)
+
+    def required_by(self, speculation: Speculation) -> bool:
+        return speculation.target.mla or fields.is_latent(speculation.draft_fields)
+
+
+def _with_real_offsets(build: Any, builder: Any, *args: Any, **kwargs: Any) -> Any:
+    decode = build(builder, *args, **kwargs)
+    if (
+        decode.max_qo_len > 1
+        and not builder.compilation_config.cudagraph_mode.has_full_cudagraphs()
+    ):
+        decode.qo_indptr = kwargs["query_start_loc_device"]
+    return decode

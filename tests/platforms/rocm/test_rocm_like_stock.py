@@ -1,0 +1,58 @@
+"""What serves under stock vLLM on the simulated card serves with us, and gives the same tokens."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.platforms.rocm.deployments import AITER, EVERY_LINE, Deployment, by_line, cases
+
+pytestmark = [pytest.mark.slow, pytest.mark.every_line]
+
+MAMBAS_DRAFT = by_line(None, "dense", "dense")  # Stock 0.18 has no Eagle3 for it.
+MLAS_DRAFT = by_line(None, None, "mla")  # Before, stock verifies wrongly: see the guards' tests.
+
+
+def both(name, target, draft="dense", lines=EVERY_LINE, in_ci=(), **args):
+    """With AITER off and on. `in_ci` is for the second."""
+    return [
+        *cases(name, Deployment(target, draft, {}, args), lines=lines),
+        *cases(f"{name}, AITER", Deployment(target, draft, AITER, args), lines=lines, in_ci=in_ci),
+    ]
+
+
+@pytest.mark.parametrize(
+    "deployment",
+    [
+        *both("no draft", "dense", None),
+        *both("windows", "windows", in_ci=EVERY_LINE),
+        *both("Mamba", "hybrid", MAMBAS_DRAFT),
+        *both("MLA", "mla", MLAS_DRAFT),
+        *both("MiniMax-M3", "minimax-m3", "wide", lines=["0.35"]),
+        *both("fp8", "dense", kv_cache_dtype="fp8"),
+        *both("blocks of 128", "dense", block_size=128),
+        *cases("windows, narrow draft", Deployment("windows", "narrow")),
+        *cases("MLA, dense draft", Deployment("mla", args={"async_scheduling": False})),
+        *cases("MLA, fp8, AITER", Deployment("mla", MLAS_DRAFT, AITER, {"kv_cache_dtype": "fp8"})),
+        *cases("MLA, blocks of 1, AITER", Deployment("mla", MLAS_DRAFT, AITER, {"block_size": 1})),
+        *cases("blocks of 48, AITER", Deployment("dense", env=AITER, args={"block_size": 48})),
+        *cases("e5m2", Deployment("dense", args={"kv_cache_dtype": "fp8_e5m2"})),
+    ],
+)
+def test_it_serves_as_under_stock_vllm(deployment):
+    stock, ours = deployment.serve(stock=True), deployment.serve()
+    assert (stock.error, stock.platform) == (None, "vllm.platforms.rocm"), stock.error
+    assert (ours.error, ours.platform) == (None, "vllm_accel.platforms.rocm.platform"), ours.error
+    assert ours.runner == stock.runner
+    assert ours.answers == stock.answers == deployment.checkpoints[0].answers
+    if not deployment.draft:
+        assert ours.backends == stock.backends
+
+
+@pytest.mark.parametrize(
+    "deployment", cases("ROCM_ATTN", Deployment("short windows", None), lines=["0.18", "0.23"])
+)
+def test_upstreams_window_is_one_token_short(deployment):
+    """We leave it: real windows are hundreds of tokens long."""
+    longer = {"attention_backend": "ROCM_ATTN", "hf_overrides": {"sliding_window": 8 + 1}}
+    stock = replace(deployment, args=longer).serve(stock=True)
+    assert stock.answers == deployment.checkpoints[0].answers

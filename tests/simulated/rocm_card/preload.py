@@ -1,0 +1,26 @@
+"""Importing this installs the simulated card, and then all of vLLM that every engine needs."""
+
+import gc
+import sys
+from importlib import import_module
+
+gc.disable()  # Nothing here is garbage, and looking for some takes a quarter of the time.
+sys.modules.update(flashinfer=None, cutlass=None)  # PyPI's vLLM brings them, and AMD's does not.
+import_module("tests.simulated.preload")
+import_module("tests.simulated.rocm_card.device").install()
+import_module("tests.simulated.rocm_card.operators").install()
+for module in (
+    "entrypoints.llm",
+    "tool_parsers",
+    "v1.engine.core",
+    "v1.worker.gpu_worker",
+    "v1.worker.gpu_model_runner",
+    "v1.worker.gpu.model_runner",
+    "compilation.backends",
+    "model_executor.models.deepseek_eagle3",
+    "model_executor.models.llama_eagle3",
+):
+    import_module(f"vllm.{module}")
+import_module("vllm.model_executor.layers.quantization").get_quantization_config("fp8")
+gc.freeze()
+gc.enable()
