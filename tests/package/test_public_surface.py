@@ -29,11 +29,12 @@ FLAGS = {
     "calibrate": "--draft --prompts --json --output",
     "tune": "--draft --prompts --json --draft-lengths --concurrency --input-len --timeout",
 }
-PATCHES = """acceptance-watch ascend-aux-layers ascend-draft-head ascend-draft-rotation
-    aux-capture aux-layers aux-pipeline
+PATCHES = """acceptance-watch ascend-aux-layers ascend-draft-head ascend-draft-rope
+    ascend-draft-rotation ascend-shared-experts aux-capture aux-layers aux-pipeline
     compile-cache-key config-guard draft-activation draft-backend draft-reader draft-tensor-names
     draft-without-aux eagle3-allow-list llama-draft-eagle31 longcat-ngram-history minimax-m2-draft
-    minimax-m2-target mla-draft-eagle31 mla-draft-rope triton-mla-graphs whole-vocabulary-map"""
+    minimax-m2-target mla-draft-eagle31 mla-draft-rope triton-mla-graphs whole-vocabulary-map
+    aiter-mla-verify triton-mla-lengths"""
 VARIABLES = """VLLM_ACCEL_MODE VLLM_ACCEL_PLATFORM VLLM_ACCEL_ATTENTION_BACKEND
     VLLM_ACCEL_DRAFT_ATTENTION_BACKEND VLLM_ATTENTION_BACKEND VLLM_ACCEL_AUX_LAYERS
     VLLM_ACCEL_DISABLE_PATCHES VLLM_ACCEL_TUNING_DIR"""

@@ -5,13 +5,15 @@ import subprocess
 import sys
 import sysconfig
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import distribution, distributions, version
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from tests.simulated import cann
 from tests.simulated.machine import SimulatedMachine
 from tests.support.cache import built_once
+from tests.support.generated import ROOT
 from tests.support.line import LINE
 
 PINS = Path(__file__).with_name("pins")
@@ -33,12 +35,43 @@ def on_ascend(function, *args, chip="A2", env=None, **kwargs):
     )
 
 
+def on_card(function, *args, stock=False, env=None, **kwargs):
+    """Like `on_ascend`, with an A2 made of the CPU, on which an engine can serve.
+
+    vLLM has chosen its platform, but loaded no general plugin. With `stock`, ours is absent.
+    """
+    return _machine_with_card(stock).run(function, *args, env=env, **kwargs)
+
+
 @cache
 def _machine():
+    return _new_machine({})
+
+
+@cache
+def _machine_with_card(stock):
+    env = {"SIMULATED_ASCEND_CHIP": "A2", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    if stock:
+        (vendor,) = distributions(name="vllm_ascend", path=[str(_overlay())])
+        plugins = [*vendor.entry_points, *distribution("vllm").entry_points]
+        env["VLLM_PLUGINS"] = ",".join(each.name for each in plugins)
+    return _new_machine(env, "tests.simulated.ascend_card.preload")
+
+
+def _new_machine(env, *preload):
     overlay = _overlay()
     # vllm-ascend writes settings and logs under the home folder.
-    env = {"LD_LIBRARY_PATH": str(overlay / "cann"), "HOME": str(overlay / "home")}
-    return SimulatedMachine([overlay], env, preload=["torch", "torch_npu", "scipy.signal"])
+    env = env | {"LD_LIBRARY_PATH": str(overlay / "cann"), "HOME": str(overlay / "home")}
+    return _InScratchFolder([overlay], env, ["torch", "torch_npu", "scipy.signal", *preload])
+
+
+class _InScratchFolder(SimulatedMachine):
+    """vllm-ascend 0.35 writes a `runtime` folder into the current one."""
+
+    def __init__(self, paths, env, preload):
+        super().__init__([*paths, ROOT], env, preload)
+        self._folder = TemporaryDirectory()
+        self._launcher.submit(os.chdir, self._folder.name).result()
 
 
 def _overlay():

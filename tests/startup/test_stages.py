@@ -30,9 +30,12 @@ def drafted(target="LlamaForCausalLM", **fields):
 MLA = {"architectures": [LATENT[0]]}
 ASKS_FOR = {
     "acceptance-watch": drafted(),
+    "aiter-mla-verify": drafted(**MLA),
     "ascend-aux-layers": drafted(**{IDS_KEY: [1, 2, 3]}),
     "ascend-draft-head": drafted(vocab_size=8),
+    "ascend-draft-rope": drafted(**MLA),
     "ascend-draft-rotation": made_up.speculation(made_up.model(quantization="ascend")),
+    "ascend-shared-experts": made_up.speculation(made_up.model(experts=4)),
     "aux-capture": drafted(**{IDS_KEY: [3, 2, 1]}),
     "aux-layers": drafted(eagle_config={IDS_KEY: [1, 2, 3]}),
     "aux-pipeline": replace(drafted(), parallel=Parallel(pipeline=2)),
@@ -50,6 +53,7 @@ ASKS_FOR = {
     "mla-draft-eagle31": drafted(**MLA, norm_output=True),
     "mla-draft-rope": drafted(**MLA, rope_parameters={"rope_type": "default"}),
     "triton-mla-graphs": drafted(**MLA),
+    "triton-mla-lengths": drafted(**MLA),
     "whole-vocabulary-map": drafted(vocab_size=8, draft_vocab_size=8),
 }
 # Its answer comes from 0.18's own validator: see tests/patches/test_allow_list.py.

@@ -74,6 +74,12 @@ class Eagle3:
         activation = _ACTIVATIONS[self.config.get("hidden_act", "silu")]
         return hidden + self._linear("midlayer.mlp.down_proj", activation(gate) * up)
 
+    def attend(self, query, key, value, scale):
+        return _causal(query, key, value, scale)
+
+    def positions(self, count):
+        return torch.arange(count)
+
     def norm(self, name, x):
         weight = self.weights[f"{name}.weight"]
         return rms_norm(x, weight.shape, weight, self.config["rms_norm_eps"])
@@ -102,7 +108,7 @@ class Eagle3:
         query, key = (self._rotate(*each.chunk(2, dim=-1)) for each in (query, key))
         yarn = self.config.get("rope_scaling")
         sharpening = (1 + 0.1 * math.log(yarn["factor"])) ** 2 if yarn else 1
-        return _causal(query, key, value, sharpening * size**-0.5)
+        return self.attend(query, key, value, sharpening * size**-0.5)
 
     def _latent_attention(self, x):
         config, name = self.config, "midlayer.self_attn.{}".format
@@ -124,10 +130,10 @@ class Eagle3:
         sharpening = 1
         if yarn := config["rope_scaling"]:
             sharpening = (1 + 0.1 * yarn["mscale_all_dim"] * math.log(yarn["factor"])) ** 2
-        return _causal(query, key, value, sharpening * query.shape[-1] ** -0.5)
+        return self.attend(query, key, value, sharpening * query.shape[-1] ** -0.5)
 
     def _rotate(self, real, imaginary):
-        angles = torch.arange(len(real))[:, None, None] * self._frequencies(real.shape[-1])
+        angles = self.positions(len(real))[:, None, None] * self._frequencies(real.shape[-1])
         turned = torch.complex(real, imaginary) * torch.exp(1j * angles)
         return torch.cat([turned.real, turned.imag], dim=-1)
 

@@ -15,6 +15,8 @@ ISSUES = "https://github.com/vllm-project/vllm-ascend/issues"
 MAX_SPECULATIVE_TOKENS = 15
 WITHOUT_THAT_LIMIT = "ASCEND_FA3"
 SPLITS_CONTEXT_BY_THE_DRAFTS_HEADS = Span("0.23", "0.24")
+ASSUMES_ONE_CACHE_SHAPE = Span(fixed="0.24")
+ZEROES_PAGES_OF_ONE_SIZE = Span("0.23", "0.24")
 SHARD_TOKENS = {("Step3p5ForCausalLM", "0.35")}
 
 
@@ -42,6 +44,8 @@ def findings(arch: str, setup: Setup, backend: str | None) -> Iterator[Finding]:
             "The draft uses MLA, but vllm-ascend 0.18 drafts only with a Llama-style class, and "
             "would fail on the first request. Use vllm-ascend 0.23, or a Llama-style draft.",
         )
+    if has_draft and speculation.draft and layers[1].kind is Kind.DENSE:
+        yield from _of_the_cache(speculation, speculation.draft)
     latent = has_draft and all(layer.kind is not Kind.DENSE for layer in layers)
     if latent and speculation.draft and _rope(speculation.draft) != _rope(setup.target):
         yield warning(
@@ -74,6 +78,37 @@ def _of_a_310p(layers: list[Layer]) -> Iterator[Finding]:
                 f"The {layer.role} uses MLA, for which an Ascend 310P has no backend. "
                 f"Use an A2 or a later chip, or a {layer.role} with ordinary attention.",
             )
+
+
+def _of_the_cache(speculation: Speculation, draft: Model) -> Iterator[Finding]:
+    """Of a dense draft, whose cache the older releases take to be shaped like the target's."""
+    target, release = speculation.target, vllm_release()
+    if release not in ASSUMES_ONE_CACHE_SHAPE or not first_runner():
+        return
+    if "index_topk" in target.text_fields and "compress_ratios" not in target.text_fields:
+        yield refusal(
+            "ascend-sparse-target",
+            "The target uses sparse MLA, and this vllm-ascend cannot allocate a Llama-style "
+            "draft's cache beside that. Use vllm-ascend 0.35, or the target's own MTP.",
+        )
+    if not target.hybrid or target.mla:
+        return
+    ranks = speculation.parallel.tensor
+    targets = _key_width(target, ranks)
+    drafts = _key_width(draft, speculation.draft_tensor_parallel or ranks)
+    zeroed = speculation.tokens > 1 and release in ZEROES_PAGES_OF_ONE_SIZE
+    if drafts > targets or (zeroed and drafts < targets):
+        yield refusal(
+            "ascend-hybrid-pages",
+            f"On a rank, the hybrid target's keys are {targets} wide and the draft's are {drafts}, "
+            "and this vllm-ascend cannot keep their caches in pages of one size. Use vllm-ascend "
+            "0.35, or a draft with the target's KV heads.",
+            provisional=True,
+        )
+
+
+def _key_width(model: Model, ranks: int) -> int:
+    return max(model.kv_heads // ranks, 1) * model.head_size
 
 
 def _of_parallelism(speculation: Speculation) -> Iterator[Finding]:
