@@ -12,7 +12,7 @@ logger = get_logger(__name__)
 
 
 class AcceptanceWatch(Patch):
-    """Judges an Eagle3 draft's acceptance from vLLM's own statistics, exports the verdict on
+    """Judges any method's acceptance from vLLM's own statistics, exports the verdict on
     /metrics, and warns once if the draft does not pay.
 
     It is no stat-logger plugin, because the presence of one overrides --disable-log-stats.
@@ -31,14 +31,14 @@ class AcceptanceWatch(Patch):
         edits.wrap(module.StatLoggerManager, "__init__", _then_watch)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.of(speculation).has_draft
+        return methods.of(speculation).source is not None
 
 
 def _then_watch(
     initialize: Callable[..., None], manager: Any, vllm_config: Any, *args: Any, **kwargs: Any
 ) -> None:
     initialize(manager, vllm_config, *args, **kwargs)
-    if not methods.named(getattr(vllm_config.speculative_config, "method", None)).has_draft:
+    if methods.named(getattr(vllm_config.speculative_config, "method", None)).source is None:
         return
     try:
         from vllm_accel.spec_decode.monitor.watch import Watch
@@ -48,7 +48,8 @@ def _then_watch(
         # The Prometheus logger's own kind of gauge: Ray Serve brings another.
         exporter = next(each for each in manager.stat_loggers if hasattr(each, "_gauge_cls"))
         plan, engines = plan_of(vllm_config) or Plan(), manager.engine_indexes
-        watch = Watch(vllm_config, engines, exporter._gauge_cls, plan.aux_layers, plan.tuned)
+        known = plan.aux_layers, plan.tuned, plan.draft_layout if plan.layout_guessed else None
+        watch = Watch(vllm_config, engines, exporter._gauge_cls, *known)
     except Exception as error:  # A server that works must not fail for want of a watch.
         logger.warning("vllm-accel cannot watch the draft's acceptance on this vLLM: %r", error)
     else:

@@ -33,7 +33,7 @@ class AscendDraftHead(Patch):
         edits.wrap(module.AscendEagleProposer, SHARE, _lend_first)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.of(speculation).has_draft and fields.has_whole_vocabulary(
+        return methods.of(speculation).has_eagle3_draft and fields.has_whole_vocabulary(
             speculation.draft_fields
         )
 

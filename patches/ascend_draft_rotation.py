@@ -27,7 +27,9 @@ class AscendDraftRotation(Patch):
         edits.wrap(DefaultModelLoader, "load_weights", _rotating)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.of(speculation).has_draft and speculation.target.quantization == "ascend"
+        return (
+            methods.of(speculation).has_eagle3_draft and speculation.target.quantization == "ascend"
+        )
 
 
 def _rotating(load: Callable[..., None], loader: Any, model: Any, model_config: Any) -> None:

@@ -9,13 +9,12 @@ from vllm_accel.platforms.catalog import current_card
 from vllm_accel.releases import LINES
 from vllm_accel.spec_decode import aux_layers, methods
 from vllm_accel.spec_decode.capture import targets
-from vllm_accel.spec_decode.draft import fields
 
 
 class AuxCapture(Patch):
-    """Makes any decoder in the [support table](models.md) an Eagle3 target, and gives the draft
-    one state for each id, in the draft's order: repeated ids, unsorted ids, layer 0 and the last
-    boundary included.
+    """Makes any decoder in the [support table](models.md) a target for Eagle3, DFlash and DSpark,
+    and gives the draft one state for each id, in the draft's order: repeated ids, unsorted ids,
+    layer 0 and the last boundary included.
 
     It works on the model that the worker has just built. By then vllm-ascend has replaced the
     class's setter, and neither has a weight been loaded nor a graph traced.
@@ -37,7 +36,7 @@ class AuxCapture(Patch):
         if not methods.uses_aux_states(speculation):
             return False
         target = speculation.target
-        ids = aux_layers.interpret(fields.claims(speculation.draft_fields), target.depth).ids
+        ids = aux_layers.interpret(methods.claims(speculation), target.depth).ids
         return targets.is_hooked(target.architecture) or not aux_layers.plain(ids, target.depth)
 
 

@@ -8,13 +8,12 @@ from vllm_accel.patching import Edits, Patch
 from vllm_accel.platforms.catalog import current_card
 from vllm_accel.releases import LINES
 from vllm_accel.spec_decode import methods
-from vllm_accel.spec_decode.draft import fields
 
 
 class AuxLayers(Patch):
     """Settles the draft's aux layers at configuration time: reads ids under `eagle_config`, which
     vLLM ignores, checks them against the target's depth, maps them into a target that was shrunk
-    on purpose, and applies `VLLM_ACCEL_AUX_LAYERS`."""
+    on purpose, and applies `VLLM_ACCEL_AUX_LAYERS`. An MTP head is checked at the same point."""
 
     module = "vllm.config.vllm"
     touches = ("VllmConfig.try_verify_and_update_config",)
@@ -27,7 +26,7 @@ class AuxLayers(Patch):
         edits.wrap(module.VllmConfig, "try_verify_and_update_config", _then_settle)
 
     def required_by(self, speculation: Speculation) -> bool:
-        named = settings.AUX_LAYERS.value() or fields.claims(speculation.draft_fields).nested
+        named = settings.AUX_LAYERS.value() or methods.claims(speculation).nested
         return methods.uses_aux_states(speculation) and bool(named)
 
 

@@ -27,7 +27,7 @@ class DraftActivation(Patch):
         edits.wrap(module.BaseModelLoader, "load_model", _with_its_activation)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.of(speculation).has_draft and _has_another(speculation.draft_fields)
+        return methods.of(speculation).has_eagle3_draft and _has_another(speculation.draft_fields)
 
 
 def _has_another(config: Any) -> bool:

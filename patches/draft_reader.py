@@ -11,7 +11,7 @@ from vllm_accel.spec_decode import methods
 
 
 class DraftReader(Patch):
-    """Reads an Eagle3 draft before vLLM does. It refuses one that cannot serve the target, and
+    """Reads a draft before vLLM does. It refuses one that cannot serve the target, and
     gives vLLM a config that has every setting in the place where it looks, and agrees with the
     tensors. No file changes.
 
@@ -34,14 +34,14 @@ class DraftReader(Patch):
         edits.wrap(PretrainedConfig, "_dict_from_json_file", _or_the_translation)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.of(speculation).has_draft
+        return methods.of(speculation) in methods.TRAINED
 
 
 def _with_the_draft_read(
     create: Callable[..., Any], engine_args: Any, target_model_config: Any, *args: Any, **kw: Any
 ) -> Any:
     proceed = partial(create, engine_args, target_model_config, *args, **kw)
-    names = [each.name for each in methods.EAGLES]
+    names = [each.name for each in methods.TRAINED]
     if (draft := DraftArguments.of(engine_args, target_model_config, names)) is None:
         return proceed()
     from vllm_accel.startup import seams

@@ -28,7 +28,7 @@ class DraftTensorNames(Patch):
         edits.wrap(module.DefaultModelLoader, "get_all_weights", _unwrapped)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.of(speculation).has_draft
+        return methods.of(speculation).has_eagle3_draft
 
 
 def _unwrapped(get: Callable[..., Any], loader: Any, model_config: Any, *a: Any, **kw: Any) -> Any:

@@ -36,7 +36,7 @@ class DraftWithoutAux(Patch):
 
 def _declines_states(speculation: Speculation) -> bool:
     method = methods.of(speculation)
-    return method.has_draft and method.takes_aux_states and not methods.uses_aux_states(speculation)
+    return method.has_eagle3_draft and not methods.uses_aux_states(speculation)
 
 
 def _then_ask_the_draft(

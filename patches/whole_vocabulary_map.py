@@ -31,7 +31,7 @@ class WholeVocabularyMap(Patch):
 
     def required_by(self, speculation: Speculation) -> bool:
         draft = speculation.draft_fields
-        return methods.of(speculation).has_draft and fields.has_whole_vocabulary(draft)
+        return methods.of(speculation).has_eagle3_draft and fields.has_whole_vocabulary(draft)
 
 
 def _then_make_room(notice: Callable[[Any, str], None], model: Any, name: str) -> None:

@@ -13,7 +13,7 @@ from vllm_accel.tools import engines, workload
 def main() -> None:
     arguments = engines.arguments(TARGET, [])
     arguments.disable_log_stats = False
-    speculative = engines.eagle3(arguments, str(DRAFT))
+    speculative = engines.speculative(arguments, str(DRAFT))
     arguments.speculative_config = speculative | {"num_speculative_tokens": 3}
     engine = engines.start(arguments)
     prompts = workload.tokenize(workload.BUILT_IN, engine.get_tokenizer(), 256)

@@ -15,7 +15,7 @@ def main() -> None:
 
     settings = engines.arguments(arguments.target, ["--dtype=bfloat16", "--max-model-len=256"])
     length = {"num_speculative_tokens": SPECULATIVE_TOKENS}
-    settings.speculative_config = engines.eagle3(settings, arguments.draft) | length
+    settings.speculative_config = engines.speculative(settings, arguments.draft) | length
     engine = engines.start(settings)
     prompts = workload.tokenize(workload.BUILT_IN, engine.get_tokenizer(), 256 - NEW_TOKENS)
     # Greedy text from a base model soon loops, and loops are easy to guess.

@@ -1,6 +1,7 @@
 """Builds a full engine config for a case, and asks vLLM for backends as its layers would."""
 
 import copy
+import importlib
 import inspect
 import json
 import logging
@@ -182,8 +183,42 @@ def backend_of(config, role, **layer):
     if role == "target":
         with set_current_vllm_config(config):
             return ask(config.model_config)
+    if config.speculative_config.method in ("dflash", "dspark"):
+        return _while_a_block_draft_loads(config, ask)
     with set_current_vllm_config(_as_the_draft_sees_it(config)), set_model_tag("eagle_head"):
         return ask(config.speculative_config.draft_model_config)
+
+
+def _while_a_block_draft_loads(config, ask):
+    """Upstream's own loader prepares the config and the tag, and is stopped at the weights."""
+    from vllm.compilation.backends import set_model_tag
+    from vllm.config import set_current_vllm_config
+
+    def get_model(vllm_config, model_config):
+        with set_current_vllm_config(vllm_config):
+            raise StopIteration(ask(model_config))
+
+    speculative = config.speculative_config
+    try:
+        if not hasattr(speculative, "speculator_config"):
+            from vllm.v1.spec_decode.dflash import DFlashProposer
+
+            proposer = object.__new__(DFlashProposer)
+            vars(proposer).update(
+                vllm_config=config, speculative_config=speculative, dflash_causal=False
+            )
+            with set_model_tag("eagle_head"), set_current_vllm_config(config):
+                get_model(proposer._create_draft_vllm_config(), speculative.draft_model_config)
+        method = speculative.method
+        loader = importlib.import_module(f"vllm.v1.worker.gpu.spec_decode.{method}.utils")
+        with (
+            mock.patch("vllm.model_executor.model_loader.get_model", get_model),
+            mock.patch.object(loader, "get_model", get_model, create=True),
+            set_current_vllm_config(config),
+        ):
+            return getattr(loader, f"load_{method}_model")(None, config)
+    except StopIteration as stopped:
+        return stopped.value
 
 
 def _as_the_draft_sees_it(config):

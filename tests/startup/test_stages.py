@@ -70,7 +70,7 @@ def without_vllm(monkeypatch):
 def test_a_configuration_that_wants_a_patch_hears_that_it_was_declined(name):
     patch = PATCHES[name]
     assert patch.required_by(ASKS_FOR[name])
-    assert not patch.required_by(made_up.speculation(method="ngram", draft=None))
+    assert not patch.required_by(made_up.speculation(method="custom_class", draft=None))
     [finding] = stages.patches(Plan(), {patch: Status(State.DECLINED, "it moved")}, MI300X).findings
     assert finding.severity is (Severity.WARNING if patch.optional else Severity.REFUSAL)
     assert f"{name}, which is declined: it moved. It works on vLLM 0." in finding.message

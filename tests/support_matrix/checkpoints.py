@@ -30,6 +30,7 @@ def write_target(architecture, folder):
         return None
     fields.pop("model_type", None)
     amended = fields.pop("saved", {})
+    as_built = {"save_original_format": False} if fields.pop("saved_as_built", False) else {}
     if wrapper := fields.pop("saved_like", None):
         _name_weights_like(wrapper, config_class.model_type)
     config = config_class(**_small(config_class, fields))
@@ -39,7 +40,7 @@ def write_target(architecture, folder):
     config._attn_implementation = "eager"
     model = model_class(config).float().eval()
     randomize(model)
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, **as_built)
     (folder / "generation_config.json").unlink(missing_ok=True)
     saved = json.loads((folder / "config.json").read_text())
     saved = _without_indexer(saved, folder) if dense else saved

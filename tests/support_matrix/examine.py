@@ -58,7 +58,8 @@ def _not_run(architecture, facts, found):
     wraps = registered()[architecture]
     kind = facts.get("kind", "multimodal" if wraps else "attention")
     known = found.get("unvouchable") or _why_not_run(architecture, kind)
-    reason = known or (recipes.NOT_RUN_BY_KIND["hybrid"] if facts.get("recurs") else COULD_NOT_RUN)
+    reason = known or (recipes.RECURRENT_LAYERS if facts.get("recurs") else COULD_NOT_RUN)
+    known = known or kind == "hybrid"
     if facts.get("captures"):
         status = Status.UPSTREAM
     elif not facts or not known:
@@ -78,10 +79,10 @@ def _examine(architecture, folder):
     # Before the plugin loads, so that the class is as upstream made it.
     facts = _facts(architecture)
     (folder / "facts.json").write_text(json.dumps(facts))
-    if _why_not_run(architecture, facts["kind"]) or facts["recurs"]:
+    if _why_not_run(architecture, facts["kind"]):
         return {}
     try:
-        return trial.examine(architecture, folder, anew=True)
+        return trial.examine(architecture, folder, anew=True, recurs=facts["recurs"])
     except trial.Unvouchable as error:
         traceback.print_exc()
         return {"unvouchable": str(error)}

@@ -333,6 +333,77 @@ FIELDS = {
     },
 }
 
+_HALF = {"layer_types": ["linear_attention", "full_attention"] * 2}
+_GDN = {
+    **_HALF,
+    **_each("linear_key_head_dim linear_value_head_dim", 16),
+    **_each("linear_num_key_heads linear_num_value_heads", 2),
+}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 16}
+_CONV = {
+    "layer_types": ["conv", "full_attention"] * 2,
+    "block_auto_adjust_ff_dim": False,
+    "saved": {**_each("conv_dim block_dim", WIDTH), "block_ff_dim": 96},
+}
+_NEMOTRON_H = {
+    "model_type": "nemotron_h",
+    "hybrid_override_pattern": "ME*-",
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 32,
+    "n_groups": 1,
+    **_each("ssm_state_size chunk_size", 16),
+}
+FIELDS |= {
+    **_each("Qwen3_5ForCausalLM Qwen3_5MoeForCausalLM", _GDN),
+    "Qwen3NextForCausalLM": _GDN | {"linear_num_value_heads": 4},
+    "OlmoHybridForCausalLM": _GDN | {"saved_as_built": True},
+    **_each(
+        "Qwen3_5ForConditionalGeneration Qwen3_5MoeForConditionalGeneration", {"text_config": _GDN}
+    ),
+    **_each("NemotronHForCausalLM NemotronHPuzzleForCausalLM", _NEMOTRON_H),
+    "FalconH1ForCausalLM": {**_MAMBA, "mamba_d_ssm": 128},
+    "BambaForCausalLM": {**_MAMBA, "attn_layer_indices": [1, 3]},
+    "GraniteMoeHybridForCausalLM": {**_MAMBA, "layer_types": ["mamba", "attention"] * 2},
+    **_each("Lfm2ForCausalLM Lfm2MoeForCausalLM Lfm3ForCausalLM", _CONV),
+    "Zamba2ForCausalLM": {
+        "layers_block_type": ["mamba", "hybrid"] * 2,
+        "n_mamba_heads": 4,
+        "mamba_d_state": 16,
+        "chunk_size": 16,
+        "num_key_value_heads": 4,
+    },
+    **_each(
+        "Lfm2VlForConditionalGeneration Lfm3VlForConditionalGeneration",
+        {"text_config": {"layer_types": _CONV["layer_types"]}, "class_fields": _CONV["saved"]},
+    ),
+    "AliceAIForCausalLM": {
+        **EXPERTS,
+        **_GDN,
+        "linear_conv_kernel_dim": 4,
+        "shared_expert_intermediate_size": 32,
+        "router_score_function": "sigmoid",
+        "router_bias_correction": True,
+        "kda_allow_negative_eigenvalues": False,
+    },
+    **_each(
+        "BailingMoeV2_5ForCausalLM BailingMoeV3ForCausalLM",
+        {
+            **_BAILING,
+            **LATENT,
+            "layer_group_size": 2,
+            "short_conv_kernel_size": 4,
+            "no_kda_lora": True,
+            "model_type": "bailing_hybrid",
+        },
+    ),
+    "KimiLinearForCausalLM": {
+        **_HALF,
+        "linear_head_dim": 16,
+        "linear_num_heads": 2,
+        "saved": {"mla_use_nope": True},
+    },
+}
+
 _LOOPS = "it runs its layers several times, so a layer id names no one state"
 _STREAMS = "it keeps several residual streams"
 _NEWER = "it needs transformers 5"
@@ -345,19 +416,18 @@ NOT_RUN = {
         "DoryForCausalLM HrmTextForCausalLM IQuestLoopCoderForCausalLM OuroForCausalLM", _LOOPS
     ),
     **_each("Gemma3nForCausalLM Gemma3nForConditionalGeneration", _STREAMS),
-    **_each("HYV4ForCausalLM HYV4FlashForCausalLM", _STREAMS),
-    **_each("DeepseekV4ForCausalLM Step5ForCausalLM", _SPARSE),
+    **_each("HYV4ForCausalLM HYV4FlashForCausalLM Qwen4ExpForCausalLM", _STREAMS),
+    **_each("DeepseekV4ForCausalLM Glm5NextForCausalLM Step5ForCausalLM", _SPARSE),
     **_each("FlintForCausalLM InklingForCausalLM InklingForConditionalGeneration", _KERNELS),
     "ArcticForCausalLM": _KERNELS,
     "UnlimitedOCR2TextForCausalLM": "it runs only in its wrapper, where vLLM refuses speculation",
     **({"Jais2ForCausalLM": _NEWER, "SmolLM3ForCausalLM": _NEWER} if _OLD else {}),
+    "ZayaForCausalLM": "vLLM refuses speculation for it",
     "GritLM": "it pools by default",
     "NanbeigeForCausalLM": "its code comes with its checkpoints",
 }
-NOT_RUN_BY_KIND = {
-    "hybrid": "its recurrent layers do not run on the host",
-    "recurrent": "it has no attention layers",
-}
+NOT_RUN_BY_KIND = {"recurrent": "it has no attention layers"}
+RECURRENT_LAYERS = "its recurrent layers did not run under speculation on the host"
 
 _NO_INDEXER = "run without its indexer, which selects every token of a short context"
 # What a verdict leaves out.

@@ -49,7 +49,7 @@ def choose_variant(architecture):
         setattr(package, architecture, getattr(module, architecture))
 
 
-def examine(architecture, folder, anew=False):
+def examine(architecture, folder, anew=False, recurs=False):
     """The fields of its Record. With `anew`, no stored convention is believed."""
     from vllm_accel.compat.worker import draft_model
     from vllm_accel.spec_decode.aux_layers import AuxLayerError
@@ -78,6 +78,8 @@ def examine(architecture, folder, anew=False):
     if anew and layers:
         model.set_aux_hidden_state_layers(IDS)
 
+    if recurs:
+        _expect_no_trace_of_rejected_tokens(llm)
     status, reason = _judge(llm, model, original)
     _check_borrowed_weights(model, draft, original)
     can_hook = bool(layers) and not decoder.unreadable
@@ -122,6 +124,25 @@ def _prefill(llm, model, new_tokens):
     with mock.patch.object(model, "forward", keeping):
         [answer] = engines.greedy(llm, [PROMPT], new_tokens)
     return *outputs[0], answer
+
+
+def _expect_no_trace_of_rejected_tokens(llm):
+    """The draft is random, so each step rejects. A prefill of the same text has no such past."""
+    from vllm import SamplingParams
+
+    def last_logprobs(prompt, count):
+        greedy = SamplingParams(
+            temperature=0, max_tokens=count, logprobs=5, detokenize=False, ignore_eos=True
+        )
+        [output] = llm.generate({"prompt_token_ids": prompt}, greedy, use_tqdm=False)
+        answer = output.outputs[0]
+        return list(answer.token_ids), sorted(x.logprob for x in answer.logprobs[-1].values())
+
+    answer, stepped = last_logprobs(PROMPT, 4)
+    prefilled = last_logprobs(PROMPT + answer[:-1], 1)[1]
+    print("After steps, and after a prefill:", stepped, prefilled)
+    if not torch.allclose(torch.tensor(stepped), torch.tensor(prefilled), rtol=0, atol=1e-3):
+        raise Unvouchable("rejected draft tokens leave a trace in its recurrent state")
 
 
 def _judge(llm, model, original):

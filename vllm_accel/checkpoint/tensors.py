@@ -36,6 +36,14 @@ def in_files(source: Source, files: list[str]) -> list[tuple[str, TensorInfo]]:
     return [each for header in headers for each in header.items()]
 
 
+def names(source: Source) -> list[str]:
+    """Of all its tensors. With an index, no other file is opened."""
+    files, _ = weight_files(source)
+    if INDEX in source.files and set((index := _index(source)).values()) >= set(files):
+        return list(index)
+    return [name for name, _ in in_files(source, files)]
+
+
 def find(source: Source, endings: tuple[str, ...]) -> TensorInfo | None:
     """The tensor with the shortest such name. With an index, only its own file is opened."""
 

@@ -1,4 +1,4 @@
-"""Find the layers that a draft was trained on, by measuring."""
+"""Find the layers that a draft was trained on, and a block draft's layout, by measuring."""
 
 import argparse
 import json
@@ -22,6 +22,7 @@ TAKES_VLLM_FLAGS = True
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     measuring.add_arguments(parser)
+    parser.add_argument("--draft", required=True, help="its draft: a folder or a hub name")
     parser.add_argument(
         "--output", type=Path, metavar="DIR", help="write a copy of the draft with the right ids"
     )
@@ -29,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from vllm_accel.causes import first_line
-    from vllm_accel.spec_decode.monitor.verdict import COLLAPSED_BELOW
+    from vllm_accel.spec_decode.methods import EAGLE3
     from vllm_accel.tools.prompt_files import PromptFileError
     from vllm_accel.tools.serve_command import UsageError
 
@@ -45,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
             raise
         return measuring.fail(first_line(error), 1)
 
-    fits = found.winner.acceptance >= COLLAPSED_BELOW
+    fits = found.winner.acceptance >= EAGLE3.collapsed_below
     if arguments.json:
         print(json.dumps(_as_json(found), indent=2))
     else:
@@ -77,9 +78,8 @@ def _write(arguments: argparse.Namespace, found: "Calibration") -> int:
         return measuring.fail(f"{arguments.output} cannot be written: {error}", 1)
     print(f"Wrote the corrected draft to {arguments.output}", file=sys.stderr)
     ids = found.winner.aux_layers
-    if len(ids) != len(aux_layers.default_ids(found.depth)) or not aux_layers.plain(
-        ids, found.depth
-    ):
+    usual = found.layout or len(ids) == len(aux_layers.default_ids(found.depth))
+    if not (usual and aux_layers.plain(ids, found.depth)):
         print(
             "Without vllm-accel, some releases of vLLM cannot give these layers.", file=sys.stderr
         )
@@ -91,7 +91,12 @@ def _as_json(found: "Calibration") -> dict[str, Any]:
     for each in candidates:
         if not math.isfinite(each["cross_entropy"]):
             each["cross_entropy"] = None  # JSON has no infinity.
-    return {"aux_layers": found.winner.aux_layers, "tokens": found.tokens, "candidates": candidates}
+    return {
+        "aux_layers": found.winner.aux_layers,
+        "layout": found.layout,
+        "tokens": found.tokens,
+        "candidates": candidates,
+    }
 
 
 def _print(found: "Calibration", fits: bool) -> None:
@@ -124,6 +129,13 @@ def _print(found: "Calibration", fits: bool) -> None:
             f"Serve it with {settings.AUX_LAYERS.name}={_listed(winner.aux_layers)}, "
             "or serve the copy that --output writes.",
         ]
+    if fits and found.layout == found.served_layout and found.layout:
+        lines.append(f"Its layout is {found.layout}, as it runs today.")
+    elif fits and found.layout:
+        lines.append(
+            f"Its layout is {found.layout}, but today it runs {found.served_layout}. "
+            "Serve the copy that --output writes."
+        )
     console.print("\n".join(lines), soft_wrap=True)
 
 

@@ -1,4 +1,4 @@
-"""Say whether a target and an Eagle3 draft will serve, without a card or the weights."""
+"""Say whether a target will serve with a draft or a method, without a card or the weights."""
 
 import argparse
 import json
@@ -19,9 +19,14 @@ _QUIET = {"VLLM_LOGGING_LEVEL": "CRITICAL", "TRANSFORMERS_VERBOSITY": "error"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s TARGET --draft DRAFT [--device NAME] [--json] [flags of `vllm serve`]"
+    parser.usage = (
+        "%(prog)s TARGET [--draft DRAFT] [--device NAME] [--json] [flags of `vllm serve`]"
+    )
     parser.add_argument("target", metavar="TARGET", help="the model: a folder or a hub name")
-    parser.add_argument("--draft", required=True, help="its Eagle3 draft: a folder or a hub name")
+    parser.add_argument(
+        "--draft",
+        help="its draft: a folder or a hub name. For MTP or ngram, give --speculative-config",
+    )
     parser.add_argument(
         "--device", metavar="NAME", help="a card, such as mi300x or 910b (default: this machine)"
     )

@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-tokens", type=int, default=200, help="the longest answer (default: %(default)s)"
     )
+    parser.add_argument("--ngram", action="store_true", help="also answer with ngram speculation")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
@@ -52,6 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         _, plain_text, plain = _answer(arguments, "Without a draft", 0, log)
         device, text, eagle3 = _answer(arguments, "With Eagle3", demo.SPECULATIVE_TOKENS, log)
+        if arguments.ngram:
+            _, copied, ngram = _answer(arguments, "With ngram", demo.SPECULATIVE_TOKENS, log, True)
     except UsageError as error:
         log.unlink()
         return fail(error, 2)
@@ -66,6 +69,13 @@ def run(arguments: argparse.Namespace) -> int:
         "speed_up": eagle3.tokens_per_second / plain.tokens_per_second,
         "acceptance_by_position": eagle3.acceptance(demo.SPECULATIVE_TOKENS),
     }
+    if arguments.ngram:
+        result["ngram"] = {
+            "text": copied,
+            "tokens_per_second": ngram.tokens_per_second,
+            "speed_up": ngram.tokens_per_second / plain.tokens_per_second,
+            "acceptance_by_position": ngram.acceptance(demo.SPECULATIVE_TOKENS),
+        }
     print(json.dumps(result, indent=2) if arguments.json else _summary(result))
     return 0
 
@@ -80,14 +90,18 @@ def _download() -> None:
 
 
 def _answer(
-    arguments: argparse.Namespace, title: str, speculative_tokens: int, log: Path
+    arguments: argparse.Namespace,
+    title: str,
+    speculative_tokens: int,
+    log: Path,
+    ngram: bool = False,
 ) -> tuple[str, str, Tally]:
     out, text = sys.stderr if arguments.json else sys.stdout, ""
     with ExitStack() as stack:
         with progress_bar(counted=False) as show:
             show(f"Loading the model {title[0].lower()}{title[1:]}")
             engine = stack.enter_context(
-                Remote(log, Engine, speculative_tokens, arguments.vllm_flags)
+                Remote(log, Engine, speculative_tokens, arguments.vllm_flags, ngram)
             )
             (device,) = engine.stream("device")
             list(engine.stream("chat", *WARM_UP))
@@ -102,13 +116,19 @@ def _answer(
 
 def _summary(result: dict[str, Any]) -> str:
     plain, eagle3, shares = result["plain"], result["eagle3"], result["acceptance_by_position"]
-    same = "identical" if plain["text"] == eagle3["text"] else "different"
+    ngram = result.get("ngram")
+    same = len({each["text"] for each in (plain, eagle3, ngram) if each}) == 1
     rows = {
         "Device": result["device"],
         "Without a draft": f"{plain['tokens_per_second']:.1f} tokens/s",
         "With Eagle3": f"{eagle3['tokens_per_second']:.1f} tokens/s",
         "Speed-up": f"{result['speed_up']:.2f}x",
         **{f"Draft token {n}": f"{share:.0%} accepted" for n, share in enumerate(shares, 1)},
-        "Answers": same,
     }
+    if ngram:
+        rows["With ngram"] = (
+            f"{ngram['tokens_per_second']:.1f} tokens/s, {ngram['speed_up']:.2f}x, "
+            f"{ngram['acceptance_by_position'][0]:.0%} of first tokens accepted"
+        )
+    rows["Answers"] = "identical" if same else "different"
     return "\n".join(f"{name:<17}{value}" for name, value in rows.items())

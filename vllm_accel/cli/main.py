@@ -14,7 +14,7 @@ COMMANDS = ("demo", "doctor", "check", "calibrate", "tune")
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="vllm-accel",
-        description="Eagle3 speculative decoding for vLLM on Ascend NPUs and AMD ROCm.",
+        description="Speculative decoding, Eagle3 above all, for vLLM on Ascend NPUs and AMD ROCm.",
     )
     parser.add_argument("--version", action="version", version=version("vllm-accel"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

@@ -22,7 +22,6 @@ class Show(Protocol):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Any other flag goes to vLLM, as in `vllm serve`."
     parser.add_argument("target", metavar="TARGET", help="the model: a folder or a hub name")
-    parser.add_argument("--draft", required=True, help="its Eagle3 draft: a folder or a hub name")
     parser.add_argument(
         "--prompts",
         metavar="FILE",

@@ -1,4 +1,4 @@
-"""Time attention backends and draft lengths on this machine, and print the best command."""
+"""Time methods, backends and draft lengths on this machine, and print the best command."""
 
 import argparse
 import json
@@ -10,6 +10,7 @@ from vllm_accel.cli import measuring
 
 if TYPE_CHECKING:
     from vllm_accel.tools.tune.ranking import Row
+    from vllm_accel.tools.tune.records import Unfit
     from vllm_accel.tools.tune.session import Tuning
 
 TAKES_VLLM_FLAGS = True
@@ -20,11 +21,24 @@ LARGEST_NUMBER = 10_000_000
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     measuring.add_arguments(parser)
     parser.add_argument(
+        "--draft",
+        action="append",
+        default=[],
+        help="a draft of any method: a folder or a hub name. Repeat it to compare several",
+    )
+    parser.add_argument(
+        "--methods",
+        type=_names,
+        metavar="NAME,...",
+        help="methods that need no draft, such as mtp,ngram, or none (default: mtp if the target "
+        "has a head, and ngram unless one draft is all there is)",
+    )
+    parser.add_argument(
         "--draft-lengths",
         type=_numbers,
-        default=(1, 2, 3, 5),
         metavar="K,K,...",
-        help="values of num_speculative_tokens to time, beside none (default: 1,2,3,5)",
+        help="values of num_speculative_tokens to time, beside none "
+        "(default: 1,2,3,5; for a block draft 3, 7 and its own)",
     )
     parser.add_argument(
         "--concurrency",
@@ -57,10 +71,12 @@ def run(arguments: argparse.Namespace) -> int:
 
     variables, flags = user_variables(os.environ), tuple(arguments.vllm_flags)
     sizes = arguments.draft_lengths, arguments.concurrency, arguments.input_len
+    drafts = tuple(dict.fromkeys(arguments.draft))
     try:
-        task = Task(arguments.target, arguments.draft, flags, measuring.prompts(arguments), *sizes)
+        prompts = measuring.prompts(arguments)
+        task = Task(arguments.target, drafts, flags, prompts, *sizes, arguments.methods)
         with measuring.progress_bar(counted=True) as show:
-            tuning = tune(task, variables, arguments.timeout, show)
+            tunings, unfit = tune(task, variables, arguments.timeout, show)
     except (UsageError, PromptFileError) as error:
         return measuring.fail(error, 2)
     except ProcessFailure as error:
@@ -71,7 +87,7 @@ def run(arguments: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         return measuring.fail("Interrupted. The same command resumes from this trial.", 130)
 
-    command = None
+    command, tuning = None, tunings[0]
     if tuning.best:
         candidates, setting = tuning.candidates, tuning.best.setting
         variables |= candidates.variables(setting)
@@ -79,27 +95,60 @@ def run(arguments: argparse.Namespace) -> int:
             task.target, flags, candidates.speculative_config(setting), variables
         )
     if arguments.json:
-        print(json.dumps(_as_json(tuning, command), indent=2))
+        print(json.dumps(_as_json(tunings, unfit, command), indent=2))
     else:
-        _print(tuning, command)
+        _print(tunings, unfit, command)
     # Without one working trial of the draft, "do not speculate" is no measurement.
     return 0 if tuning.stored else 1
 
 
-def _as_json(tuning: "Tuning", command: str | None) -> dict[str, object]:
-    def flat(row: "Row") -> dict[str, object]:
-        fields = asdict(row)
-        return fields.pop("setting") | fields
+def _as_json(
+    tunings: list["Tuning"], unfit: list["Unfit"], command: str | None
+) -> dict[str, object]:
+    def flat(tuning: "Tuning", row: "Row | None") -> dict[str, object] | None:
+        if row is None:
+            return None
+        fields, config = asdict(row), tuning.candidates.speculative_config(row.setting) or {}
+        method = {"method": config.get("method"), "draft": config.get("model")}
+        return method | fields.pop("setting") | fields
 
+    first = tunings[0]
     return {
-        "best": flat(tuning.best) if tuning.best else None,
+        "best": flat(first, first.best),
         "command": command,
-        "trials": [flat(row) for row in tuning.rows],
-        "stored": str(tuning.stored) if tuning.stored else None,
+        "trials": [
+            flat(each, row)
+            for each in tunings
+            for row in each.rows
+            if each is first or row.setting.draft_length
+        ],
+        "ranking": [flat(each, each.leader) for each in tunings if each.leader],
+        "unfit": [asdict(each) for each in unfit],
+        "stored": str(first.stored) if first.stored else None,
     }
 
 
-def _print(tuning: "Tuning", command: str | None) -> None:
+def _print(tunings: list["Tuning"], unfit: list["Unfit"], command: str | None) -> None:
+    console, several = measuring.console(), len(tunings) + len(unfit) > 1
+    for tuning in reversed(tunings):
+        if several:
+            console.print(f"{tuning.candidates.label}\n", soft_wrap=True)
+        _print_method(tuning)
+    if several:
+        scores = [
+            (each.leader.score, each.candidates.label, each.leader.setting.drafting)
+            for each in tunings
+            if each.leader
+        ]
+        scores.insert(sum(score > 1 for score, *_ in scores), (1.0, "no speculation", "none"))
+        rows = [(label, length, f"{score:.2f}x") for score, label, length in scores]
+        console.print(measuring.table(["Method", "Draft length", "Speed-up"], rows, words=2))
+        console.print("".join(f"Left out {x.label}: {x.why}\n" for x in unfit), soft_wrap=True)
+    lines = [_conclusion(tunings[0].best, tunings[0].leader), *filter(None, [command])]
+    console.print("\n".join(lines), soft_wrap=True)
+
+
+def _print_method(tuning: "Tuning") -> None:
     from vllm_accel.tools.tune import ranking
 
     console, best = measuring.console(), tuning.best
@@ -120,8 +169,7 @@ def _print(tuning: "Tuning", command: str | None) -> None:
     if best and (left_out := sorted(set(tuning.candidates.concurrencies) - set(best.speed_up))):
         lines.append(f"The KV cache does not hold {left_out[0]} such requests at once.")
     speculating = [row for row in tuning.rows if row.setting.draft_length]
-    if leader := ranking.best(speculating):
-        lines += ["", *_chart(best if best and best.setting.draft_length else leader)]
+    lines += ["", *_chart(tuning.leader)] if tuning.leader else []
     if fixed := ranking.best(row for row in speculating if row.break_even):
         needed = ", ".join(f"{length:.2f} at {n}" for n, length in fixed.break_even.items())
         lines.append(
@@ -129,8 +177,7 @@ def _print(tuning: "Tuning", command: str | None) -> None:
             f"acceptance length of {needed} at once. This draft has {fixed.acceptance_length:.2f}."
         )
     lines += [f"Stored in {tuning.stored}"] if tuning.stored else []
-    lines += ["", _conclusion(best, leader), *filter(None, [command])]
-    console.print("\n".join(lines), soft_wrap=True)
+    console.print("\n".join([*lines, ""]), soft_wrap=True)
 
 
 def _cells(row: "Row") -> list[str]:
@@ -161,6 +208,11 @@ def _conclusion(best: "Row | None", leader: "Row | None") -> str:
     if not best.setting.draft_length:
         return f"Do not speculate: at best this draft gives {leader.score:.2f}x the speed."
     return f"The best setting gives {best.score:.2f}x the speed of no speculation:"
+
+
+def _names(text: str) -> tuple[str, ...]:
+    names = text.lower().replace(",", " ").split()
+    return tuple(dict.fromkeys(each for each in names if each != "none"))
 
 
 def _number(text: str) -> int:

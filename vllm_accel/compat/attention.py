@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Literal
 
@@ -38,6 +38,8 @@ class Layer:
     """The backend that vLLM's own configuration names for it."""
     options: Mapping[str, object] = field(default_factory=dict)
     """All that it tells vLLM's selector, for upstream's own validation."""
+    draft_tag: str = "eagle_head"
+    """What vLLM will call the model that it builds, where this is a foreseen draft's layer."""
 
     @property
     def fp8_cache(self) -> bool:
@@ -73,7 +75,12 @@ class Layer:
         from vllm.v1.attention.selector import AttentionSelectorConfig
 
         model, cache_dtype, flag = setup.target, setup.cache_dtype, setup.backend
-        if role == "draft" and (speculation := setup.speculation):
+        speculation, windowed, causal = setup.speculation, bool(model.window), True
+        adaptive, tag = bool(speculation and speculation.adaptive), cls.draft_tag
+        if role == "draft" and speculation:
+            windowed, causal = speculation.draft_windowed, speculation.draft_causal
+            tag = f"{speculation.method}_head" if speculation.blocks else tag
+            adaptive = adaptive and tag != "dspark_head"
             model, cache_dtype = speculation.draft or model, speculation.cache_dtype or cache_dtype
             flag = flag if setup.draft_inherits_backend else None
         text, mla, head_size = model.text_fields, model.mla, model.head_size
@@ -88,14 +95,17 @@ class Layer:
             "use_mla": mla,
             "use_sparse": mla and bool(text.get("index_topk")),
             "has_sink": role == "target" and text["model_type"] in _WITH_SINKS,
-            "has_sliding_window": role == "target" and bool(model.window) and not mla,
+            "has_sliding_window": windowed and not mla,
+            "use_non_causal": not causal,
+            "use_adaptive_verification": adaptive,
             "use_kv_connector": setup.kv_connector,
             "use_batch_invariant": getattr(envs, "VLLM_BATCH_INVARIANT", False),
             "use_dcp": setup.parallel.decode_context > 1,
         }
         known = {name: options[name] for name in options.keys() & AttentionSelectorConfig._fields}
         heads = model.heads and model.heads // setup.parallel.tensor
-        return cls.of(role, flag, AttentionSelectorConfig(**known), heads)
+        layer = cls.of(role, flag, AttentionSelectorConfig(**known), heads)
+        return replace(layer, draft_tag=tag)
 
     def arguments(self) -> tuple[Any, Any, int | None]:
         """For upstream's `get_attn_backend_cls`."""

@@ -1,10 +1,14 @@
 """vLLM's configs as typed, frozen data."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from vllm_accel.compat.version import Span, vllm_release
+
+_CAUSAL_BY_ONE_SWITCH = Span(fixed="0.24")
 
 Fields = dict[str, Any]
 """The content of a config.json."""
@@ -44,8 +48,8 @@ class Model:
     fields: Fields
     text_fields: Fields
     """Of the text decoder, where the model wraps one."""
-    hybrid: bool = False
-    """Whether it has layers with a recurrent state beside its attention layers."""
+    recurrent: bool = False
+    """Whether it has layers with a recurrent state beside its attention."""
 
     def heads_on_a_rank(self, parallel: "Parallel") -> "Heads":
         queries = (self.heads or 0) // parallel.tensor
@@ -76,7 +80,7 @@ class Model:
             trust_remote_code=model.trust_remote_code,
             fields=dict(vars(model.hf_config)),
             text_fields={"model_type": text.model_type, **vars(text)},
-            hybrid=model.is_hybrid,
+            recurrent=bool(model.is_hybrid),
         )
 
 
@@ -110,6 +114,31 @@ class Speculation:
     scheduled: bool
     """Whether the draft length varies with the batch size."""
     draft_tensor_parallel: int | None = None
+    blocks: bool = False
+    """Whether vLLM runs the draft in one pass over the target's projected states."""
+    adaptive: bool = False
+    """Whether drafts are trimmed on the device before they are verified."""
+    may_set_cache_dtype: bool = False
+
+    @property
+    def draft_in_target(self) -> bool:
+        return self.draft is not None and self.draft.name == self.target.name
+
+    @property
+    def draft_windowed(self) -> bool:
+        fields = self.draft_fields
+        by_switch = (fields.get("dflash_config") or {}).get("use_swa")
+        return bool(by_switch or "sliding_attention" in (fields.get("layer_types") or ()))
+
+    @property
+    def draft_causal(self) -> bool:
+        """In all its layers. A block draft's windowed layers are, unless its config says."""
+        fields = self.draft_fields
+        said = (fields.get("is_causal"), (fields.get("dflash_config") or {}).get("causal"))
+        if vllm_release() in _CAUSAL_BY_ONE_SWITCH:
+            return not self.blocks or bool(said[1])
+        all_windowed = set(fields.get("layer_types") or ()) == {"sliding_attention"}
+        return not self.blocks or bool(next((s for s in said if s is not None), all_windowed))
 
     @property
     def draft_fields(self) -> Fields:
@@ -121,16 +150,55 @@ class Speculation:
         if speculative is None or speculative.target_model_config is None:
             return None
         draft, parallel = speculative.draft_model_config, speculative.target_parallel_config
+        target = speculative.target_model_config
         return cls(
             method=speculative.method,
             tokens=speculative.num_speculative_tokens,
-            target=Model.of(speculative.target_model_config),
-            draft=draft and Model.of(draft),
+            target=Model.of(target),
+            # A method without a model has the target's config there.
+            draft=Model.of(draft) if draft and draft is not target else None,
             parallel=Parallel.of(parallel) if parallel else Parallel(),
             backend=name_of(getattr(speculative, "attention_backend", None)),
             cache_dtype=getattr(speculative, "kv_cache_dtype", None),
             scheduled=bool(getattr(speculative, "num_speculative_tokens_per_batch_size", None)),
             draft_tensor_parallel=speculative.draft_tensor_parallel_size,
+            blocks=speculative.method in ("dflash", "dspark", "dfly"),
+            adaptive=bool(getattr(speculative, "enable_adaptive_verification", False)),
+            may_set_cache_dtype=hasattr(speculative, "kv_cache_dtype"),
+        )
+
+
+@dataclass(frozen=True)
+class TokenBudget:
+    """Of one step, on the releases whose scheduler sets tokens aside for drafting."""
+
+    tokens: int
+    requests: int
+    slots: int
+    """For each request."""
+    draft_length: int
+
+    @property
+    def reserved(self) -> int:
+        return self.slots * self.requests
+
+    @classmethod
+    def of(cls, config: Any) -> "TokenBudget | None":
+        slots, speculative = "max_num_new_slots_for_drafting", config.speculative_config
+        reserve = getattr(type(config), "_set_max_num_scheduled_tokens", None)
+        if not (speculative and reserve and slots in reserve.__code__.co_names):
+            return None
+        sizes = config.scheduler_config
+        chosen = sizes.max_num_scheduled_tokens
+        return (
+            None
+            if chosen and chosen > 0
+            else cls(
+                sizes.max_num_batched_tokens,
+                sizes.max_num_seqs,
+                getattr(speculative, slots),
+                speculative.num_speculative_tokens,
+            )
         )
 
 
@@ -152,6 +220,10 @@ class Setup:
     """Whether windowed layers keep only their window."""
     dummy_weights: bool
     full_graphs: bool
+    graph_mode: str = "NONE"
+    budget: TokenBudget | None = None
+    additional: Fields = field(default_factory=dict)
+    """The vendor's settings in --additional-config."""
     second_runner: bool = False
     """Whether a draft would run in vLLM's second GPU model runner."""
 
@@ -162,14 +234,16 @@ class Setup:
         connector = transfer is not None and transfer.is_kv_transfer_instance
         uniform = config.scheduler_config.disable_hybrid_kv_cache_manager
         graphs = config.compilation_config.cudagraph_mode
-        backend = name_of(config.attention_config.backend)
+        backend, additional = name_of(config.attention_config.backend), config.additional_config
+        # vLLM never hands its flag to a block draft, unless that is a part of the target.
+        apart = speculation is None or (speculation.blocks and not speculation.draft_in_target)
         return cls(
             # While the draft loads, `model_config` may be the draft's.
             target=speculation.target if speculation else Model.of(config.model_config),
             speculation=speculation,
             parallel=Parallel.of(config.parallel_config),
             backend=backend,
-            draft_inherits_backend=bool(backend and speculation and _draft_inherits(config)),
+            draft_inherits_backend=bool(backend and not apart and _draft_inherits(config)),
             cache_dtype=str(cache.cache_dtype),
             block_size=cache.block_size if cache.user_specified_block_size else None,
             kv_connector=connector,
@@ -177,6 +251,9 @@ class Setup:
             hybrid_cache=not (connector if uniform is None else uniform),
             dummy_weights=config.load_config.load_format == "dummy",
             full_graphs=graphs is not None and graphs.has_full_cudagraphs(),
+            graph_mode=graphs.name if graphs and not config.model_config.enforce_eager else "NONE",
+            budget=TokenBudget.of(config),
+            additional=dict(additional) if isinstance(additional, dict) else {},
             second_runner=bool(speculation and _second_runner(config)),
         )
 
@@ -190,6 +267,7 @@ class DraftArguments:
     revision: str | None
     download_dir: str | None
     load_format: str
+    parallel: bool = False
 
     @classmethod
     def of(
@@ -213,6 +291,7 @@ class DraftArguments:
             given.get("revision"),
             loading.get("download_dir"),
             str(loading.get("load_format", "auto")).lower(),
+            bool(given.get("parallel_drafting")),
         )
 
 
@@ -225,6 +304,12 @@ def rename_draft(arguments: Any, name: str) -> None:
 
 def set_method(arguments: Any, method: str) -> None:
     arguments.speculative_config = (arguments.speculative_config or {}) | {"method": method}
+
+
+def amend_draft(speculative: Any, changes: Fields) -> None:
+    """For settings that vLLM reads only once it builds the draft."""
+    for name, value in changes.items():
+        setattr(speculative.draft_model_config.hf_config, name, value)
 
 
 def count_draft_as_latent(config: Any) -> None:

@@ -48,7 +48,10 @@ class DecodeGraphs:
             most = min(most, scheduler.max_num_seqs)
         counts = (-(-size // length) for size in sizes)
         ranks = config.parallel_config.tensor_parallel_size
-        divides = not getattr(compilation.pass_config, "enable_sp", False) or requests * length % ranks == 0
+        divides = (
+            not getattr(compilation.pass_config, "enable_sp", False)
+            or requests * length % ranks == 0
+        )
         return cls(length, requests, max((n for n in counts if n <= most), default=0), divides)
 
 

@@ -22,6 +22,7 @@ class Origin(Enum):
     NESTED_INPUT = "nested-input"
     NESTED_OUTPUT = "nested-output"
     DEFAULT = "default"
+    SPREAD = "spread"
     OVERRIDE = "override"
     MAPPED = "mapped"
 

@@ -42,7 +42,8 @@ def options(
     named = [*(each.name for each in wanted), *filter(None, [tuned]), *also]
     found = tuple(card.judge(each, layer, setup) for each in card.backends.candidates(layer, named))
     names, device = tuple(card.backends.paths()), card.device
-    seen = not setup.target.may_bring_backends
+    # Recurrent layers stretch the attention block to hold their state, to sizes such as 544.
+    seen = not (setup.target.may_bring_backends or setup.target.recurrent)
     return Options(
         layer.role, device.name, found, wanted, tuned, names, setup.block_size, device.known, seen
     )

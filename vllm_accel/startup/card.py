@@ -55,6 +55,8 @@ class Card:
 
     backends_must_agree: ClassVar[bool] = False
     """Whether the target's backend can rule out some of the draft's."""
+    has_own_gdn: ClassVar[bool] = False
+    """Whether the vendor replaces vLLM's Gated DeltaNet layers."""
     timed_though_unlisted: ClassVar[tuple[str, ...]] = ()
     """Backends that upstream does not offer by itself, and that `tune` tries."""
 

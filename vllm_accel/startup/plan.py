@@ -23,6 +23,11 @@ class Plan:
     """True only if its tensors were read."""
     draft_whole: bool = False
     """Whether each tensor-parallel rank holds all of the draft."""
+    draft_layout: str | None = None
+    """Of a block draft."""
+    layout_guessed: bool = False
+    draft_cache_dtype: str | None = None
+    """Where the draft cannot share the target's."""
     aux_layers: AuxLayers | None = None
     patches: tuple[str, ...] = ()
     """Those that the configuration cannot work without."""
@@ -48,6 +53,11 @@ class Plan:
         if self.method:
             dialect = f", from a draft in the format of {self.dialect}" if self.dialect else ""
             yield f"Method:      {self.method}, {self.tokens} a step{dialect}"
+        if self.draft_layout:
+            guess = " (a guess): its config has no sample_from_anchor" * self.layout_guessed
+            yield f"Layout:      {self.draft_layout}{guess}"
+        if self.draft_cache_dtype:
+            yield f"Draft cache: {self.draft_cache_dtype}: the target's is for sparse MLA alone"
         if layers := self.aux_layers:
             ids = ", ".join(map(str, layers.ids)) or "none"
             yield f"Aux layers:  {ids}{' (a guess)' if layers.guessed else ''}: {layers.reason}"

@@ -23,6 +23,7 @@ from vllm_accel.compat.configs import (
     Model,
     Setup,
     Speculation,
+    amend_draft,
     rename_draft,
     set_method,
 )
@@ -31,7 +32,7 @@ from vllm_accel.findings import Severity, note, warning
 from vllm_accel.patching.registry import registry
 from vllm_accel.spec_decode import methods
 from vllm_accel.spec_decode.aux_layers import Origin
-from vllm_accel.spec_decode.draft import bundled, fields, fit, reader, translation
+from vllm_accel.spec_decode.draft import block, bundled, fields, fit, mtp, reader, translation
 from vllm_accel.spec_decode.draft.description import Draft
 from vllm_accel.startup import backends, policy, stages
 from vllm_accel.startup.card import Card
@@ -63,23 +64,29 @@ def before_the_draft_is_opened(
     asked = methods.asked_for(arguments)
     # Without a method, `model` may also be a word such as ngram.
     unnamed = arguments.method is None and ("/" in name or os.path.isdir(name))  # noqa: PTH112
-    if not (unnamed or asked in methods.EAGLES):
+    in_target = asked.drafts_blocks and name == model.model
+    if in_target or not (unnamed or asked in methods.TRAINED):
         return create()
-    plan, target, config = Plan(), Model.of(model), None
+    plan, target, config, amended = Plan(), Model.of(model), None, None
     try:
         serving = policy.applies() and not policy.dry_run()
         found = read_draft(arguments, serving, _weights_of(model, engine_args))
-        told = isinstance(found, Draft) and (found.dialect or asked.has_draft) and found.method
-        if unnamed and told and told in methods.EAGLES:
+        sure = isinstance(found, Draft) and (found.dialect or asked.has_eagle3_draft)
+        told = found.method if sure and isinstance(found, Draft) else None
+        if unnamed and told and told in methods.TRAINED:
             asked = told  # vLLM would guess from the folder's name.
             if policy.applies():
                 set_method(engine_args, asked.name)
-        if asked.has_draft:
-            plan = stages.draft(plan, found, target, ModelRegistry.get_supported_archs())
+        if asked.has_eagle3_draft:
+            classes = ModelRegistry.get_supported_archs()
+            plan = stages.draft(plan, found, target, classes, arguments.parallel)
             if isinstance(found, Draft) and (ours := fit.config_for_serving(found, target)):
                 config = found.saved, ours
-        elif not unnamed:
-            plan = stages.draft_of_another_method(plan, found, asked)
+        elif asked in methods.TRAINED:
+            plan = stages.draft_of_another_method(plan, found, asked, target)
+            if isinstance(found, Draft) and (ours := fit.long_enough(found, target)):
+                config = found.saved, ours
+            amended = found if plan.draft_layout and isinstance(found, Draft) else None
     except Exception as error:  # A fault of ours must not stop a start that would have worked.
         unchecked = f"The draft is not checked, because reading it failed: {error!r}"
         plan = plan.finding(warning("draft-unchecked", unchecked))
@@ -90,6 +97,9 @@ def before_the_draft_is_opened(
     if config and speculative.max_model_len is None:
         # vLLM takes the least of many fields, and would shorten the server to it.
         speculative.draft_model_config.max_model_len = target.max_length
+    if amended and policy.applies():
+        parsed = vars(speculative.draft_model_config.hf_config)
+        amend_draft(speculative, block.amendments(amended.config, parsed, asked.name))
     return speculative
 
 
@@ -106,12 +116,18 @@ def engine_begun(config: "VllmConfig", card: Card) -> None:
     setup = Setup.of(config)
     if plan_of(config) or setup.speculation is None:
         return
-    plan = _advance(config.model_config, stages.aux_layers(_so_far(config.model_config), setup))
-    layers = plan.aux_layers
+    plan, speculation = _so_far(config.model_config), setup.speculation
+    if methods.of(speculation).source is methods.Source.HEAD and (
+        head := _read_head(config, setup)
+    ):
+        plan = stages.mtp_head(plan, speculation, head)
+    plan = stages.aux_layers(stages.pairing(plan, setup, card), setup)
+    layers = _advance(config.model_config, plan).aux_layers
     # A default stays unwritten, since a model may have its own.
     if layers and layers.ids and layers.origin is not Origin.DEFAULT and policy.applies():
-        draft = config.speculative_config.draft_model_config.hf_config
-        setattr(draft, fields.IDS_KEY, list(layers.ids))
+        amend_draft(config.speculative_config, {fields.IDS_KEY: list(layers.ids)})
+    if plan.draft_cache_dtype and policy.applies():
+        config.speculative_config.kv_cache_dtype = plan.draft_cache_dtype
     if card.backends is None:  # Another's platform will not call the next function.
         engine_configured(config, card)
 
@@ -196,6 +212,19 @@ def read_draft(
     access = Access(draft.revision, draft.download_dir, may_download=may_download)
     try:
         return reader.read(draft.name, access, draft.load_format, target)
+    except CheckpointError as error:
+        return error
+
+
+def _read_head(config: "VllmConfig", setup: Setup) -> mtp.Head | CheckpointError | None:
+    """None for a head that is not loaded from the target's own files."""
+    model, loading = config.model_config, config.load_config
+    plain = str(loading.load_format).lower() in reader.PLAIN_LOAD_FORMATS
+    if not (plain and setup.speculation and setup.speculation.draft_in_target):
+        return None
+    try:
+        source = locate(model.model, Access(model.revision, loading.download_dir, model.hf_token))
+        return mtp.read(source, setup.target.depth)
     except CheckpointError as error:
         return error
 

@@ -1,6 +1,7 @@
 """Everything that we decide about an engine, in the order in which we decide it.
 
-    draft -> target support -> aux layers -> graphs -> patches -> tuning -> backends -> limits
+    draft -> target support -> MTP head -> pairing -> aux layers
+          -> graphs -> patches -> tuning -> backends -> limits
 
 A stage takes the plan so far and plain data, and returns the plan with its decision and its
 findings. It changes nothing, logs nothing and refuses nothing: `seams` applies the decisions as
@@ -21,11 +22,11 @@ from vllm_accel.findings import Finding, Severity, note, refusal, warning
 from vllm_accel.patching.patch import Patch, State, Status
 from vllm_accel.selection.options import Binding
 from vllm_accel.spec_decode import aux_layers as layer_ids
-from vllm_accel.spec_decode import methods
+from vllm_accel.spec_decode import methods, pairings
 from vllm_accel.spec_decode import tuned as results
-from vllm_accel.spec_decode.aux_layers import AuxLayerError, AuxLayers
+from vllm_accel.spec_decode.aux_layers import AuxLayerError, AuxLayers, Origin
 from vllm_accel.spec_decode.capture import targets
-from vllm_accel.spec_decode.draft import fields, fit
+from vllm_accel.spec_decode.draft import block, block_fit, fit, mtp
 from vllm_accel.spec_decode.draft.description import Draft
 from vllm_accel.spec_decode.methods import Method
 from vllm_accel.startup import backends as layer_backends
@@ -38,9 +39,13 @@ LARGEST_GRAPH = 512
 
 
 def draft(
-    plan: Plan, found: Draft | CheckpointError, target: Model | None, classes: Collection[str]
+    plan: Plan,
+    found: Draft | CheckpointError,
+    target: Model | None,
+    classes: Collection[str],
+    parallel: bool = False,
 ) -> Plan:
-    """Whether the draft can serve this target. `classes` are the architectures that vLLM has."""
+    """Whether an Eagle3 draft can serve this target. `classes` are vLLM's architectures."""
     if isinstance(found, CheckpointError):
         return plan.finding(unread("draft-unreadable", found))
     plan = replace(plan, dialect=found.dialect, draft_bytes=found.weight_bytes)
@@ -52,6 +57,7 @@ def draft(
     if found.dialect is None or target is None or not target.hidden_size:
         return plan
     plan = plan.finding(*fit.findings(found, fit.Target.of(target), classes))
+    plan = plan.finding(*fit.of_parallel_drafting(found)) if parallel else plan
     if found.corrections:
         overruled = f"The draft's tensors overrule its config: {', '.join(found.corrections)}."
         plan = plan.finding(note("draft-config-overruled", overruled))
@@ -65,11 +71,32 @@ def draft(
     return plan
 
 
-def draft_of_another_method(plan: Plan, found: Draft | CheckpointError, asked: Method) -> Plan:
-    """Such a draft is left to vLLM, unless it is an Eagle3 draft after all."""
-    if isinstance(found, Draft) and found.dialect and found.method and found.method.has_draft:
-        return plan.finding(*filter(None, [fit.of_the_method(found, asked, ())]))
-    return plan
+def block_draft(plan: Plan, found: Draft, asked: Method, target: Model | None) -> Plan:
+    """Whether a DFlash or DSpark draft can serve this target."""
+    plan = replace(plan, dialect=found.dialect, draft_bytes=found.weight_bytes)
+    if found.dialect is None:  # A class of one model's own, which vLLM knows better.
+        return plan
+    undeclared = block.setting(found.config, block.LAYOUT) is None
+    first = block.anchor_first(found.config, asked.name)
+    plan = replace(plan, draft_layout=block.LAYOUTS[first], layout_guessed=undeclared and first)
+    if found.uninspected:
+        plan = plan.finding(unread("draft-tensors-unread", found.uninspected))
+    if target is None or not target.hidden_size:
+        return plan
+    return plan.finding(*block_fit.findings(found, fit.Target.of(target)))
+
+
+def draft_of_another_method(
+    plan: Plan, found: Draft | CheckpointError, asked: Method, target: Model | None
+) -> Plan:
+    """What we cannot read is left to vLLM."""
+    if isinstance(found, CheckpointError) or found.method is None:
+        return plan
+    known = found.dialect and found.method.takes_aux_states
+    if known and (other := fit.of_the_method(found, asked, ())):
+        return plan.finding(other)
+    of_blocks = asked.drafts_blocks and found.method.drafts_blocks
+    return block_draft(plan, found, asked, target) if of_blocks else plan
 
 
 def target_support(plan: Plan, speculation: Speculation, card: Card) -> Plan:
@@ -86,23 +113,46 @@ def target_support(plan: Plan, speculation: Speculation, card: Card) -> Plan:
     return plan
 
 
+def mtp_head(plan: Plan, speculation: Speculation, found: mtp.Head | CheckpointError) -> Plan:
+    """Whether the target holds the head. vLLM finds out late, or for a quantised one never."""
+    if isinstance(found, CheckpointError):
+        return plan.finding(note("mtp-head-unchecked", f"The MTP head is not checked. {found}"))
+    return plan.finding(*mtp.findings(found, speculation))
+
+
+def pairing(plan: Plan, setup: Setup, card: Card) -> Plan:
+    """Whether the method suits the target, its cache and the scheduler."""
+    speculation, method = setup.speculation, methods.of(setup.speculation)
+    assert speculation is not None
+    plan = plan.finding(*pairings.findings(setup, card.has_own_gdn))
+    if method.drafts_blocks:
+        plan = plan.finding(*block_fit.of_the_block(speculation))
+    inherited = speculation.cache_dtype is None and setup.cache_dtype.endswith("_ds_mla")
+    if inherited and speculation.draft and speculation.may_set_cache_dtype:
+        sparse = speculation.draft_in_target or speculation.draft.text_fields.get("index_topk")
+        plan = plan if sparse else replace(plan, draft_cache_dtype="auto")
+    return plan
+
+
 def aux_layers(plan: Plan, setup: Setup) -> Plan:
     """Which of the target's layers feed the draft."""
     speculation, method = setup.speculation, methods.of(setup.speculation)
     if speculation is None or not method.takes_aux_states:
         return plan
+    if method.drafts_blocks and speculation.draft_in_target:
+        return plan
     if not methods.uses_aux_states(speculation):
         return replace(plan, aux_layers=AuxLayers((), reason="it takes the target's final state"))
-    config = speculation.draft_fields
-    chosen = settings.AUX_LAYERS.value() if method.has_draft else None
+    claims, count = methods.claims(speculation), methods.state_count(speculation)
+    chosen, depth = settings.AUX_LAYERS.value() if method.has_draft else None, setup.target.depth
+    if method.drafts_blocks and not (claims.ids or chosen):
+        if not (plan.dialect and depth):
+            return plan
+        reason = "its config names none, and these are z-lab's default"
+        spread = AuxLayers(block.default_ids(count, depth), None, Origin.SPREAD, reason, True)
+        return replace(plan, aux_layers=spread)
     try:
-        layers = layer_ids.choose(
-            fields.claims(config),
-            setup.target.depth,
-            fields.state_count(config),
-            chosen,
-            lambda: layer_ids.shrunk(setup),
-        )
+        layers = layer_ids.choose(claims, depth, count, chosen, lambda: layer_ids.shrunk(setup))
     except AuxLayerError as error:
         return plan.finding(refusal("aux-layers-unavailable", str(error)))
     if setup.parallel.pipeline > 1 and not layer_ids.ascending(layers.ids):
@@ -160,7 +210,7 @@ def tuning(plan: Plan, setup: Setup, card: Card) -> Plan:
     """What `vllm-accel tune` has measured for this engine on this card."""
     # os.path, because pathlib raises on a folder that may not be searched.
     stored = card.present and os.path.isdir(tuned.folder())  # noqa: PTH112
-    if not stored or not methods.of(setup.speculation).has_draft:
+    if not stored or methods.of(setup.speculation).source is None:
         return plan
     try:
         found = results.load(tuned.folder(), tuned.key(setup, card))
@@ -202,11 +252,8 @@ def backends(plan: Plan, setup: Setup, card: Card) -> Plan:
 def limits(plan: Plan, setup: Setup, card: Card) -> Plan:
     """What the card and its graphs cannot do, and the vendor finds out only once weights load."""
     speculation, ranks = setup.speculation, setup.parallel.tensor
-    asked = (
-        speculation
-        and methods.of(speculation) in methods.EAGLES
-        and speculation.draft_tensor_parallel
-    )
+    shares_the_runner = methods.of(speculation) in (*methods.EAGLES, methods.MTP)
+    asked = speculation and shares_the_runner and speculation.draft_tensor_parallel
     if asked and asked < ranks and card.keeps_drafts_whole():
         plan = replace(plan, draft_whole=True)
     elif asked and asked < ranks:

@@ -6,6 +6,7 @@ from pathlib import Path
 from vllm_accel import settings
 from vllm_accel.compat.configs import Model, Setup
 from vllm_accel.compat.version import installed_version
+from vllm_accel.spec_decode import methods
 from vllm_accel.spec_decode.tuned import Key
 from vllm_accel.startup.card import Card
 
@@ -26,11 +27,11 @@ def folder() -> Path:
 def key(setup: Setup, card: Card) -> Key:
     """It names the file, so a change here loses every result that users have stored."""
     draft, parallel = setup.speculation and setup.speculation.draft, setup.parallel
-    assert draft is not None
+    method = methods.of(setup.speculation)
     measured_on = {
         "device": card.tuning_name(),
         "target": _shape(setup.target),
-        "draft": _shape(draft),
+        "draft": draft and _shape(draft),
         "tensor_parallel": parallel.tensor,
         "pipeline_parallel": parallel.pipeline,
         "decode_context_parallel": parallel.decode_context,
@@ -39,7 +40,9 @@ def key(setup: Setup, card: Card) -> Key:
         "cache_dtype": setup.cache_dtype.removesuffix("_ds_mla"),  # sparse MLA's name for fp8
         "aiter": card.tuning_switches(),
     }
-    return Key(measured_on, _versions())
+    # Eagle3's results were stored first, and so without a method.
+    named = {} if method.has_eagle3_draft else {"method": method.name}
+    return Key(measured_on | named, _versions())
 
 
 def _shape(model: Model) -> dict[str, object]:

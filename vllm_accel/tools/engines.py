@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from vllm_accel.compat.configs import Fields
-from vllm_accel.spec_decode.methods import EAGLE3
+from vllm_accel.spec_decode.methods import EAGLE3, Method
 from vllm_accel.tools import serve_command
 from vllm_accel.tools.serve_command import UsageError
 
@@ -43,11 +43,11 @@ def arguments(target: str, flags: Sequence[str]) -> "EngineArgs":
     return found
 
 
-def eagle3(arguments: "EngineArgs", draft: str) -> Fields:
+def speculative(arguments: "EngineArgs", draft: str | None, method: Method = EAGLE3) -> Fields:
     """The user's speculative config, for this draft and with no length."""
     given = arguments.speculative_config or {}
-    ours = {"method": EAGLE3.name, "model": draft}
-    left_out = (*ours, "num_speculative_tokens", SCHEDULE_KEY)
+    ours = {"method": method.name} | ({"model": draft} if draft else {})
+    left_out = ("method", "model", "num_speculative_tokens", SCHEDULE_KEY)
     return ours | {key: value for key, value in given.items() if key not in left_out}
 
 

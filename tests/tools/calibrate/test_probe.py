@@ -21,7 +21,7 @@ def in_the_engine(target, draft, flags):
 
     inspect_models_in_process()
     arguments = engines.arguments(str(target.path), flags)
-    speculative = engines.eagle3(arguments, str(draft.path))
+    speculative = engines.speculative(arguments, str(draft.path))
     engine = engines.start(for_measuring(arguments, speculative, room=128, requests=2))
     text = target.prompts[PROMPT], target.answers[PROMPT]
     # In two passes, since each asks the target for other layers.

@@ -30,7 +30,10 @@ ABILITIES = (
     *("support_hybrid_kv_cache", "support_static_graph_mode"),
 )
 ON_ROCM = ("ROCM_", "TRITON_ATTN", "TRITON_MLA", "TURBOQUANT", "ULTRAQUANT", "FLEX_ATTENTION")
-FEATURES = ("use_kv_connector", "use_dcp", "use_batch_invariant", "has_sink", "has_sliding_window")
+FEATURES = (
+    *("use_kv_connector", "use_dcp", "use_batch_invariant", "has_sink", "has_sliding_window"),
+    *("use_non_causal", "use_adaptive_verification"),
+)
 # The facts that decide together. On ROCm each objection is about one of them.
 OFFERED_BY = {
     "rocm": ("kind", *SWITCHES, "use_kv_connector", "kv_cache_dtype"),

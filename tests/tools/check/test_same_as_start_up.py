@@ -57,6 +57,7 @@ def start_up(vendor, root, all_configurations):
     from vllm.usage.usage_lib import UsageContext
 
     from vllm_accel.causes import one_line
+    from vllm_accel.compat.configs import Setup
     from vllm_accel.findings import Refused
     from vllm_accel.platforms.catalog import current_card
     from vllm_accel.startup.seams import plan_of
@@ -69,7 +70,8 @@ def start_up(vendor, root, all_configurations):
         config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
         sinks = dict.fromkeys(("has_sink", "has_sliding_window"), each.target == "sinks")
         layers = {"target": sinks, "draft": {}}
-        classes = {role: cases.backend_of(config, role, **layers[role]) for role in layers}
+        roles = layers if Setup.of(config).speculation.draft else ["target"]
+        classes = {role: cases.backend_of(config, role, **layers[role]) for role in roles}
         names = {path: name for name, path in current_card().backends.paths().items()}
         built = {role: names[f"{c.__module__}.{c.__name__}"] for role, c in classes.items()}
         return Started(Report(plan_of(config), None, "").as_json(), built, log)

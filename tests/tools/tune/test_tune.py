@@ -35,7 +35,7 @@ def trials(tmp_path, monkeypatch):
 
     def call(function, task, *args, variables, log, timeout):
         if function is list_candidates:
-            return replace(CANDIDATES, folder=str(tmp_path))
+            return [replace(CANDIDATES, folder=str(tmp_path))]
         started.append(args[1])
         if error := started.raises.pop(len(started), None):
             raise error
@@ -172,11 +172,11 @@ def test_the_real_engine_takes_a_table_of_lengths(tmp_path):
     draft = drafts.draft(tmp_path / "draft", target)
     prompts = tuple(Prompt(" ".join(map(str, prompt))) for prompt in target.prompts)
     flags = tuple(tiny_flags(tmp_path / "tokenizer"))
-    task = Task(str(target.path), str(draft.path), flags, prompts, (3,), (1, 2, 3), input_len=16)
+    task = Task(str(target.path), (str(draft.path),), flags, prompts, (3,), (1, 2, 3), input_len=16)
 
     def run():
         inspect_models_in_process()
-        found = replace(list_candidates(task), answer_len=targets.NEW_TOKENS)
+        found = replace(list_candidates(task)[0], answer_len=targets.NEW_TOKENS)
         table = (1, 1, 3), (2, 2, 1), (3, found.max_num_seqs, 0)
         return found.takes_schedule, trial(task, found, Setting(None, 3, None, table), None)
 

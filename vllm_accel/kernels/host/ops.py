@@ -25,7 +25,8 @@ def store_kv(key: torch.Tensor, value: torch.Tensor, cache: PagedCache, batch: R
 def paged_attention(
     query: torch.Tensor, cache: PagedCache, batch: RaggedBatch, scoring: Scoring, out: torch.Tensor
 ) -> None:
-    if NATIVE_ERROR or scoring.slopes is not None:  # The C++ kernel has no ALiBi.
+    # The C++ kernel is causal, and has no ALiBi.
+    if NATIVE_ERROR or scoring.slopes is not None or not batch.causal:
         reference.paged_attention(query, cache, batch, scoring, out)
     else:
         steps.Program([steps.attention(_dense(query), cache, 0, scoring, out)])([batch])

@@ -13,6 +13,7 @@ class RaggedBatch:
     context_lengths: torch.Tensor  # int32 [requests], the queries included
     block_table: torch.Tensor  # int32 [requests, blocks]
     slots: torch.Tensor  # int64 [tokens]: where each new key goes, or negative for nowhere
+    causal: bool = True  # False lets each query see all of its request's queries
 
 
 @dataclass(frozen=True)

@@ -28,14 +28,14 @@ def paged_attention(
                 out[rows] = 0
                 continue
             oldest = max(0, lowest - scoring.window + 1) if scoring.window else 0
-            seen = torch.arange(oldest, highest)
+            seen = torch.arange(oldest, highest if batch.causal else length)
             blocks, offsets = batch.block_table[request, seen // block_size], seen % block_size
             distance = torch.arange(lowest, highest)[:, None] - seen
             out[rows] = _attend(
                 query[rows],
                 cache.keys[blocks, :, offsets],
                 cache.values[blocks, :, offsets],
-                distance,
+                distance if batch.causal else distance.abs(),
                 scoring,
             )
 

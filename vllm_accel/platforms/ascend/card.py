@@ -22,6 +22,8 @@ OWN_CAPTURE = {"Qwen4ExpForCausalLM": Span("0.35")}
 
 
 class AscendCard(Card):
+    has_own_gdn = True
+
     def honours(self, flag: str) -> bool:
         """vllm-ascend ignores or handles vLLM's own names, and scripts rely on that."""
         return flag.startswith("ASCEND")
@@ -29,8 +31,11 @@ class AscendCard(Card):
     def limits(self, setup: Setup, plan: Plan) -> Iterable[Finding]:
         target = plan.backends.get("target")
         yield from limits.findings(self.device.arch, setup, target.backend if target else None)
-        if setup.speculation and methods.of(setup.speculation).has_draft:
+        method = methods.of(setup.speculation)
+        if setup.speculation and method.has_eagle3_draft:
             yield from quarot.findings(setup.speculation, plan.draft_lacks_head)
+        elif setup.speculation and method.source is methods.Source.DRAFT:
+            yield from quarot.of_other_drafts(setup.speculation)
 
     def captures_itself(self, architecture: str) -> bool:
         return architecture in OWN_CAPTURE and vllm_release() in OWN_CAPTURE[architecture]

@@ -1,5 +1,6 @@
 """Limits of Ascend's chips that vllm-ascend meets only after the weights have loaded, if at all."""
 
+import os
 from collections.abc import Iterator
 
 from vllm_accel import releases
@@ -17,6 +18,7 @@ WITHOUT_THAT_LIMIT = "ASCEND_FA3"
 SPLITS_CONTEXT_BY_THE_DRAFTS_HEADS = Span("0.23", "0.24")
 ASSUMES_ONE_CACHE_SHAPE = Span(fixed="0.24")
 ZEROES_PAGES_OF_ONE_SIZE = Span("0.23", "0.24")
+ROUNDS_GRAPH_SIZES = Span(fixed="0.24")
 SHARD_TOKENS = {("Step3p5ForCausalLM", "0.35")}
 
 
@@ -37,16 +39,25 @@ def findings(arch: str, setup: Setup, backend: str | None) -> Iterator[Finding]:
             f"Set it to {MAX_SPECULATIVE_TOKENS} or fewer.",
         )
     yield from _of_parallelism(speculation)
+    yield from _of_flashcomm(setup, speculation)
+    if speculation.adaptive and layers[0].kind is Kind.MLA:
+        yield refusal(
+            "ascend-adaptive-verification",
+            "vllm-ascend's MLA backend has no graphs for requests of varying length, which "
+            "adaptive verification needs. Leave out enable_adaptive_verification.",
+            provisional=True,
+        )
+    eagle3 = methods.of(speculation).has_eagle3_draft
     only_llama = vllm_release() in Span(fixed="0.19") and first_runner()
-    if has_draft and fields.is_latent(speculation.draft_fields) and only_llama:
+    if eagle3 and fields.is_latent(speculation.draft_fields) and only_llama:
         yield refusal(
             "ascend-mla-draft",
             "The draft uses MLA, but vllm-ascend 0.18 drafts only with a Llama-style class, and "
             "would fail on the first request. Use vllm-ascend 0.23, or a Llama-style draft.",
         )
-    if has_draft and speculation.draft and layers[1].kind is Kind.DENSE:
+    if eagle3 and speculation.draft and layers[1].kind is Kind.DENSE:
         yield from _of_the_cache(speculation, speculation.draft)
-    latent = has_draft and all(layer.kind is not Kind.DENSE for layer in layers)
+    latent = eagle3 and all(layer.kind is not Kind.DENSE for layer in layers)
     if latent and speculation.draft and _rope(speculation.draft) != _rope(setup.target):
         yield warning(
             "ascend-shared-rope",
@@ -91,7 +102,7 @@ def _of_the_cache(speculation: Speculation, draft: Model) -> Iterator[Finding]:
             "The target uses sparse MLA, and this vllm-ascend cannot allocate a Llama-style "
             "draft's cache beside that. Use vllm-ascend 0.35, or the target's own MTP.",
         )
-    if not target.hybrid or target.mla:
+    if not target.recurrent or target.mla:
         return
     ranks = speculation.parallel.tensor
     targets = _key_width(target, ranks)
@@ -111,10 +122,27 @@ def _key_width(model: Model, ranks: int) -> int:
     return max(model.kv_heads // ranks, 1) * model.head_size
 
 
+def _of_flashcomm(setup: Setup, speculation: Speculation) -> Iterator[Finding]:
+    """It is sequence parallelism to vLLM, which finds no graph sizes once the weights are in."""
+    by_variable = os.environ.get("VLLM_ASCEND_ENABLE_FLASHCOMM1", "0") not in ("", "0")
+    shards = setup.additional.get("enable_flashcomm1", by_variable)
+    length, ranks = speculation.tokens + 1, setup.parallel.tensor
+    graphs = setup.graph_mode == "FULL_DECODE_ONLY" and vllm_release() in ROUNDS_GRAPH_SIZES
+    if shards and graphs and first_runner() and length % ranks and ranks % length:
+        lengths = range(2, MAX_SPECULATIVE_TOKENS + 2)
+        fitting = ", ".join(str(n - 1) for n in lengths if not (n % ranks and ranks % n))
+        yield refusal(
+            "ascend-flashcomm-graphs",
+            f"With FlashComm and full graphs, one of num_speculative_tokens + 1 ({length}) and the "
+            f"tensor-parallel size ({ranks}) must divide the other ({ISSUES}/14260). Set "
+            f"num_speculative_tokens to one of {fitting}, or switch FlashComm off.",
+        )
+
+
 def _of_parallelism(speculation: Speculation) -> Iterator[Finding]:
     parallel, draft, release = speculation.parallel, speculation.draft, vllm_release()
-    has_draft, context = methods.of(speculation).has_draft, parallel.decode_context
-    dense = has_draft and not fields.is_latent(speculation.draft_fields)
+    eagle3, context = methods.of(speculation).has_eagle3_draft, parallel.decode_context
+    dense = eagle3 and not fields.is_latent(speculation.draft_fields)
     if context > 1 and dense and draft and release in SPLITS_CONTEXT_BY_THE_DRAFTS_HEADS:
         copies = (speculation.draft_tensor_parallel or parallel.tensor) // draft.kv_heads
         if context > copies or (draft.heads or 0) // draft.kv_heads % context:

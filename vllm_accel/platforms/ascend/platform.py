@@ -81,7 +81,7 @@ class AscendBackends(Backends):
 
         # vllm-ascend's choice depends on which model vLLM says that it is building.
         foreseen = layer.role != role_being_built()
-        with set_model_tag("eagle_head") if foreseen else nullcontext():
+        with set_model_tag(layer.draft_tag) if foreseen else nullcontext():
             return NPUPlatform.get_attn_backend_cls(*layer.arguments())
 
     def _objections(self, name: str, layer: Layer) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from vllm_accel.checkpoint import CheckpointError, json_files, tensors
 from vllm_accel.checkpoint.sources import Folder
 from vllm_accel.compat.configs import Speculation
-from vllm_accel.findings import Finding, note, refusal
+from vllm_accel.findings import Finding, note, refusal, warning
 from vllm_accel.spec_decode.draft import fields, layout
 from vllm_accel.spec_decode.draft.reader import EMBEDDINGS, MODELSLIM
 
@@ -56,6 +56,22 @@ def findings(speculation: Speculation, lacks_head: bool) -> Iterator[Finding]:
             "ascend-quarot",
             "The target is rotated (QuaRot), so the draft is rotated as it loads. It must be one "
             "that was made for the original model.",
+        )
+
+
+def of_other_drafts(speculation: Speculation) -> Iterator[Finding]:
+    """vllm-ascend 0.35 rotates DSpark and DFlash2 drafts, and no release rotates plain DFlash."""
+    classes = speculation.draft_fields.get("architectures") or ()
+    plain = "DFlashDraftModel" in classes and not (
+        speculation.draft and speculation.draft.quantization
+    )
+    if plain and rotation_file(speculation.target.name):
+        yield warning(
+            "ascend-quarot-draft",
+            "The target is rotated (QuaRot), and vllm-ascend does not rotate a DFlash draft "
+            "(https://github.com/vllm-project/vllm-ascend/issues/11978). Unless this one was "
+            "rotated when it was made, none of its tokens is accepted. Use an Eagle3 draft, or a "
+            "target that is quantised without a rotation.",
         )
 
 

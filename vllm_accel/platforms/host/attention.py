@@ -11,7 +11,7 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
 )
 
-from vllm_accel.kernels.host import ops
+from vllm_accel.kernels.host import ops, reference
 from vllm_accel.kernels.host.paged import PagedCache, RaggedBatch, Scoring
 
 
@@ -56,6 +56,7 @@ class HostAttentionBackend(HostBackend, AttentionBackend):
         return True
 
     supports_alibi_sqrt = supports_sliding_window = supports_head_size_v = supports_sink
+    supports_non_causal = supports_sink
 
 
 class HostMetadata(RaggedBatch):
@@ -73,11 +74,10 @@ class HostMetadataBuilder(AttentionMetadataBuilder):
         fast_build: bool = False,
     ) -> RaggedBatch:
         common = common_attn_metadata
-        if common.causal is not True:
-            raise NotImplementedError("The host platform has causal attention only.")
-        return HostMetadata(
-            common.query_start_loc, common.seq_lens, common.block_table_tensor, common.slot_mapping
-        )
+        if not isinstance(common.causal, bool):
+            raise NotImplementedError("The host platform cannot mix causal and other requests.")
+        places = common.block_table_tensor, common.slot_mapping
+        return HostMetadata(common.query_start_loc, common.seq_lens, *places, common.causal)
 
 
 class HostAttentionImpl(AttentionImpl):
@@ -115,6 +115,19 @@ class HostAttentionImpl(AttentionImpl):
 
     def split(self, kv_cache: torch.Tensor) -> PagedCache:
         return PagedCache(kv_cache[..., : self.head_size], kv_cache[..., self.head_size :])
+
+    def do_kv_cache_update(
+        self,
+        layer: torch.nn.Module,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor | list[torch.Tensor],
+        slot_mapping: torch.Tensor,
+    ) -> None:
+        """For a block draft, which stores its context apart from its forward pass."""
+        cache = self.split(kv_cache[0] if isinstance(kv_cache, list) else kv_cache)
+        nothing = torch.empty(0, dtype=torch.int32)
+        reference.store_kv(key, value, cache, RaggedBatch(nothing, nothing, nothing, slot_mapping))
 
     def forward(
         self,

@@ -1,8 +1,13 @@
 """Lets vLLM's Triton kernels run on CPU tensors, in Triton's interpreter."""
 
+import functools
+import inspect
 import os
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
+
+import wrapt
 
 
 def enable() -> None:
@@ -24,6 +29,7 @@ def prepare() -> None:
     from vllm_accel.kernels.interpreter import mend_interpreter
 
     mend_interpreter()
+    _launch_as_on_a_card()
     # vLLM's launchers size their tiles by this on every platform but ROCm and XPU.
     torch.cuda.get_device_capability = lambda *_: (0, 0)
 
@@ -43,3 +49,27 @@ def prepare() -> None:
 
     JITFunction.__call__ = call
     JITFunction.__get__ = bind
+
+
+@functools.cache
+def _launch_as_on_a_card() -> None:
+    """What the kernels of recurrent layers expect of a launch."""
+    from triton.runtime.autotuner import Autotuner
+    from triton.runtime.interpreter import GridExecutor
+
+    def with_the_grid(launch: Callable[..., Any], executor: Any, args: Any, kwargs: Any) -> Any:
+        # The interpreter would show it pointers in place of tensors, and heed its changes to them.
+        if callable(grid := executor.grid):
+            named = {name: value for name, value in kwargs.items() if name in executor.arg_names}
+            executor.grid = grid(inspect.getcallargs(executor.fn, *args, **named))
+        try:
+            return launch(*args, **kwargs)
+        finally:
+            executor.grid = grid
+
+    def untuned(run: Callable[..., Any], tuner: Any, args: Any, kwargs: Any) -> Any:
+        tuner.configs = tuner.configs[:1]  # Timing them takes a driver.
+        return run(*args, **kwargs)
+
+    wrapt.wrap_function_wrapper(GridExecutor, "__call__", with_the_grid)
+    wrapt.wrap_function_wrapper(Autotuner, "run", untuned)

@@ -1,4 +1,4 @@
-"""Plain-torch forms of the CUDA kernels that single models call."""
+"""Plain-torch forms of the CUDA kernels that single models and block drafts call."""
 
 import functools
 from types import ModuleType
@@ -14,10 +14,28 @@ from vllm import _custom_ops
 @functools.cache
 def install() -> None:
     """Call before a model runs."""
+    _custom_ops.rms_norm, _custom_ops.rotary_embedding = _rms_norm, _rotary_embedding
     _custom_ops.ngram_compute_n_gram_ids = _longcat_ngram_ids
     _custom_ops.fused_minimax_m3_qknorm_rope_kv_insert = _minimax_m3_norm_and_rotate
     # Its package takes seconds to import.
     wrapt.register_post_import_hook(_replace_norm, "vllm.models.minimax_m3.nvidia.ops.norm_mxfp8")
+
+
+def _rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
+    """A matrix of weights has a row for each entry of the first dimension."""
+    if weight.dim() == 2:
+        weight = weight.view(len(weight), *[1] * (x.dim() - 2), -1)
+    out.copy_(rms_norm(x.float(), x.shape[-1:], eps=eps).to(x.dtype) * weight)
+
+
+def _rotary_embedding(
+    positions: Tensor, query: Tensor, key: Tensor | None, size: int, cos_sin: Tensor, neox: bool
+) -> None:
+    cos, sin = cos_sin[positions.flatten(), None].chunk(2, dim=-1)
+    for each in (query,) if key is None else (query, key):
+        turning = each.view(len(cos), -1, size)[..., : cos_sin.shape[-1]]
+        low, high = turning.chunk(2, dim=-1) if neox else (turning[..., ::2], turning[..., 1::2])
+        low[:], high[:] = low * cos - high * sin, high * cos + low * sin
 
 
 def _longcat_ngram_ids(

@@ -2,15 +2,20 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
+import wrapt
 from torch.nn.functional import gelu, linear, relu, silu
 from vllm import _custom_ops
 from vllm.model_executor.custom_op import CustomOp
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
+from vllm.platforms import current_platform
 
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": silu,
@@ -29,6 +34,16 @@ def install() -> None:
     CustomOp.register_oot(HostMoEMethod, name=UnquantizedFusedMoEMethod.__name__)
     _custom_ops.topk_softmax = functools.partial(_route, lambda logits: logits.softmax(-1))
     _custom_ops.topk_sigmoid = functools.partial(_route, torch.sigmoid)
+    wrapt.wrap_function_wrapper(FusedMoEConfig, "__post_init__", _with_ungated_experts)
+
+
+def _with_ungated_experts(verify: Callable[..., None], config: Any, args: Any, kwargs: Any) -> None:
+    """vLLM lists the platforms that have them, as Nemotron-H needs, and its list is closed."""
+    gated = getattr(config, "is_act_and_mul", True)
+    with (
+        nullcontext() if gated else mock.patch.object(current_platform, "is_xpu", return_value=True)
+    ):
+        verify(*args, **kwargs)
 
 
 class HostMoEMethod(UnquantizedFusedMoEMethod):

@@ -14,7 +14,15 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from vllm_accel.compat import worker as compat
-from vllm_accel.platforms.host import interpreter, mla, model_kernels, moe, resources, tuning
+from vllm_accel.platforms.host import (
+    interpreter,
+    mla,
+    model_kernels,
+    moe,
+    recurrent,
+    resources,
+    tuning,
+)
 
 
 class HostWorker(Worker):
@@ -29,6 +37,7 @@ class HostWorker(Worker):
         mla.install()
         moe.install()
         model_kernels.install()
+        recurrent.install()
         tuning.replace_triton_kernels()
         self.model_runner = compat.model_runner(self)
 

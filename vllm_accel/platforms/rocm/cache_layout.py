@@ -32,6 +32,8 @@ def must_agree(setup: Setup, release: Version | None) -> bool:
     full, windowed = kinds.count("full_attention"), kinds.count("sliding_attention")
     if not kinds and target.window:
         windowed = target.depth
+    if draft.depth > 1:  # Some one of its layers is bound to share.
+        return bool(windowed) and full + windowed == target.depth
     ours, theirs = (each.heads_on_a_rank(setup.parallel) for each in (draft, target))
     alike = (ours.kv, ours.size) == (theirs.kv, theirs.size)
     return bool(windowed) and full + windowed == target.depth and shares(full, windowed, alike)

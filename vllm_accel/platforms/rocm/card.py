@@ -30,6 +30,7 @@ SWITCHES = (
 # With these the layers need different backends, and vLLM bends its flag to suit each.
 PACKED_CACHES = ("turboquant", "ultraquant")
 FLAG_DOES_NOT_BEND = Span(fixed="0.31")
+VERIFIES_EVERY_SLOT = Span(began="0.35")
 
 
 @dataclass(frozen=True)
@@ -70,16 +71,20 @@ class RocmCard(Card):
         )
         method = methods.of(setup.speculation)
         draft = setup.speculation and setup.speculation.draft
+        # A lookup that finds nothing leaves a plain decode step, until vLLM verifies every slot.
+        looks_up = method.source is methods.Source.LOOKUP
         return Conditions(
             self.device.arch,
             vllm_release(),
             aiter,
-            method.has_draft,
+            method.has_draft or (looks_up and vllm_release() in VERIFIES_EVERY_SLOT),
             method.verify_length(setup.speculation.tokens if setup.speculation else 0),
             setup.parallel.decode_context > 1,
             setup.target.heads_on_a_rank(setup.parallel),
             draft.heads_on_a_rank(setup.parallel) if draft else None,
             method.has_draft and cache_layout.must_agree(setup, vllm_release()),
+            method,
+            bool(setup.speculation and setup.speculation.adaptive),
             setup.second_runner,
         )
 

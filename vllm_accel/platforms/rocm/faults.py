@@ -8,6 +8,7 @@ from packaging.version import Version
 from vllm_accel.compat.attention import Layer
 from vllm_accel.compat.configs import Heads
 from vllm_accel.compat.version import EVERY_RELEASE, Span
+from vllm_accel.spec_decode.methods import EAGLE3, Method
 
 VLLM = "https://github.com/vllm-project/vllm"
 AITER = "https://github.com/ROCm/aiter"
@@ -40,12 +41,15 @@ class Conditions:
     vllm: Version | None
     aiter: Aiter = Aiter()
     has_draft: bool = False
+    """Whether each step verifies draft tokens."""
     verify_length: int = 1
     decode_context_parallel: bool = False
     target: Heads | None = None
     draft: Heads | None = None
     shared_cache: bool = False
     """Whether the two models' backends must agree on a layout."""
+    method: Method = EAGLE3
+    adaptive: bool = False
     second_runner: bool = False
 
 
@@ -158,6 +162,22 @@ FAULTS = (
         f"{BACKENDS.format('0.23.0')}/triton_attn.py",
         _draft(lambda draft, target: _padded(draft.size) > _padded(target.size)),
         vllm=Span(fixed="0.34"),
+    ),
+    Fault(
+        (*AITER_FA, "TRITON_MLA"),
+        "has no graphs for requests of varying length, which adaptive verification needs",
+        f"{VLLM}/blob/v0.35.0/vllm/v1/worker/gpu/spec_decode/adaptive_verification.py",
+        lambda given, layer: given.adaptive and layer.role == "target",
+        vllm=Span(began="0.35"),
+        fatal=True,
+    ),
+    Fault(
+        ("ROCM_ATTN",),
+        "is reported to read stale blocks outside a block draft's window, in batches",
+        f"{VLLM}/issues/53323",
+        lambda given, layer: (
+            given.method.drafts_blocks and layer.role == "draft" and layer.sliding_window
+        ),
     ),
     Fault(
         AITER_UNIFIED,

@@ -3,6 +3,7 @@
 from vllm_accel.compat.attention import Layer
 from vllm_accel.compat.version import EVERY_RELEASE, Span
 from vllm_accel.platforms.rocm.faults import Conditions
+from vllm_accel.spec_decode.methods import Source
 
 VERIFY_THROUGH_PREFILL = {"ROCM_ATTN": EVERY_RELEASE, "TRITON_MLA": Span(fixed="0.35")}
 # A draft's later steps have one token, and lose ROCM_ATTN's decode kernel if it moves. Without
@@ -14,7 +15,12 @@ UNIFIED = "ROCM_AITER_UNIFIED_ATTN"
 def slowness(backend: str, given: Conditions, layer: Layer) -> str:
     releases = VERIFY_THROUGH_PREFILL.get(backend)
     slow = given.has_draft and releases is not None and given.vllm in releases
-    timed = layer.role == "target" or given.aiter.enabled or given.vllm in DRAFT_TIMED_WITHOUT_AITER
+    # A block draft's one pass is shaped like a verify step. A whole model's passes are decodes.
+    like_a_verify = layer.role == "target" or given.method.drafts_blocks
+    small = given.method.source is not Source.MODEL
+    timed = like_a_verify or (
+        small and (given.aiter.enabled or given.vllm in DRAFT_TIMED_WITHOUT_AITER)
+    )
     return "verifies draft tokens through a prefill kernel" if slow and timed else ""
 
 

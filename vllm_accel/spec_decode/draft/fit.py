@@ -44,13 +44,16 @@ def of_the_method(draft: Draft, asked: Method, classes: Collection[str]) -> Find
     told = draft.method
     if told is None or told == asked:
         return None
-    if told.has_draft and not draft.uses_aux_states:  # Both EAGLE methods give it the final state.
-        return None
+    if told.has_eagle3_draft and not draft.uses_aux_states and not asked.drafts_blocks:
+        return None  # Both EAGLE methods give it the final state.
+    if told.drafts_blocks and asked.drafts_blocks and draft.dialect is None:
+        return None  # Only its name has told.
     if draft.dialect is None and draft.architecture in classes:  # a vendor's own class
         return None
+    evidence = "config" if told.drafts_blocks else "tensors"
     return refusal(
         "draft-method",
-        f"By its tensors, {draft.name} is {told.checkpoint}, but the method is {asked.name}. "
+        f"By its {evidence}, {draft.name} is {told.checkpoint}, but the method is {asked.name}. "
         f'Set "method": "{told.name}", or name {asked.checkpoint}.',
     )
 
@@ -62,12 +65,12 @@ def findings(draft: Draft, target: Target, classes: Collection[str]) -> list[Fin
     """
     found = [*_of_the_activation(draft), *_of_the_files(draft)]
     if draft.tensors is None:  # A quantised draft's vocabulary is still in its config.
-        return [*found, *(_of_the_tokenizer(draft, target) if draft.method else ())]
+        return [*found, *(of_the_tokenizer(draft, target) if draft.method else ())]
     return [
         *found,
         *_of_the_class(draft, classes),
         *_of_fc(draft, target),
-        *_of_the_vocabulary(draft, target),
+        *of_the_vocabulary(draft, target),
         *_of_the_tensors(draft, target),
     ]
 
@@ -77,12 +80,18 @@ def config_for_serving(draft: Draft, target: Model) -> Fields | None:
     longer = length.stretched(draft.config, target.max_length)
     ours = config_for_vllm(replace(draft, config=longer), Target.of(target))
     # Of a config in no dialect that we know, only a length that it states is changed.
-    return ours or (longer if length.LENGTH in draft.saved and longer != draft.saved else None)
+    return ours or long_enough(draft, target)
+
+
+def long_enough(draft: Draft, target: Model) -> Fields | None:
+    longer = length.stretched(draft.saved, target.max_length)
+    return longer if length.LENGTH in draft.saved and longer != draft.saved else None
 
 
 def config_for_vllm(draft: Draft, target: Target) -> Fields | None:
     """What vLLM should find in the draft's config.json. None leaves that as it is."""
-    if draft.dialect is None or not target.hidden_size:
+    of_blocks = draft.method and draft.method.drafts_blocks
+    if draft.dialect is None or of_blocks or not target.hidden_size:
         return None
     config = dict(draft.config)
     if draft.uses_aux_states:
@@ -122,13 +131,13 @@ def _of_the_files(draft: Draft) -> Iterator[Finding]:
     if draft.gone:
         yield warning(
             "draft-index-stale",
-            f"The draft lacks {_some(map(shown, draft.gone))}, which its index lists. This vLLM "
+            f"The draft lacks {some(map(shown, draft.gone))}, which its index lists. This vLLM "
             "loads the other files; later ones refuse. Download it again, or correct the index.",
         )
     if draft.at_odds:
         yield warning(
             "draft-tensors-twice",
-            f"The draft holds {_some(map(shown, draft.at_odds))} twice, with different values, "
+            f"The draft holds {some(map(shown, draft.at_odds))} twice, with different values, "
             "and vLLM keeps whichever it reads last. Keep only the trained one.",
         )
     if draft.foreign_embeddings:
@@ -162,6 +171,19 @@ def _of_the_class(draft: Draft, classes: Collection[str]) -> Iterator[Finding]:
             )
 
 
+def of_parallel_drafting(draft: Draft) -> Iterator[Finding]:
+    """P-EAGLE fills the places of a step's later tokens with a trained state and token."""
+    token = any(key in draft.config for key in ("ptd_token_id", "pard_token"))
+    state = draft.tensors is None or any("mask_hidden" in name for name in draft.tensors)
+    if not (token and state):
+        lacking = "mask_hidden" if token else "ptd_token_id"
+        yield refusal(
+            "draft-not-parallel",
+            f"parallel_drafting is set, but the draft has no {lacking}, so it was not trained for "
+            "that. Leave parallel_drafting out.",
+        )
+
+
 def _of_fc(draft: Draft, target: Target) -> Iterator[Finding]:
     if not draft.uses_aux_states:
         return
@@ -192,7 +214,7 @@ def _of_fc(draft: Draft, target: Target) -> Iterator[Finding]:
         )
 
 
-def _of_the_vocabulary(draft: Draft, target: Target) -> Iterator[Finding]:
+def of_the_vocabulary(draft: Draft, target: Target) -> Iterator[Finding]:
     whole = draft.config.get("vocab_size") or target.vocab_size
     size, usable = _head_size(draft, target), min(whole, target.vocab_size)
     if size < usable and not draft.shape("d2t"):
@@ -229,7 +251,7 @@ def _of_the_vocabulary(draft: Draft, target: Target) -> Iterator[Finding]:
             "trained for another model, or its d2t holds token ids in place of offsets.",
         )
     else:
-        yield from _of_the_tokenizer(draft, target)
+        yield from of_the_tokenizer(draft, target)
     borrowed = [name for name in ("embed_tokens", "lm_head") if not draft.shape(f"{name}.weight")]
     if borrowed and draft.hidden_size != target.hidden_size:
         yield refusal(
@@ -240,7 +262,7 @@ def _of_the_vocabulary(draft: Draft, target: Target) -> Iterator[Finding]:
         )
 
 
-def _of_the_tokenizer(draft: Draft, target: Target) -> Iterator[Finding]:
+def of_the_tokenizer(draft: Draft, target: Target) -> Iterator[Finding]:
     whole = draft.config.get("vocab_size") or target.vocab_size
     sizes = (
         f"The draft was made for a vocabulary of {whole} tokens, and the target's has "
@@ -274,17 +296,17 @@ def _of_the_tensors(draft: Draft, target: Target) -> Iterator[Finding]:
     expected = needed | _shapes_around_the_layers(draft, target)
     absent = [name for name in expected if name not in found and (name in needed or "norm" in name)]
     if lacking := [name for name in absent if "norm" not in name]:
-        yield refusal("draft-tensors-missing", f"The draft lacks {_some(lacking)}. {INCOMPLETE}")
+        yield refusal("draft-tensors-missing", f"The draft lacks {some(lacking)}. {INCOMPLETE}")
     # Only the first layer has a use for hidden_norm.
     norms = [n for n in absent if "norm" in n and ("hidden_norm" not in n or "layers.0." in n)]
     if norms:
         yield warning(
             "draft-norms-missing",
-            f"The draft lacks {_some(norms)}, so vLLM puts ones in their place.",
+            f"The draft lacks {some(norms)}, so vLLM puts ones in their place.",
         )
     if wrong := [name for name in expected if found.get(name, expected[name]) != expected[name]]:
         name, *others = wrong
-        likewise = f" Likewise {_some(others)}." if others else ""
+        likewise = f" Likewise {some(others)}." if others else ""
         yield refusal(
             "draft-tensor-shape",
             f"The draft's {name} is {list(found[name])}, but its config and its other tensors "
@@ -293,7 +315,7 @@ def _of_the_tensors(draft: Draft, target: Target) -> Iterator[Finding]:
     if unused := [n for n in found if n not in expected and not n.endswith(_NOT_WORTH_A_WORD)]:
         yield warning(
             "draft-tensors-unused",
-            f"vLLM has no use for the draft's {_some(map(shown, unused))}. If its loader lets "
+            f"vLLM has no use for the draft's {some(map(shown, unused))}. If its loader lets "
             "that pass, the draft may not compute what it was trained to.",
         )
 
@@ -323,7 +345,7 @@ def _head_size(draft: Draft, target: Target) -> int:
     return config.get("draft_vocab_size") or config.get("vocab_size") or target.vocab_size
 
 
-def _some(names: Iterable[str]) -> str:
+def some(names: Iterable[str]) -> str:
     listed = list(names)
     more = f" and {len(listed) - 3} more" if len(listed) > 3 else ""
     return ", ".join(listed[:3]) + more

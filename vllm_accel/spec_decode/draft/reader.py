@@ -10,7 +10,8 @@ from vllm_accel.checkpoint import CheckpointError, Uninspectable, formats, json_
 from vllm_accel.checkpoint.formats import TensorInfo
 from vllm_accel.checkpoint.hubs import Access, locate
 from vllm_accel.checkpoint.sources import Source
-from vllm_accel.spec_decode.draft import dialects, layout, values
+from vllm_accel.spec_decode import methods
+from vllm_accel.spec_decode.draft import block, dialects, layout, values
 from vllm_accel.spec_decode.draft.description import Draft, VocabularyMap
 
 SAMPLE = 1 << 14
@@ -36,6 +37,9 @@ def read(
     source = locate(name, access or Access())
     saved = json_files.read_config(source)
     dialect = dialects.identify(saved)
+    if dialect is None and (family := block.family(saved)):
+        draft = Draft(name, block.dialect(saved), saved, block.flatten(saved))
+        return _block_draft(replace(draft, method=methods.named(family)), source, load_format)
     if dialect is None:
         why = Uninspectable(f"{name} is in no dialect of Eagle3 that vllm-accel knows.")
         draft = Draft(name, None, saved, saved, uninspected=why)
@@ -60,6 +64,21 @@ def read(
     return draft
 
 
+def _block_draft(draft: Draft, source: Source, load_format: str) -> Draft:
+    if load_format not in PLAIN_LOAD_FORMATS:
+        return replace(draft, uninspected=Uninspectable(f"Its load format is {load_format}."))
+    try:
+        files, _ = tensors.weight_files(source)
+        found = {layout.canonical(name): each for name, each in tensors.in_files(source, files)}
+        draft = replace(draft, weight_bytes=sum(each.size for each in found.values()))
+        if draft.dialect is None or draft.saved.get("quantization_config") or _quantised(found):
+            return draft
+        mapped = _vocabulary_map(source, found.get("d2t"), found.get("t2d"))
+    except CheckpointError as error:
+        return replace(draft, uninspected=error)
+    return replace(draft, tensors=found, vocabulary_map=mapped)
+
+
 def _with_tensors(draft: Draft, source: Source) -> Draft:
     files, gone = tensors.weight_files(source)
     if gone and tensors.vllm_needs_every_listed_file():
@@ -74,7 +93,7 @@ def _with_tensors(draft: Draft, source: Source) -> Draft:
     if not layout.is_known(shapes):
         why = Uninspectable(f"{draft.name} has tensors in no layout that vllm-accel knows.")
         return replace(draft, uninspected=tensors.lacking(source, gone) if gone else why)
-    if draft.method and not draft.method.has_draft:  # Then they say nothing of its config.
+    if draft.method and not draft.method.has_eagle3_draft:  # Then they say nothing of its config.
         return draft
     changes = layout.implied_fields(draft.config, shapes)
     twice = ((name, each) for name, each in held if each is not found[name])

@@ -5,38 +5,65 @@ from collections.abc import Iterator
 
 from vllm_accel import settings
 from vllm_accel.compat.configs import Setup
-from vllm_accel.spec_decode import aux_layers
+from vllm_accel.spec_decode import aux_layers, methods
 from vllm_accel.spec_decode.aux_layers import AuxLayers, Origin
+from vllm_accel.spec_decode.methods import Source
 from vllm_accel.spec_decode.monitor.verdict import Tally, Verdict
 
 
-def advice(verdict: Verdict, tally: Tally, setup: Setup, layers: AuxLayers | None) -> str:
-    causes = list(_causes(setup, layers))
-    remedy = f"To measure the layers that the draft needs: {_command('calibrate', setup)}"
+def advice(
+    verdict: Verdict,
+    tally: Tally,
+    setup: Setup,
+    layers: AuxLayers | None,
+    guessed_layout: str | None = None,
+) -> str:
+    method = methods.of(setup.speculation)
+    causes, remedies = list(_causes(setup, layers, guessed_layout)), []
+    if method.takes_aux_states and layers:
+        remedies.append(f"measure the layers that the draft needs: {_command('calibrate', setup)}")
     if verdict is Verdict.COLLAPSED:
         finding = (
-            f"Eagle3's acceptance has collapsed: {tally.first_token_rate:.1%} of first draft "
-            "tokens are accepted, so this server is probably slower than it is without a draft."
+            f"{method.title}'s acceptance has collapsed: {tally.first_token_rate:.1%} of first "
+            "draft tokens are accepted, so this server is probably slower than it is without a "
+            "draft."
         )
+        remedies = remedies or [f"compare it with other methods: {_command('tune', setup)}"]
     else:
         finding = (
-            f"Eagle3 does not pay at this load: its acceptance length is "
+            f"{method.title} does not pay at this load: its acceptance length is "
             f"{tally.acceptance_length:.2f}, under the break-even of {tally.break_even:.2f} "
             "that was measured on this machine."
         )
         causes.insert(1, "num_speculative_tokens is too high for this concurrency.")
-        remedy += f" ; then, to choose a draft length: {_command('tune', setup)}"
+        remedies.append(f"choose a draft length: {_command('tune', setup)}")
     numbered = " ".join(f"({number}) {cause}" for number, cause in enumerate(causes, 1))
-    return f"{finding} Likely causes: {numbered} {remedy}"
+    return f"{finding} Likely causes: {numbered} To {' ; then, to '.join(remedies)}"
 
 
-def _causes(setup: Setup, layers: AuxLayers | None) -> Iterator[str]:
+def _causes(setup: Setup, layers: AuxLayers | None, guessed_layout: str | None) -> Iterator[str]:
     assert setup.speculation is not None
+    source = methods.of(setup.speculation).source
+    if source is Source.LOOKUP:
+        yield "The answers seldom repeat earlier text, which is all that this method can propose."
+        return
+    if guessed_layout:
+        yield (
+            f"The draft runs {guessed_layout}, which is a guess: its config has no "
+            "sample_from_anchor."
+        )
     if layers and layers.ids:
         yield _doubt_about(layers)
     if setup.dummy_weights:
         yield "The weights are dummies."
-    yield "The draft was trained for another model, or another fine-tune of this one."
+    if source is Source.HEAD:
+        yield "The target was fine-tuned or merged, and its MTP head was not."
+        if setup.target.quantization:
+            yield "Quantising has dropped the head, or saved it otherwise than its config says."
+    elif source is Source.MODEL:
+        yield "The draft is of another family than the target, or tuned for another chat format."
+    else:
+        yield "The draft was trained for another model, or another fine-tune of this one."
     kept, whole = setup.speculation.draft_fields.get("draft_vocab_size"), setup.target.vocab_size
     if kept and kept < whole:
         yield (
@@ -60,9 +87,9 @@ def _doubt_about(layers: AuxLayers) -> str:
 
 
 def _command(verb: str, setup: Setup) -> str:
-    draft = setup.speculation and setup.speculation.draft
-    assert draft is not None
-    words = ["vllm-accel", verb, setup.target.name, "--draft", draft.name]
+    words, speculation = ["vllm-accel", verb, setup.target.name], setup.speculation
+    if speculation and speculation.draft and not speculation.draft_in_target:
+        words += ["--draft", speculation.draft.name]
     if setup.parallel.tensor > 1:
         words += ["--tensor-parallel-size", str(setup.parallel.tensor)]
     if setup.target.trust_remote_code:

@@ -4,10 +4,9 @@ import math
 from collections.abc import Sequence
 from enum import Enum
 
+from vllm_accel.spec_decode.methods import EAGLE3, Method
 from vllm_accel.spec_decode.tuned import Measured
 
-# A draft that fits gets 40% to 85% of its first tokens right, and a miswired one next to none.
-COLLAPSED_BELOW = 0.10
 DRAFTS_BETWEEN_VERDICTS = 256
 # One odd request, in a language that the draft has not learnt, must not condemn it.
 ENOUGH_REQUESTS = 4
@@ -28,8 +27,10 @@ class Verdict(Enum):
 class Tally:
     """Fading counts of one engine's drafts."""
 
-    def __init__(self, draft_length: int, measured: Measured | None = None) -> None:
-        self._measured = measured
+    def __init__(
+        self, draft_length: int, measured: Measured | None = None, method: Method = EAGLE3
+    ) -> None:
+        self._measured, self._method = measured, method
         self._accepted = [0.0] * draft_length  # by position
         self._drafts = self._draft_tokens = self._batch_sizes = 0.0
         self._requests = self._fresh_drafts = 0
@@ -75,7 +76,7 @@ class Tally:
         return 1 + (measured - 1) * length / winner.draft_length
 
     def _judge(self) -> Verdict:
-        if self.first_token_rate < COLLAPSED_BELOW:
+        if self.first_token_rate < self._method.collapsed_below:
             return Verdict.COLLAPSED
         at_best = self.acceptance_length + STANDARD_ERRORS * self._standard_error()
         return Verdict.UNDER_BREAK_EVEN if at_best < (self.break_even or 0) else Verdict.HEALTHY

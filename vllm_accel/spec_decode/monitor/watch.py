@@ -6,6 +6,7 @@ from vllm.v1.metrics.loggers import AggregateStatLoggerBase
 
 from vllm_accel.compat.configs import Setup
 from vllm_accel.log import get_logger
+from vllm_accel.spec_decode import methods
 from vllm_accel.spec_decode.aux_layers import AuxLayers
 from vllm_accel.spec_decode.monitor.advice import advice
 from vllm_accel.spec_decode.monitor.verdict import Tally, Verdict
@@ -29,10 +30,12 @@ class Watch(AggregateStatLoggerBase):
         gauge_class: type["Gauge"],
         layers: AuxLayers | None,
         tuned: Measured | None,
+        guessed_layout: str | None = None,
     ) -> None:
         self._setup, self._layers, self._warned = Setup.of(vllm_config), layers, False
         length = vllm_config.speculative_config.num_speculative_tokens
-        self._tallies = {engine: Tally(length, tuned) for engine in engine_indexes}
+        self._guessed_layout, method = guessed_layout, methods.of(self._setup.speculation)
+        self._tallies = {engine: Tally(length, tuned, method) for engine in engine_indexes}
         gauge = gauge_class(
             name=METRIC,
             documentation="1 for vllm-accel's current verdict on the draft's acceptance, else 0.",
@@ -67,7 +70,8 @@ class Watch(AggregateStatLoggerBase):
             self._export(engine_idx, verdict)
             if verdict is not Verdict.HEALTHY and not self._warned:
                 self._warned = True
-                logger.warning("%s", advice(verdict, tally, self._setup, self._layers))
+                said = advice(verdict, tally, self._setup, self._layers, self._guessed_layout)
+                logger.warning("%s", said)
 
     def log_engine_initialized(self) -> None:
         """There is nothing to say yet."""

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_accel.compat.configs import Fields
 from vllm_accel.patching import Edits
+from vllm_accel.tools.calibrate.block_pass import Blocks, first_logits
 
 Sums = list[tuple[float, int]]
 """For each candidate: its cross-entropy summed over the answer, and the tokens it got right."""
@@ -22,11 +24,20 @@ class Probe:
 
     model_runner: Any
 
-    def accel_begin_pass(self, candidates: list[list[int]], start: int, end: int) -> None:
-        """The next request has `end` tokens, and its answer begins at `start`."""
+    def accel_begin_pass(
+        self, candidates: list[list[int]], start: int, end: int, blocks: Fields | None = None
+    ) -> None:
+        """The next request has `end` tokens, and its answer begins at `start`.
+
+        `blocks` are the fields of `Blocks`, for a block draft.
+        """
         runner = self.model_runner
         proposer = getattr(runner, "drafter", None) or runner.speculator
-        self._accel_pass = _Pass(runner.get_model(), proposer.model, candidates, start, end)
+        models, laid_out = (
+            (runner.get_model(), proposer.model),
+            Blocks(**blocks) if blocks else None,
+        )
+        self._accel_pass = _Pass(*models, candidates, start, end, laid_out)
 
     def accel_end_pass(self) -> Sums | None:
         """Empty on a rank that gets no logits. None if the target did not give every state."""
@@ -36,10 +47,16 @@ class Probe:
 
 class _Pass:
     def __init__(
-        self, target: Any, draft: Any, candidates: Sequence[Sequence[int]], start: int, end: int
+        self,
+        target: Any,
+        draft: Any,
+        candidates: Sequence[Sequence[int]],
+        start: int,
+        end: int,
+        blocks: Blocks | None,
     ) -> None:
         self.sums: Sums | None = []
-        self.edits = Edits()
+        self.edits, self._blocks = Edits(), blocks
         self._target, self._draft, self._candidates = target, draft, candidates
         self._ids = sorted({each for candidate in candidates for each in candidate})
         self._states: dict[int, Tensor] = {}
@@ -75,6 +92,8 @@ class _Pass:
         return self._run_draft(**inputs)
 
     def _guess(self, inputs: dict[str, Any], states: list[Tensor]) -> Tensor | None:
+        if self._blocks:
+            return first_logits(self._draft, torch.cat(states, dim=-1), self._blocks)
         combined = self._draft.combine_hidden_states(torch.cat(states, dim=-1))
         hidden = torch.zeros_like(inputs["hidden_states"])  # Either may be padded.
         rows = min(len(hidden), len(combined))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from vllm_accel import settings
@@ -10,9 +11,11 @@ from vllm_accel.checkpoint.hubs import Access, locate
 from vllm_accel.checkpoint.sources import Source
 from vllm_accel.compat.configs import Fields, Model
 from vllm_accel.platforms.catalog import current_card
-from vllm_accel.spec_decode import aux_layers
-from vllm_accel.spec_decode.draft import bundled
+from vllm_accel.spec_decode import aux_layers, methods
+from vllm_accel.spec_decode.draft import block, bundled, fields
+from vllm_accel.spec_decode.draft.description import Draft
 from vllm_accel.spec_decode.draft.reader import read
+from vllm_accel.spec_decode.methods import Method
 from vllm_accel.tools import engines, workload
 from vllm_accel.tools.calibrate import corrected, search
 from vllm_accel.tools.calibrate.scores import FEWEST_TEXTS, Score
@@ -25,7 +28,7 @@ if TYPE_CHECKING:
     from vllm.v1.engine.llm_engine import LLMEngine
 
 PROBE = "vllm_accel.tools.calibrate.probe.Probe"
-ANSWER_LEN, LONGEST_TEXT = 64, 1024
+ANSWER_LEN, LONGEST_TEXT, LARGEST_BLOCK = 64, 1024, 32
 # A draft looks past the text, and vLLM skips it where the context has no room for that.
 SPARE_TOKENS = 4
 
@@ -50,6 +53,9 @@ class Calibration:
     source: Source
     """The draft's files."""
     corrected_config: Fields
+    layout: str | None = None
+    """Of a block draft, as measured."""
+    served_layout: str | None = None
 
 
 def calibrate(
@@ -66,41 +72,81 @@ def calibrate(
     arguments = engines.arguments(target, flags)
     if arguments.pipeline_parallel_size > 1:
         raise UsageError("Every layer has to be on one rank: use --tensor-parallel-size instead.")
-    speculative = engines.eagle3(arguments, draft_name)
-    access = Access(speculative.get("revision"), arguments.download_dir, may_download=True)
+    given = arguments.speculative_config or {}
+    access = Access(given.get("revision"), arguments.download_dir, may_download=True)
     draft = read(draft_name, access)
-    if not draft.uses_aux_states:
-        raise CalibrationError("This draft takes only the target's last state: it has no layers.")
+    method = draft.method if draft.method and draft.method.drafts_blocks else methods.EAGLE3
+    speculative = engines.speculative(arguments, draft_name, method)
     model = Model.of(arguments.create_model_config())
     depth = model.depth
-    served = chosen or aux_layers.interpret(draft.claims, depth).ids
-    count = draft.state_count(model.hidden_size)
-    # Nested ids as they are written, since their two readings are a shift apart.
-    origins = search.starting_points(draft.claims.ids or draft.claims.nested, count, depth)
+    declared, served, count = _as_it_stands(draft, method, model)
+    origins, served = search.starting_points(declared, count, depth), chosen or served
     if len(served) == count:
-        origins.setdefault(served, settings.AUX_LAYERS.name)
+        origins.setdefault(served, settings.AUX_LAYERS.name if chosen else "default")
 
     room = min(model.max_length, LONGEST_TEXT)
     # The draft's own ids may be out of range, or at odds with each other.
     os.environ[settings.AUX_LAYERS.name] = ",".join(map(str, aux_layers.spread(count, depth)))
     engine = engines.start(for_measuring(arguments, speculative, room, len(prompts)))
     progress("Letting the target answer the prompts")
-    texts = _texts(engine, prompts, room - SPARE_TOKENS)
+    layouts = _layouts(draft, method)
+    spare = SPARE_TOKENS + max(each["length"] if each else 0 for each in layouts)
+    texts = _texts(engine, prompts, room - spare)
     tried: set[Ids] = set()
 
-    def score(candidates: Sequence[Ids], text: int) -> list[Score]:
+    def score(layout: Fields | None, candidates: Sequence[Ids], text: int) -> list[Score]:
         tried.update(candidates)
         progress(f"Scoring candidates: {len(tried)} so far, on answer {text + 1} of {len(texts)}")
-        return score_answer(engine, candidates, *texts[text])
+        return score_answer(engine, candidates, *texts[text], layout)
 
-    try:
-        ranked = search.Search(score, len(texts), range(depth + 1)).run(origins)
-    except _StateMissing:  # A model's own capture may lack the embeddings and the last boundary.
-        ranked = search.Search(score, len(texts), range(1, depth)).run(origins)
-    tokens = sum(len(answer) for _, answer in texts)
-    winner = search.winner(ranked, origins)
-    source, config = locate(draft_name, access), corrected.config(draft, winner.aux_layers, model)
-    return Calibration(winner, ranked, served, depth, len(texts), tokens, source, config)
+    def ranking(layout: Fields | None) -> list[Candidate]:
+        scorer = partial(score, layout)
+        try:
+            return search.Search(scorer, len(texts), range(depth + 1)).run(origins)
+        except _StateMissing:  # A model's own capture may lack the embeddings and the last state.
+            return search.Search(scorer, len(texts), range(1, depth)).run(origins)
+
+    rankings = [(ranking(each), each) for each in layouts]
+    ranked, layout = min(rankings, key=lambda found: found[0][0].cross_entropy)
+    winner, tokens = search.winner(ranked, origins), sum(len(answer) for _, answer in texts)
+    found = winner, ranked, served, depth, len(texts), tokens, locate(draft_name, access)
+    if layout is None:
+        return Calibration(*found, corrected.config(draft, winner.aux_layers, model))
+    first, as_served = layout["anchor_first"], block.anchor_first(draft.config, method.name)
+    config = block.naming(draft.saved, winner.aux_layers, first)
+    return Calibration(*found, config, block.LAYOUTS[first], block.LAYOUTS[as_served])
+
+
+def _as_it_stands(draft: Draft, method: Method, target: Model) -> tuple[Ids, Ids, int]:
+    """The ids that its config has, those that it gets, and how many states it takes."""
+    reader = block if method.drafts_blocks else fields
+    if not reader.uses_aux_states(draft.config):
+        raise CalibrationError("This draft takes only the target's last state: it has no layers.")
+    if not method.drafts_blocks:
+        # Nested ids as they are written, since their two readings are a shift apart.
+        written = draft.claims.ids or draft.claims.nested
+        served = aux_layers.interpret(draft.claims, target.depth).ids
+        return written, served, draft.state_count(target.hidden_size)
+    if draft.dialect is None:
+        raise CalibrationError(
+            f"{draft.name} is of a class that was written for one model. Only DFlash and DSpark "
+            "drafts with Qwen3's layers can be measured."
+        )
+    ids, count = block.layer_ids(draft.config), block.state_count(draft.config)
+    return ids, ids or block.default_ids(count, target.depth), count
+
+
+def _layouts(draft: Draft, method: Method) -> list[Fields | None]:
+    """For a block draft, both ways to fill a block of its own size. Its own way comes first."""
+    if not method.drafts_blocks:
+        return [None]
+    own, mask = block.anchor_first(draft.config, method.name), block.mask_token(draft.config)
+    length = block.trained_length(draft.config, method.name) or method.usual_length
+    size = max(min(length + (not own), LARGEST_BLOCK), 2)
+    return [
+        {"mask_token": mask, "length": size - (not first), "anchor_first": first}
+        for first in (own, not own)
+    ]
 
 
 def for_measuring(
@@ -136,10 +182,15 @@ def _texts(
 
 
 def score_answer(
-    engine: "LLMEngine", candidates: Sequence[Ids], question: list[int], answer: list[int]
+    engine: "LLMEngine",
+    candidates: Sequence[Ids],
+    question: list[int],
+    answer: list[int],
+    layout: Fields | None = None,
 ) -> list[Score]:
     text = question + answer
-    plan = [list(ids) for ids in candidates], len(question), len(text)
+    blocks = layout and layout | {"tokens": text, "start": len(question)}
+    plan = [list(ids) for ids in candidates], len(question), len(text), blocks
     engine.collective_rpc("accel_begin_pass", args=plan)
     engines.complete(engine, [text], 1)
     by_rank = engine.collective_rpc("accel_end_pass")

@@ -17,23 +17,21 @@ from vllm_accel.compat.configs import DraftArguments, Fields
 from vllm_accel.compat.version import vllm_version
 from vllm_accel.findings import Finding, Severity, note
 from vllm_accel.platforms import catalog
+from vllm_accel.spec_decode import methods
 from vllm_accel.spec_decode.draft.reader import PLAIN_LOAD_FORMATS
-from vllm_accel.spec_decode.methods import EAGLE3
 from vllm_accel.startup import stages
 from vllm_accel.startup.card import Card
 from vllm_accel.startup.device import Device
 from vllm_accel.startup.plan import Plan
-from vllm_accel.tools import serve_command
+from vllm_accel.tools import serve_command, speculative
 from vllm_accel.tools.check import footprint
 from vllm_accel.tools.check.report import Report
 from vllm_accel.tools.serve_command import UsageError
 
-DEFAULT_DRAFT_LENGTH = 3
-
 
 def examine(
     target: str,
-    draft: str,
+    draft: str | None,
     device: Device | None,
     flags: Sequence[str],
     variables: Mapping[str, str],
@@ -52,7 +50,7 @@ def examine(
         if absent and absent.backends:
             offer_to_flag(absent.backends.paths())
         arguments = serve_command.parse(target, flags)
-        speculative = arguments.speculative_config = _speculative_config(arguments, draft)
+        drafting = arguments.speculative_config = _speculative_config(arguments, draft)
         plan, estimate = _plan_and_estimate(arguments, device, absent)
         name = (device or catalog.current_card().device).name
     plan = replace(plan, device=name, vllm=vllm_version()).finding(*estimate.findings)
@@ -62,7 +60,7 @@ def examine(
     taken = {serve_command.flag_name(word) for word in flags}
     taken |= {"--tensor-parallel-size"} if "-tp" in taken else set()
     free = ([flag, str(value)] for flag, value in estimate.remedies.items() if flag not in taken)
-    command = serve_command.serve_command(target, [*flags, *next(free, [])], speculative, variables)
+    command = serve_command.serve_command(target, [*flags, *next(free, [])], drafting, variables)
     return Report(plan, estimate.memory, command)
 
 
@@ -112,17 +110,22 @@ def _of_the_draft_alone(arguments: Namespace) -> Iterator[Finding]:
     from vllm_accel.startup import seams
 
     named = DraftArguments.of(arguments)
-    assert named is not None
-    found = seams.read_draft(named, serving=False)
-    yield from stages.draft(Plan(), found, None, ()).findings
+    if named and methods.asked_for(named).has_eagle3_draft:
+        found = seams.read_draft(named, serving=False)
+        yield from stages.draft(Plan(), found, None, ()).findings
 
 
-def _speculative_config(arguments: Namespace, draft: str) -> Fields:
-    ours, given = {"method": EAGLE3.name, "model": draft}, arguments.speculative_config
-    for key, value in ours.items():
-        if given.get(key, value) != value:
-            raise UsageError(f"the speculative config's {key} is {given[key]!r}, not {value!r}")
-    return ours | {"num_speculative_tokens": DEFAULT_DRAFT_LENGTH} | given
+def _speculative_config(arguments: Namespace, draft: str | None) -> Fields:
+    given = arguments.speculative_config
+    if draft is not None and given.get("model", draft) != draft:
+        raise UsageError(f"the speculative config's model is {given['model']!r}, not {draft!r}")
+    if draft is None and not given.keys() & {"method", "model", "subfolder"}:
+        raise UsageError(
+            "name a draft with --draft, or a method, as in "
+            """--speculative-config '{"method": "mtp"}'"""
+        )
+    config, length = speculative.completed(arguments, draft)
+    return config | {"num_speculative_tokens": length} | given
 
 
 def _expect_plain_config(source: Source) -> None:

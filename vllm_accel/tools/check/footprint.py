@@ -41,7 +41,10 @@ def estimate(
 ) -> Estimate:
     model = config.model_config
     loaded = weights.from_headers(headers, model) if headers else weights.from_config(source, model)
-    planned = replace(_deployment(config, loaded, plan.draft_bytes), draft_whole=plan.draft_whole)
+    speculation, draft_bytes = Setup.of(config).speculation, plan.draft_bytes
+    if speculation and speculation.draft_in_target:
+        draft_bytes = weights.of_the_head(headers, model, loaded)
+    planned = replace(_deployment(config, loaded, draft_bytes), draft_whole=plan.draft_whole)
     return _judge(planned, limit, "tensor headers" if headers else "config")
 
 
@@ -62,12 +65,17 @@ def _deployment(config: "VllmConfig", target: Weights, draft_bytes: float | None
         offloaded=config.offload_config.uva.cpu_offload_gb * GIB,
         cache_bytes=config.cache_config.kv_cache_memory_bytes,
     )
-    if config.speculative_config is None:
+    speculation = Setup.of(config).speculation
+    if speculation is None or speculation.draft is None:
         return found
     draft = config.speculative_config.draft_model_config
     if draft_bytes is None:
         draft_bytes = weights.from_config(None, draft).dense
-    return replace(found, draft_bytes=draft_bytes, draft_cache=_cache(config, "draft", draft))
+    cache = _cache(config, "draft", draft)
+    if speculation.draft_in_target:  # Its config is the target's, layers and all.
+        modules = speculation.draft_fields.get("n_predict") or 1
+        cache = replace(cache, full_layers=modules, windowed_layers=0)
+    return replace(found, draft_bytes=draft_bytes, draft_cache=cache)
 
 
 def budget(config: "VllmConfig", device: Device | None, here: bool) -> float | None:

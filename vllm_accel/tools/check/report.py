@@ -40,7 +40,9 @@ class Report:
         return {
             "device": plan.device,
             "vllm": plan.vllm,
+            "method": plan.method,
             "dialect": plan.dialect,
+            "layout": plan.draft_layout,
             "aux_layers": layers
             and {"ids": layers.ids, "reason": layers.reason, "guessed": layers.guessed},
             "backends": {

@@ -11,6 +11,7 @@ from vllm_accel.checkpoint import CheckpointError, formats, json_files
 from vllm_accel.checkpoint.formats import TensorInfo
 from vllm_accel.checkpoint.sources import Source
 from vllm_accel.compat.configs import Fields
+from vllm_accel.spec_decode.draft.mtp import belongs_to_head
 from vllm_accel.tools.check.memory import Weights
 
 if TYPE_CHECKING:
@@ -37,6 +38,16 @@ def from_headers(tensors: Mapping[str, TensorInfo], model: "ModelConfig") -> Wei
             size = tensor.count * (while_loading / 8 if quantised and while_loading else width)
         sizes[bool(_EXPERT.search(name))] += size
     return Weights(sizes[False], sizes[True], _expert_count(model.hf_text_config))
+
+
+def of_the_head(tensors: Mapping[str, TensorInfo], model: "ModelConfig", target: Weights) -> float:
+    """Of a draft in the target's checkpoint. Without headers, it is taken for one more layer."""
+    depth = model.get_total_num_hidden_layers()
+    if not tensors:
+        return (target.dense + target.experts) / max(depth, 1)
+    shared = ("embed_tokens.weight", "head.weight")  # vLLM takes the target's in their place.
+    own = (name for name in tensors if belongs_to_head(name, depth) and not name.endswith(shared))
+    return sum(tensors[name].size for name in own)
 
 
 def from_config(source: Source | None, model: "ModelConfig") -> Weights:

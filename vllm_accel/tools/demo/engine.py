@@ -37,15 +37,16 @@ class Tally:
 
 
 class Engine:
-    def __init__(self, speculative_tokens: int, flags: Sequence[str] = ()) -> None:
+    def __init__(
+        self, speculative_tokens: int, flags: Sequence[str] = (), ngram: bool = False
+    ) -> None:
         # Without prefix caching, a prompt that was a warm-up costs what a new one does.
         ours = [f"--max-model-len={MAX_MODEL_LEN}", "--no-enable-prefix-caching"]
         arguments = engines.arguments(demo.TARGET, [*ours, *flags])
         arguments.speculative_config = None
         if speculative_tokens:
-            arguments.speculative_config = engines.eagle3(arguments, str(demo.DRAFT)) | {
-                "num_speculative_tokens": speculative_tokens
-            }
+            config = demo.NGRAM if ngram else engines.speculative(arguments, str(demo.DRAFT))
+            arguments.speculative_config = config | {"num_speculative_tokens": speculative_tokens}
         self._engine = engines.start(arguments)
         self._tokenizer = self._engine.get_tokenizer()
 

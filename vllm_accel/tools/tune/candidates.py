@@ -1,31 +1,93 @@
 """Builds the engine's config, and reads from it what there is to time. Loads no weights."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
+from vllm_accel.causes import one_line
 from vllm_accel.compat.attention import Layer
-from vllm_accel.compat.configs import Setup
+from vllm_accel.compat.configs import Fields, Model, Setup
 from vllm_accel.findings import Refused
 from vllm_accel.platforms.catalog import current_card
 from vllm_accel.selection import ranking
 from vllm_accel.selection.options import Candidate, Options
+from vllm_accel.spec_decode import methods
+from vllm_accel.spec_decode.methods import Source
 from vllm_accel.startup import backends, tuned
 from vllm_accel.startup.card import Card
 from vllm_accel.tools import engines
+from vllm_accel.tools import speculative as configs
 from vllm_accel.tools.serve_command import UsageError
-from vllm_accel.tools.tune.records import Candidates, Task
+from vllm_accel.tools.tune.records import Candidates, Task, Unfit, label_of
+
+if TYPE_CHECKING:
+    from vllm import EngineArgs
 
 # The concurrencies, the context that is timed, and the length of an answer.
 ON_A_CARD = (1, 4, 16, 64), 2048, 128
 ON_THE_HOST = (1, 4, 16), 128, 64
+LENGTHS = (1, 2, 3, 5)
+LOOKUP_SIZES = {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
 
 
-def list_candidates(task: Task) -> Candidates:
+def list_candidates(task: Task) -> list[Candidates | Unfit]:
+    """For each method. One that cannot be configured is an error only if it stands alone."""
+    wanted, found = _methods(task), list[Candidates | Unfit]()
+    for speculative, lengths in wanted:
+        try:
+            found.append(_candidates(task, speculative, task.draft_lengths or lengths))
+        except UsageError:
+            raise
+        except Exception as error:  # vLLM's validators raise many kinds.
+            if len(wanted) == 1:
+                raise
+            found.append(Unfit(label_of(speculative), one_line(error)))
+    return found
+
+
+def _methods(task: Task) -> list[tuple[Fields, tuple[int, ...]]]:
+    """Each speculative config to time, with its usual draft lengths.
+
+    A method that the user names stands alone, and so does one draft for a target without a head.
+    """
+    arguments = engines.arguments(task.target, task.flags)
+    given = arguments.speculative_config or {}
+    named, drafts = methods.named(given.get("method")), task.drafts
+    if not drafts and named.source is not Source.LOOKUP and isinstance(given.get("model"), str):
+        drafts = (given["model"],)
+    if drafts and (len(drafts) > 1 or named.source not in (Source.DRAFT, Source.MODEL)):
+        given.pop("method", None)  # Each checkpoint tells its own.
+    found = [_of_a_draft(arguments, draft) for draft in drafts]
+    others = task.methods
+    if others is None and "method" in given:
+        others = () if drafts else (given["method"],)
+    elif others is None:
+        depth = Model.of(arguments.create_model_config()).depth
+        head = (methods.MTP.name,) if configs.has_mtp_head(arguments, depth) else ()
+        others = (*head, methods.NGRAM.name) if head or len(drafts) != 1 else ()
+    for method in map(methods.named, others):
+        usual = LOOKUP_SIZES if method is methods.NGRAM else {}
+        usual = {} if given.keys() & LOOKUP_SIZES.keys() else usual
+        found.append((engines.speculative(arguments, None, method) | usual, LENGTHS))
+    if not found:
+        raise UsageError("There is nothing to time. Name a draft with --draft.")
+    return found
+
+
+def _of_a_draft(arguments: "EngineArgs", draft: str) -> tuple[Fields, tuple[int, ...]]:
+    told, length = configs.completed(arguments, draft)
+    method = methods.named(told["method"])
+    # One pass drafts a whole block, so only verifying makes a shorter one cheaper.
+    of_a_block = tuple(sorted({min(each, length) for each in (3, 7, length)}))
+    lengths = of_a_block if method.drafts_blocks else LENGTHS
+    return engines.speculative(arguments, draft, method), lengths
+
+
+def _candidates(task: Task, speculative: Fields, draft_lengths: tuple[int, ...]) -> Candidates:
     from vllm.config import set_current_vllm_config
     from vllm.platforms import current_platform
 
     arguments = engines.arguments(task.target, task.flags)
-    speculative = engines.eagle3(arguments, task.draft)
-    arguments.speculative_config = speculative | {"num_speculative_tokens": task.draft_lengths[0]}
+    arguments.speculative_config = speculative | {"num_speculative_tokens": draft_lengths[0]}
     config = engines.config(arguments)
 
     concurrencies, input_len, answer_len = (
@@ -43,7 +105,7 @@ def list_candidates(task: Task) -> Candidates:
             f"With {answer_len} tokens for an answer, the model has room for {room - answer_len}. "
             "Lower --input-len, or raise --max-model-len."
         )
-    setup, card, lengths = Setup.of(config), current_card(), (0, *task.draft_lengths)
+    setup, card, lengths = Setup.of(config), current_card(), (0, *draft_lengths)
     with set_current_vllm_config(config):
         found = {each: contenders(setup, card, each) for each in lengths}
     return Candidates(
@@ -74,7 +136,7 @@ def contenders(setup: Setup, card: Card, draft_length: int) -> dict[str | None, 
         return {None: []}
     also = card.timed_though_unlisted
     target, draft = (backends.options(each, setup, card, None, also) for each in layers)
-    if not draft_length:
+    if not methods.of(speculation).has_draft:
         return {each.name: [] for each in _worth_timing(target)}
     drafts = _worth_timing(draft)
     drafts = [each for each in drafts if each.automatic] or drafts

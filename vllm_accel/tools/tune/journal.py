@@ -8,6 +8,9 @@ from pathlib import Path
 
 from vllm_accel.tools.tune.records import Outcome, Setting
 
+Trial = tuple[str, Setting]
+"""The method's label, and the setting."""
+
 
 class Journal:
     def __init__(self, parent: Path, run: object) -> None:
@@ -15,23 +18,23 @@ class Journal:
         self._folder = parent / f"unfinished-{_digest(run)}"
         self._folder.mkdir(parents=True, exist_ok=True)
 
-    def get(self, setting: Setting) -> Outcome | None:
+    def get(self, trial: Trial) -> Outcome | None:
         """None also for a damaged entry, which is then measured again."""
         try:
-            outcome = Outcome(**json.loads(self._file(setting).read_bytes()))
+            outcome = Outcome(**json.loads(self._file(trial).read_bytes()))
             steps = {int(key): float(value) for key, value in outcome.step_seconds.items()}
         except (OSError, ValueError, TypeError, AttributeError):
             return None
         return replace(outcome, step_seconds=steps)
 
-    def put(self, setting: Setting, outcome: Outcome) -> None:
-        write_atomically(self._file(setting), json.dumps(asdict(outcome)))
+    def put(self, trial: Trial, outcome: Outcome) -> None:
+        write_atomically(self._file(trial), json.dumps(asdict(outcome)))
 
     def discard(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _file(self, setting: Setting) -> Path:
-        return self._folder / f"{_digest(setting)}.json"
+    def _file(self, trial: Trial) -> Path:
+        return self._folder / f"{_digest(trial)}.json"
 
 
 def write_atomically(path: Path, text: str) -> None:

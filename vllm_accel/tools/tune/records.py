@@ -11,15 +11,17 @@ from vllm_accel.tools.prompt_files import Prompt
 
 @dataclass(frozen=True)
 class Task:
-    """What the user asked for. None leaves a size to the device."""
+    """What the user asked for. None leaves it to the device, or to the method."""
 
     target: str
-    draft: str
+    drafts: tuple[str, ...]
     flags: tuple[str, ...]
     prompts: tuple[Prompt, ...]
-    draft_lengths: tuple[int, ...]
+    draft_lengths: tuple[int, ...] | None
     concurrencies: tuple[int, ...] | None = None
     input_len: int | None = None
+    methods: tuple[str, ...] | None = None
+    """Those without a draft of their own."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +51,21 @@ class Setting:
         return f"{target} + {self.draft_backend}" if self.draft_backend else target
 
 
+def label_of(speculative: Fields) -> str:
+    return " with ".join(filter(None, (speculative.get("method"), speculative.get("model"))))
+
+
+@dataclass(frozen=True)
+class Unfit:
+    """One of several methods, which cannot be configured here."""
+
+    label: str
+    why: str
+
+
 @dataclass(frozen=True)
 class Candidates:
-    """What is worth timing here, as the engine's own config says."""
+    """What is worth timing of one method, as the engine's own config says."""
 
     key: Key
     folder: str
@@ -64,6 +78,10 @@ class Candidates:
     concurrencies: tuple[int, ...]
     input_len: int
     answer_len: int
+
+    @property
+    def label(self) -> str:
+        return label_of(self.speculative)
 
     def speculative_config(self, setting: Setting) -> Fields | None:
         if not setting.draft_length:

@@ -10,6 +10,7 @@ from vllm_accel.platforms.host.fallbacks import (  # noqa: F401  (importing decl
     inputs,
     logits,
     logprobs,
+    ngram,
     sampling,
 )
 from vllm_accel.platforms.host.fallbacks.registry import install

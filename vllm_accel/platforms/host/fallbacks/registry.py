@@ -103,7 +103,7 @@ class _Launcher:
     call: Callable[..., Any]
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        def launch(*args: Any, num_warps: int = 0, **kwargs: Any) -> None:
+        def launch(*args: Any, num_warps: int = 0, num_stages: int = 0, **kwargs: Any) -> None:
             self.call(grid, *args, **kwargs)
 
         return launch

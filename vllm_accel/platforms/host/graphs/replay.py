@@ -50,9 +50,10 @@ def with_graphs(
 def _fit(
     inputs: dict[str, Any], for_each_request: Container[str], metadata: Any
 ) -> tuple[Layout, InUse] | None:
-    batch = next(iter(metadata.values()), None) if isinstance(metadata, dict) else None
-    if not isinstance(batch, RaggedBatch):
+    batches = list(metadata.values()) if isinstance(metadata, dict) else []
+    if not batches or not all(isinstance(each, RaggedBatch) and each.causal for each in batches):
         return None
+    batch = batches[0]
     tokens, requests = batch.slots.shape[0], batch.context_lengths.shape[0]
     padded_tokens = next((size for size in TOKENS if size > tokens), None)
     if padded_tokens is None:

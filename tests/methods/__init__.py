@@ -1,0 +1,1 @@
+"""Each speculative method in the real engine, against references that use no vLLM."""

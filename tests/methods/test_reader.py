@@ -1,0 +1,231 @@
+"""What is read of block drafts and MTP heads, and what is made of it. No engine starts."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from tests.methods.deployments import DRAFTS, WIDTH, block_tensors
+from tests.spec_decode.draft import published, sparse
+from tests.startup import made_up
+from vllm_accel.checkpoint.sources import Folder
+from vllm_accel.platforms import catalog
+from vllm_accel.platforms.rocm.card import RocmCard
+from vllm_accel.spec_decode import methods
+from vllm_accel.spec_decode.aux_layers import AuxLayers
+from vllm_accel.spec_decode.draft import block, mtp, reader
+from vllm_accel.spec_decode.monitor.advice import advice
+from vllm_accel.spec_decode.monitor.verdict import Tally, Verdict
+from vllm_accel.startup import stages, tuned
+from vllm_accel.startup.plan import Plan
+
+MI300X = RocmCard(catalog.find("mi300x"))
+DFLASH, DSPARK = DRAFTS["blocks"], DRAFTS["markov"]
+VECTOR = "BF16", [8]
+
+
+def planned(folder, config, changes=None, target=None):
+    tensors = {k: v for k, v in (block_tensors(config) | (changes or {})).items() if v}
+    published.write(folder, config)
+    sparse.save(folder / "model.safetensors", tensors)
+    found = reader.read(str(folder))
+    return stages.draft_of_another_method(Plan(), found, found.method, target or made_up.model())
+
+
+def speculating(method, **fields):
+    draft = made_up.model(name="draft", fields=fields)
+    return made_up.speculation(method=method, draft=draft, blocks=True)
+
+
+@pytest.mark.parametrize(
+    ("config", "ids"),
+    [
+        ({"dflash_config": {"target_layer_ids": [9, -1, 3]}}, (10, 0, 4)),
+        ({"target_layer_ids": [1, 2]}, (2, 3)),
+        ({"dspark_target_layer_ids": [1, 2]}, (2, 3)),
+        ({"aux_hidden_state_layer_ids": [1, 2]}, (1, 2)),
+        ({"dflash_config": None, "target_layer_ids": "1"}, ()),
+    ],
+)
+def test_each_trainers_ids_become_inputs_in_the_drafts_order(config, ids):
+    assert block.layer_ids(config) == ids
+
+
+def test_a_draft_that_names_no_layers_gets_z_labs():
+    """Those that z-lab publishes for Qwen3-8B are outputs 1, 9, 17, 25 and 33."""
+    drafted = replace(speculating("dflash", num_hidden_layers=5), target=made_up.model(depth=36))
+    layers = stages.aux_layers(Plan(dialect="z-lab"), made_up.setup(drafted)).aux_layers
+    assert (layers.ids, layers.guessed) == ((2, 10, 18, 26, 34), True)
+
+
+@pytest.mark.parametrize(
+    ("config", "tensors", "refusal"),
+    [
+        (DFLASH, {}, None),
+        (DSPARK, {}, None),
+        (DFLASH | {"dflash_config": {"target_layer_ids": [1, 9]}}, {}, "draft-mask-token"),
+        (DSPARK | {"mask_token_id": 151669}, {}, "draft-mask-token"),
+        (DSPARK | {"target_layer_ids": [1, 2, 3]}, {}, "draft-fc-count"),
+        (DFLASH | {"hidden_size": 2560}, {}, "draft-fc-width"),
+        (DFLASH, {"fc.weight": None}, "draft-fc-missing"),
+        (DFLASH, {"layers.1.mlp.down_proj.weight": None}, "draft-tensors-missing"),
+        (DSPARK, {"markov_head.markov_w2.weight": None}, "draft-tensors-missing"),
+        (DSPARK, {"markov_head.gate_proj.weight": VECTOR}, "draft-class-missing"),
+        (
+            DFLASH | {"draft_vocab_size": 8},
+            {"lm_head.weight": ("BF16", [8, WIDTH])},
+            "draft-d2t-missing",
+        ),
+        (DFLASH | {"vocab_size": 151936}, {}, "draft-vocabulary-other"),
+        (DFLASH | {"architectures": ["DFlashLagunaForCausalLM"]}, {"fc.weight": None}, None),
+    ],
+)
+def test_a_block_draft_that_cannot_work_is_refused(tmp_path, config, tensors, refusal):
+    found = [each.id for each in planned(tmp_path, config, tensors).findings]
+    assert found[:1] == ([refusal] if refusal else [])
+
+
+def test_an_undeclared_layout_is_logged_as_a_guess(tmp_path):
+    guessed, declared = (
+        list(planned(tmp_path, DSPARK | each).lines()) for each in ({}, {block.LAYOUT: False})
+    )
+    assert "Layout:      anchor-first (a guess): its config has no sample_from_anchor" in guessed
+    assert "Layout:      fill-in" in declared
+
+
+@pytest.mark.parametrize(
+    ("kinds", "switch", "causal"),
+    [("ff", False, False), ("sf", False, None), ("ss", False, True), ("sf", True, False)],
+)
+def test_speculators_switch_makes_only_windowed_layers_causal(kinds, switch, causal):
+    layers = [{"s": "sliding_attention", "f": "full_attention"}[each] for each in kinds]
+    parsed = {block.NESTED: {"mask_token_id": 1, "causal": not switch}}
+    config = {"layer_types": layers, "sliding_window_non_causal": switch}
+    amended = parsed | block.amendments(config, parsed, "dflash")
+    assert amended[block.NESTED].get("causal") is causal
+
+
+@pytest.mark.parametrize(
+    "saved", [DFLASH, DSPARK, {"speculators_model_type": "dspark", block.SPECULATORS_IDS: [1, 2]}]
+)
+@pytest.mark.parametrize("first", [False, True])
+def test_a_corrected_config_says_what_was_measured(saved, first):
+    config = block.naming(saved, (7, 0), first)
+    assert (block.layer_ids(config), block.anchor_first(config, block.family(saved))) == (
+        (7, 0),
+        first,
+    )
+
+
+def test_a_dense_draft_does_not_inherit_sparse_mlas_cache_type():
+    drafted = replace(speculating("dspark"), may_set_cache_dtype=True)
+    sparse_mla = replace(made_up.setup(drafted), cache_dtype="fp8_ds_mla")
+    assert stages.pairing(Plan(), sparse_mla, MI300X).draft_cache_dtype == "auto"
+    chosen = replace(sparse_mla, speculation=replace(drafted, cache_dtype="fp8"))
+    assert stages.pairing(Plan(), chosen, MI300X).draft_cache_dtype is None
+
+
+def head_findings(folder, names, quantisation=None, kind="deepseek_mtp", others=()):
+    """From the index alone: the file that it lists is empty."""
+    index = {"weight_map": dict.fromkeys(names, "a.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    for file in ("a.safetensors", *others):
+        (folder / file).touch()
+    target = made_up.model(fields={"quantization_config": quantisation})
+    draft = made_up.model("SomeMTP", fields={"model_type": kind})
+    head = mtp.read(Folder.at("target", folder), target.depth)
+    found = mtp.findings(head, made_up.speculation(target, method="mtp", draft=draft))
+    return [(each.id, each.provisional) for each in found]
+
+
+BODY = ["model.layers.31.mlp.up_proj.weight", "model.layers.31.mlp.up_proj.weight_scale"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.layers.32.eh_proj.weight",
+        "model.language_model.layers.32.enorm.weight",
+        "mtp.fc.weight",
+        "model.mtp_layers.0.input_proj.weight",
+        "model.mtp.layers.0.enorm.weight",
+    ],
+)
+def test_a_head_is_found_under_each_familys_name(tmp_path, name):
+    assert head_findings(tmp_path, [*BODY, name]) == []
+
+
+def test_a_dropped_head_is_refused_and_a_deep_tower_is_no_head(tmp_path):
+    names = [*BODY, "vision_tower.encoder.layers.40.mlp.fc1.weight"]
+    assert head_findings(tmp_path, names) == [("mtp-head-missing", False)]
+    assert head_findings(tmp_path, names, others=["mtp.safetensors"]) == [
+        ("mtp-head-missing", True)
+    ]
+
+
+def test_a_head_that_is_dspark_names_that_method(tmp_path):
+    names = [*BODY, "mtp.0.markov_head.markov_w1.weight"]
+    assert head_findings(tmp_path, names) == [("draft-method", False)]
+
+
+@pytest.mark.parametrize(
+    ("config", "provisional"),
+    [
+        ({"quant_method": "compressed-tensors", "ignore": ["lm_head", "re:.*gate$"]}, False),
+        ({"quant_method": "gptq", "bits": 4}, True),
+        ({"quant_method": "compressed-tensors", "ignore": ["re:^mtp.*"]}, None),
+        ({"quant_method": "compressed-tensors", "ignore": ["re:.*up_proj"]}, None),
+        ({"quant_method": "gptq", "dynamic": {"-:.*mtp.*": {}}}, None),
+        ({"quant_method": "quark", "exclude": ["*mlp*"]}, None),
+        ({"quant_method": "gptq", "modules_in_block_to_quantize": [["mlp.up_proj"]]}, None),
+        ({"quant_method": "unheard-of"}, None),
+    ],
+)
+def test_a_plain_head_in_a_quantised_target_must_be_declared(tmp_path, config, provisional):
+    found = head_findings(tmp_path, [*BODY, "mtp.layers.0.mlp.up_proj.weight"], config)
+    assert found == ([] if provisional is None else [("mtp-head-unquantised", provisional)])
+
+
+def judged(method, rate):
+    tally = Tally(1, method=method)
+    tally.finish(8)
+    tally.add(1000, 1000, [round(1000 * rate)])
+    return tally.verdict(), tally
+
+
+@pytest.mark.parametrize(
+    ("method", "rate", "verdict"),
+    [
+        (methods.NGRAM, 0, Verdict.HEALTHY),
+        (methods.SUFFIX, 0.02, Verdict.HEALTHY),
+        (methods.DFLASH, 0.02, Verdict.COLLAPSED),
+        (methods.DFLASH, 0.2, Verdict.HEALTHY),
+        (methods.MTP, 0.2, Verdict.COLLAPSED),
+        (methods.MTP, 0.7, Verdict.HEALTHY),
+    ],
+)
+def test_the_watchs_threshold_is_the_methods(method, rate, verdict):
+    assert judged(method, rate)[0] is verdict
+
+
+def test_the_watchs_advice_is_the_methods():
+    of_a_head = made_up.setup(made_up.speculation(method="mtp"))
+    said = advice(*judged(methods.MTP, 0), of_a_head, None)
+    assert "MTP's acceptance has collapsed" in said
+    assert said.endswith("vllm-accel tune llama")
+    of_blocks = made_up.setup(speculating("dspark"))
+    said = advice(*judged(methods.DSPARK, 0), of_blocks, AuxLayers((2, 4)), "anchor-first")
+    assert (
+        "(1) The draft runs anchor-first, which is a guess: its config has no sample_from" in said
+    )
+    assert said.endswith("vllm-accel calibrate llama --draft draft")
+
+
+def test_each_method_stores_its_own_result_and_eagle3_where_it_always_did(monkeypatch):
+    monkeypatch.setattr(RocmCard, "tuning_name", lambda _: "card")
+    monkeypatch.setattr(RocmCard, "tuning_switches", lambda _: {})
+    drafted = [made_up.speculation(method=name) for name in ("eagle3", "eagle", "mtp")]
+    drafted.append(made_up.speculation(method="ngram", draft=None))
+    keys = [tuned.key(made_up.setup(each), MI300X) for each in drafted]
+    assert len({key.file_name for key in keys}) == len(keys)
+    assert "method" not in keys[0].setup
