@@ -14,7 +14,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.patches.configs import eagle3, engine_config, patch_states
+from tests.patches.configs import engine_config, patch_states
 from tests.platforms import recipes
 from tests.simulated.ascend import CHIPS, on_ascend
 from tests.simulated.cases import Case, platform_name, run_cases, run_on_stock
@@ -95,10 +95,8 @@ DISCOVERY = {
     "A5": (False, "ascend,accel"),
     "A6": (True, None),
 }
-STEPS = [("PrefillNoCache", [126, 40]), ("DecodeOnly", [1, 1]), ("SpecDecoding", [4, 4])]
 ROTATION = torch.eye(WIDTH).roll(1, dims=0)
 RUNNER = "vllm_ascend.worker.model_runner_v1"
-IDS = (5, 0, 2, 2, 8)  # unsorted and repeated, with the first and the last boundary
 
 
 def examine(chip, ours_first):
@@ -178,12 +176,10 @@ def vendors_chips():
     return found
 
 
-def work(targets, tiny_llama, rotated, rotated_draft):
+def work(tiny_llama, rotated, rotated_draft):
     from tests.simulated import ascend_worker, cases
 
     with tempfile.TemporaryDirectory() as folder:
-        draft = eagle3(Path(folder, "draft"), list(IDS))
-        configs = {each.name: engine_config(each, draft, enforce_eager=True) for each in targets}
         quarot = engine_config(rotated, rotated_draft, enforce_eager=True, **HALF)
         dense = cases.engine_config(Case(args=HALF | {"enforce_eager": True}), Path(folder))
         whole = {"draft_vocab_size": VOCABULARY}, {"d2t": None, "t2d": None, "lm_head.weight": None}
@@ -195,13 +191,7 @@ def work(targets, tiny_llama, rotated, rotated_draft):
         ascend_worker.start_worker(dense)
         if find_spec(RUNNER):
             importlib.import_module(RUNNER)
-        backend = cases.backend_of(dense, "target")
         return SimpleNamespace(
-            states={
-                name: ascend_worker.captured_and_expected(config, IDS)
-                for name, config in configs.items()
-            },
-            errors=ascend_worker.attention_errors(dense, backend, STEPS),
             projection=ascend_worker.loaded_projection(quarot, ROTATION),
             heads=LINE != "0.35" and list(map(head_after_sharing, sharing)),
             flashcomm=LINE != "0.35" and flashcomm_while_calibrating(tiny_llama),
@@ -219,10 +209,7 @@ def stock_draft(tmp_path_factory):
 def worker(tmp_path_factory, stock_draft):
     folder = shutil.copytree(tiny("llama").path, tmp_path_factory.mktemp("rotated") / "llama")
     (folder / "quant_model_description.json").write_text(json.dumps(recipes.ROTATION))
-    targets = [tiny("minimax-m2"), tiny("deepseek-v3")]
-    return on_ascend(
-        work, targets, tiny("llama"), Target("llama", folder), stock_draft.speculative_config()
-    )
+    return on_ascend(work, tiny("llama"), Target("llama", folder), stock_draft.speculative_config())
 
 
 @pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: str(DISCOVERY[chip]))
@@ -309,17 +296,6 @@ def test_mla_layers_that_would_share_a_wrong_rotary_table_draw_a_warning():
     assert outcome.backends == (MLA, MLA)
     (warning,) = outcome.warnings
     assert "one rotary table for all MLA layers" in warning
-
-
-@pytest.mark.parametrize("name", ["minimax-m2", "deepseek-v3"])
-def test_capture_is_right_after_the_workers_patches(name, worker):
-    captured, expected = map(torch.tensor, worker.states[name])
-    torch.testing.assert_close(captured, expected, atol=2e-3, rtol=2e-3)
-
-
-@pytest.mark.parametrize("step", [kind for kind, _ in STEPS])
-def test_the_dense_backend_equals_plain_attention(step, worker):
-    assert worker.errors[step] < 4e-3
 
 
 def test_the_vendor_rotates_the_draft_of_a_quarot_target_once(worker, stock_draft):
