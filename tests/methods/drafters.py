@@ -11,6 +11,8 @@ from torch.nn.functional import cross_entropy, mse_loss, silu
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.methods.pairs import LENGTH
+from tests.support import drafts
+from tests.support.eagle3 import Eagle3
 from tests.support.targets import COMMON, GQA, VOCABULARY, WIDTH
 
 EPS, MASK = COMMON["rms_norm_eps"], VOCABULARY - 1
@@ -163,6 +165,38 @@ class DraftModel(nn.Module):
         save(folder / "draft", self.config, weights_of(self.model))
 
 
+class ParallelEagle3(nn.Module):
+    """P-EAGLE: one pass, in which a mask token and a learnt state stand for each later step's."""
+
+    variants = ("normed",)
+
+    def __init__(self, target, _):
+        super().__init__()
+        self.config = drafts.STYLES["llama"] | {"draft_vocab_size": VOCABULARY, "pard_token": MASK}
+        weights = drafts.random_weights(self.config, 3)
+        weights["lm_head.weight"] = torch.randn(VOCABULARY, WIDTH) / 10
+        weights["mask_hidden"] = torch.randn(1, 3 * WIDTH)
+        self.own = nn.ParameterList(weights.values())
+        weights = dict(zip(weights, self.own, strict=True))
+        self.model = Eagle3(self.config, weights, target.model.embed_tokens.weight)
+
+    def loss(self, text):
+        places = range(text.start + 1, len(text.tokens))
+        logits = [self.propose(text, n, LENGTH, None)[: len(text.tokens) - n] for n in places]
+        labels = [text.labels[n : n + LENGTH] for n in places]
+        return cross_entropy(torch.cat(logits), torch.cat(labels))
+
+    def propose(self, text, known, count, _):
+        model, states = self.model, text.states[list(drafts.DEFAULT_IDS), : known - 1]
+        masks = model.weights["mask_hidden"].view(1, 3, WIDTH).expand(count - 1, -1, -1)
+        hidden = model.combine(torch.cat([states.transpose(0, 1), masks]))
+        output = model.step(text.tokens[:known].tolist() + [MASK] * (count - 1), hidden)[-count:]
+        return model.norm("norm", output) @ model.weights["lm_head.weight"].T
+
+    def save(self, folder):
+        save(folder / "draft", self.config, self.model.weights)
+
+
 class BlockLayer(nn.Module):
     """Qwen3's, with keys and values from the target's states before those of the block."""
 
@@ -267,7 +301,7 @@ def qwen_mtp(target, config):
     return QwenHead(target, config, layer_types=["full_attention"])
 
 
-eagle = Eagle
+eagle, parallel_eagle3 = Eagle, ParallelEagle3
 
 
 def draft_model(_, config):

@@ -29,6 +29,9 @@ TARGETS = {
     "deepseek-v3": CONFIGS["deepseek-v3"] | {"num_hidden_layers": 3, "num_nextn_predict_layers": 1},
     "glm4": {**COMMON, **GQA, "architectures": ["Glm4ForCausalLM"], "model_type": "glm4"}
     | {"partial_rotary_factor": 0.5, "attention_bias": False},
+    "glm4-moe": {**COMMON, **GQA, "architectures": ["Glm4MoeForCausalLM"], "model_type": "glm4_moe"}
+    | {"num_hidden_layers": 2, "num_nextn_predict_layers": 1, "first_k_dense_replace": 1}
+    | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "gpt2": {
         "architectures": ["GPT2LMHeadModel"],
         "model_type": "gpt2",
@@ -61,13 +64,16 @@ TARGETS = {
 # By name: the target, and the function of `drafters` that makes its draft.
 PAIRS = {
     "mtp": ("deepseek-v3", "deepseek_mtp"),
+    "mtp on GLM": ("glm4-moe", "deepseek_mtp"),
     "mtp on Qwen3-Next": ("qwen3-next", "qwen_mtp"),
     "mtp on Qwen3.5": ("qwen3.5", "qwen_mtp"),
     "eagle": ("llama", "eagle"),
+    "parallel eagle3": ("llama", "parallel_eagle3"),
     "draft_model": ("llama", "draft_model"),
     "dflash": ("glm4", "dflash"),
     "dflash, windowed": ("llama", "windowed_dflash"),
     "dspark": ("gpt2", "dspark"),
+    "dspark on Llama": ("llama", "dspark"),
     "lookup": ("llama", None),
     "lookup on Qwen3-Next": ("qwen3-next", None),
 }
@@ -99,6 +105,7 @@ class Pair:
 
     def speculative_config(self, method, **others):
         model = {"model": str(self.draft)} if self.draft.exists() else {}
+        others |= {"parallel_drafting": True} if "parallel" in self.folder.name else {}
         return {"method": method, **model, "num_speculative_tokens": LENGTH, **others}
 
 

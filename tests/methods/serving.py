@@ -25,14 +25,14 @@ class Served:
             )
 
 
-def serve(pair, speculative_config, **engine_args):
+def serve(pair, speculative_config, start=engines.start, **engine_args):
     """Call it in an `isolated` process, or on a simulated platform."""
     import torch
     from vllm import SamplingParams
 
     if LINE != "0.35":  # Their first runner gives the draft a wrong token at the end of a chunk.
         engine_args.setdefault("max_num_batched_tokens", engines.SMALL["max_model_len"])
-    llm = engines.start(pair, speculative_config, async_scheduling=False, **engine_args)
+    llm = start(pair, speculative_config, async_scheduling=False, **engine_args)
     engine, states, reference = llm.llm_engine, [], pair.reference
     [runner] = llm.collective_rpc(lambda worker: worker.model_runner)
 

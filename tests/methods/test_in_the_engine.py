@@ -17,9 +17,13 @@ def case(name, method, lines=("0.35", "0.23", "0.18"), in_ci=("0.35",)):
     return [pytest.param(name, method, marks=marks, id=name)] if LINE in lines else []
 
 
+def proposals_of(reference):
+    variants = reference["proposals"]
+    return variants["raw" if "raw" in variants and LINE != "0.35" else "normed"]
+
+
 def assert_proposals_are_the_references(served, reference):
-    wanted = reference["proposals"]
-    wanted = wanted["raw" if "raw" in wanted and LINE != "0.35" else "normed"]
+    wanted = proposals_of(reference)
     found = [(known, draft[: len(wanted[str(known)])]) for known, draft in served.proposals]
     assert found == [(known, wanted[str(known)]) for known, _ in served.proposals]
     assert sum(len(draft) for _, draft in found) > 0.9 * LENGTH * len(found)
@@ -32,6 +36,7 @@ def assert_proposals_are_the_references(served, reference):
         *case("mtp on Qwen3-Next", "mtp", ["0.35"]),
         *case("mtp on Qwen3.5", "qwen3_5_mtp", ["0.35"]),
         *case("eagle", None, in_ci=()),
+        *case("parallel eagle3", "eagle3", ["0.23", "0.18"], in_ci=["0.23"]),  # 0.35 refuses it.
         *case("draft_model", "draft_model"),
         *case("dflash", None, ["0.35", "0.23"], in_ci=("0.35", "0.23")),
         *case("dflash, windowed", "dflash", ["0.35"]),

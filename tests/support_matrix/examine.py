@@ -40,7 +40,7 @@ def examine(architecture, log):
     log.write_text("")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        found = _forked(log, _examine, architecture, folder)
+        found = forked(log, _examine, architecture, folder)
         noted = folder / "facts.json"
         facts = json.loads(noted.read_text()) if noted.exists() else {}
         if "status" not in found:
@@ -49,7 +49,7 @@ def examine(architecture, log):
         stock = "" if facts["declares"] else NO_INTERFACE
         # Where the model was left as it is, its stock code has just run.
         if facts["declares"] and not as_upstream:
-            served = _forked(log, _on_stock, architecture, folder, has_weights)
+            served = forked(log, _on_stock, architecture, folder, has_weights)
             stock = "" if "served" in served else "crashes"
         return Record(**found, kind=facts["kind"], stock=stock)
 
@@ -118,7 +118,7 @@ def _on_stock(architecture, folder, has_weights):
     return {"served": True}
 
 
-def _forked(log, function, *args):
+def forked(log, function, *args):
     """The dict that the function returns, or `{"error": ...}`."""
     receiver, sender = _forking.Pipe(duplex=False)
     process = _forking.Process(target=_child, args=(log, sender, function, args))

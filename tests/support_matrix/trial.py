@@ -79,8 +79,8 @@ def examine(architecture, folder, anew=False, recurs=False):
         model.set_aux_hidden_state_layers(IDS)
 
     if recurs:
-        _expect_no_trace_of_rejected_tokens(llm)
-    status, reason = _judge(llm, model, original)
+        expect_no_trace_of_rejected_tokens(llm)
+    status, reason = judge(llm, model, original)
     _check_borrowed_weights(model, draft, original)
     can_hook = bool(layers) and not decoder.unreadable
     return {
@@ -126,7 +126,7 @@ def _prefill(llm, model, new_tokens):
     return *outputs[0], answer
 
 
-def _expect_no_trace_of_rejected_tokens(llm):
+def expect_no_trace_of_rejected_tokens(llm):
     """The draft is random, so each step rejects. A prefill of the same text has no such past."""
     from vllm import SamplingParams
 
@@ -145,7 +145,7 @@ def _expect_no_trace_of_rejected_tokens(llm):
         raise Unvouchable("rejected draft tokens leave a trace in its recurrent state")
 
 
-def _judge(llm, model, original):
+def judge(llm, model, original):
     output, captured, answer = _prefill(llm, model, new_tokens=4)
     reason = "transformers has no such model"
     if original:

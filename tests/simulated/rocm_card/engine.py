@@ -36,6 +36,11 @@ def serve(target, speculative_config=None, args=None, env=None, stock=False, bef
     return _machine(stock).run(_serve, target, speculative_config, args or {}, before, env=env)
 
 
+def on_card(function, *args, env=None, **kwargs):
+    """Call a function that starts an engine of its own."""
+    return _machine(False).run(_call, function, args, kwargs, env=env)
+
+
 @cache
 def _machine(stock):
     metadata = built_once(
@@ -50,20 +55,31 @@ def _machine(stock):
     )
 
 
-def _serve(target, speculative_config, args, before):
+def _prepared_card():
     from vllm._aiter_ops import rocm_aiter_ops
-    from vllm.platforms import current_platform
 
     from tests.simulated.rocm_card import interpreter
     from tests.simulated.rocm_card.device import OnTheCard
 
     rocm_aiter_ops.refresh_env_variables()
     interpreter.prepare()
+    return OnTheCard()
+
+
+def _call(function, args, kwargs):
+    with _prepared_card():
+        return function(*args, **kwargs)
+
+
+def _serve(target, speculative_config, args, before):
+    from vllm.platforms import current_platform
+
+    card = _prepared_card()
     if before:
         before()
     served = Served(platform=type(current_platform).__module__)
     try:
-        with OnTheCard():
+        with card:
             llm = engines.start(target, speculative_config, **SMALL | args)
             core = llm.llm_engine.engine_core.engine_core
             runner = core.model_executor.driver_worker.worker.model_runner
