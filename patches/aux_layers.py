@@ -31,8 +31,9 @@ class AuxLayers(Patch):
 
 
 def _then_settle(verify: Callable[[Any], None], vllm_config: Any) -> None:
+    from vllm_accel.startup import seams
+
+    seams.before_defaults(vllm_config)  # gpt-oss is about to choose graph sizes for itself.
     verify(vllm_config)
     if vllm_config.speculative_config is not None and vllm_config.model_config is not None:
-        from vllm_accel.startup import seams
-
         seams.engine_begun(vllm_config, current_card())

@@ -42,7 +42,9 @@ def _with_aiter(version, function, args, kwargs):
     )
     with tempfile.TemporaryDirectory() as folder:
         if version:
-            install(Path(folder), "amd-aiter", version, {"aiter/__init__.py": ""})
+            # vLLM asks this signature whether AITER has non-causal MLA.
+            files = {"aiter/__init__.py": "", "aiter/mla.py": "def mla_decode_fwd(causal): ..."}
+            install(Path(folder), "amd-aiter", version, files)
         return function(*args, **kwargs)
 
 

@@ -336,6 +336,11 @@ def name_of(backend: Any) -> str | None:
     return backend.name if backend else None
 
 
+def draft_load_format(config: Any) -> str:
+    own = getattr(config.speculative_config, "draft_load_config", None)
+    return str((own or config.load_config).load_format).lower()
+
+
 def _draft_inherits(config: Any) -> bool:
     """The first model runner withholds the flag from a draft that could have named its own."""
     return not hasattr(config.speculative_config, "attention_backend") or _second_runner(config)

@@ -1,13 +1,16 @@
 """The module that defines the flags of `vllm serve`, which has moved twice."""
 
-from contextlib import suppress
-from importlib import import_module
 from types import ModuleType
 
 
 def cli_args() -> ModuleType:
     """It has `make_arg_parser` and `validate_parsed_serve_args`."""
-    for package in ("common", "launchers"):
-        with suppress(ModuleNotFoundError):
-            return import_module(f"vllm.entrypoints.{package}.cli_args")
-    return import_module("vllm.entrypoints.openai.cli_args")
+    # As statements, which `doctor` can follow.
+    try:
+        from vllm.entrypoints.common import cli_args as module
+    except ImportError:
+        try:
+            from vllm.entrypoints.launchers import cli_args as module
+        except ImportError:
+            from vllm.entrypoints.openai import cli_args as module
+    return module

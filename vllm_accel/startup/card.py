@@ -57,6 +57,8 @@ class Card:
     """Whether the target's backend can rule out some of the draft's."""
     has_own_gdn: ClassVar[bool] = False
     """Whether the vendor replaces vLLM's Gated DeltaNet layers."""
+    sizes_batches_by_memory: ClassVar[bool] = False
+    """Whether vLLM learns its memory in time to choose the default batch sizes by it."""
     timed_though_unlisted: ClassVar[tuple[str, ...]] = ()
     """Backends that upstream does not offer by itself, and that `tune` tries."""
 

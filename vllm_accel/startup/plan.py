@@ -34,7 +34,7 @@ class Plan:
     tuned: Measured | None = None
     backends: dict[str, Choice] = field(default_factory=dict)
     """By role, as foreseen from the configs. A worker corrects its copy as layers are built."""
-    graph_sizes_chosen: bool = False
+    graph_sizes_chosen: bool | None = None
     added_graph_size: int | None = None
     """In tokens."""
     findings: tuple[Finding, ...] = ()

@@ -24,6 +24,7 @@ from vllm_accel.compat.configs import (
     Setup,
     Speculation,
     amend_draft,
+    draft_load_format,
     rename_draft,
     set_method,
 )
@@ -111,6 +112,13 @@ def speculation_configured(speculative: "SpeculativeConfig", card: Card) -> None
         _advance(model, _with_patches(plan, speculation, card))
 
 
+def before_defaults(config: "VllmConfig") -> None:
+    """While the config holds only what the user has set. Of several calls, the first counts."""
+    if _is_new(config) and (plan := _so_far(config.model_config)).graph_sizes_chosen is None:
+        chosen = graphs.sizes_are_chosen(config)
+        _advance(config.model_config, replace(plan, graph_sizes_chosen=chosen))
+
+
 def engine_begun(config: "VllmConfig", card: Card) -> None:
     """Before vLLM and the vendor derive anything from the draft's layer ids."""
     setup = Setup.of(config)
@@ -130,15 +138,6 @@ def engine_begun(config: "VllmConfig", card: Card) -> None:
         config.speculative_config.kv_cache_dtype = plan.draft_cache_dtype
     if card.backends is None:  # Another's platform will not call the next function.
         engine_configured(config, card)
-
-
-def before_defaults(config: "VllmConfig") -> None:
-    """While the config holds only what the user has set."""
-    if _is_new(config):
-        chosen = graphs.sizes_are_chosen(config)
-        _advance(
-            config.model_config, replace(_so_far(config.model_config), graph_sizes_chosen=chosen)
-        )
 
 
 def graphs_sized(config: "VllmConfig") -> None:
@@ -219,7 +218,7 @@ def read_draft(
 def _read_head(config: "VllmConfig", setup: Setup) -> mtp.Head | CheckpointError | None:
     """None for a head that is not loaded from the target's own files."""
     model, loading = config.model_config, config.load_config
-    plain = str(loading.load_format).lower() in reader.PLAIN_LOAD_FORMATS
+    plain = draft_load_format(config) in reader.PLAIN_LOAD_FORMATS
     if not (plain and setup.speculation and setup.speculation.draft_in_target):
         return None
     try:

@@ -34,7 +34,7 @@ FEATURES = (
     *("use_kv_connector", "use_dcp", "use_batch_invariant", "has_sink", "has_sliding_window"),
     *("use_non_causal", "use_adaptive_verification"),
 )
-# The facts that decide together. On ROCm each objection is about one of them.
+# The facts that decide together. On ROCm most objections are about one of them.
 OFFERED_BY = {
     "rocm": ("kind", *SWITCHES, "use_kv_connector", "kv_cache_dtype"),
     "ascend": (
@@ -45,6 +45,7 @@ OFFERED_BY = {
 VARIED = {
     "rocm": [
         *[(fact,) for fact in ("head_size", "dtype", "kv_cache_dtype", "block_size", *FEATURES)],
+        *[("use_non_causal", fact) for fact in ("dtype", "kv_cache_dtype", "use_dcp")],
         SWITCHES,
     ],
     "ascend": [OFFERED_BY["ascend"][1:]],

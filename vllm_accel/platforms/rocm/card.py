@@ -39,6 +39,7 @@ class RocmCard(Card):
     aiter_version: Version | None = None
 
     backends_must_agree = True
+    sizes_batches_by_memory = True
     # Upstream never lists ours, and 0.18 lists ROCM_ATTN only behind a switch.
     timed_though_unlisted = (*own_backends.TRITON, "ROCM_ATTN")
 

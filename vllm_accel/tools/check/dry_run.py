@@ -69,7 +69,9 @@ def _in_place_of_this_machine(absent: Card | None) -> Iterator[list[str]]:
         platform = _Answering(current_platform, is_cuda_alike=abilities.pop("is_cuda_alike"))
         for module in (model, parallel):
             edits.replace(module, "current_platform", platform)
+        memory_gib = absent.sizes_batches_by_memory and absent.device.memory_gib
         hooks = {
+            "get_device_total_memory": lambda *_: (memory_gib or 0) << 30,
             "apply_config_platform_defaults": seams.before_defaults,
             "verify_quantization": asked.append,
             "check_and_update_config": partial(_without_the_vendor, absent),
