@@ -14,7 +14,8 @@ from vllm_accel.spec_decode.capture import targets
 class AuxCapture(Patch):
     """Makes any decoder in the [support table](models.md) a target for Eagle3, DFlash and DSpark,
     and gives the draft one state for each id, in the draft's order: repeated ids, unsorted ids,
-    layer 0 and the last boundary included.
+    layer 0 and the last boundary included. These drafts and EAGLE-1's also find the target's
+    embeddings and head under any name.
 
     It works on the model that the worker has just built. By then vllm-ascend has replaced the
     class's setter, and neither has a weight been loaded nor a graph traced.
@@ -50,13 +51,17 @@ def _then_attach(
     from vllm_accel.startup import seams
 
     seams.model_built(vllm_config, speculation, current_card())
-    if not methods.uses_aux_states(speculation):
+    takes_states = methods.uses_aux_states(speculation)
+    if not (takes_states or methods.of(speculation) in methods.EAGLES):
         return model
     # Drafts come this way too, and so does the language model inside a multimodal target. The
     # model's own type does not tell: Grok's class builds an instance of another.
     asked = kwargs.get("model_config") or vllm_config.model_config
     if (kwargs.get("model_class") or class_of(asked)) is class_of(speculative.target_model_config):
-        from vllm_accel.spec_decode.capture.interface import attach
+        from vllm_accel.spec_decode.capture import embeddings, interface
 
-        attach(model, vllm_config)
+        if takes_states:
+            interface.attach(model, vllm_config)
+        else:
+            embeddings.expose(model)
     return model

@@ -18,7 +18,7 @@ from tests.support.targets import COMMON, GQA, VOCABULARY, WIDTH
 EPS, MASK = COMMON["rms_norm_eps"], VOCABULARY - 1
 
 
-def random_model(config):
+def random_model(config, sureness=1):
     fields = copy.deepcopy(config)
     model = AutoModelForCausalLM.from_config(
         AutoConfig.for_model(fields.pop("model_type"), **fields)
@@ -30,7 +30,8 @@ def random_model(config):
     if config["model_type"] != "gpt2":  # Its head is its embeddings, and would repeat its input.
         model.get_input_embeddings().weight.data.normal_()
     body = model.base_model
-    (getattr(body, "norm", None) or body.ln_f).weight.data.normal_()
+    # So that it is as sure of its tokens as a trained model, which cross-entropy needs.
+    (getattr(body, "norm", None) or body.ln_f).weight.data.normal_(std=sureness)
     return model
 
 

@@ -31,7 +31,8 @@ TARGETS = {
     | {"partial_rotary_factor": 0.5, "attention_bias": False},
     "glm4-moe": {**COMMON, **GQA, "architectures": ["Glm4MoeForCausalLM"], "model_type": "glm4_moe"}
     | {"num_hidden_layers": 2, "num_nextn_predict_layers": 1, "first_k_dense_replace": 1}
-    | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    | {"partial_rotary_factor": 1.0},
     "gpt2": {
         "architectures": ["GPT2LMHeadModel"],
         "model_type": "gpt2",
@@ -71,6 +72,7 @@ PAIRS = {
     "parallel eagle3": ("llama", "parallel_eagle3"),
     "draft_model": ("llama", "draft_model"),
     "dflash": ("glm4", "dflash"),
+    "dflash on Llama": ("llama", "dflash"),
     "dflash, windowed": ("llama", "windowed_dflash"),
     "dspark": ("gpt2", "dspark"),
     "dspark on Llama": ("llama", "dspark"),

@@ -50,7 +50,7 @@ def test_calibrate_finds_a_block_drafts_layers_and_layout(tmp_path, name, wrong,
     (draft / "config.json").write_text(json.dumps(block.naming(saved, wrong, not first)))
     command = ["calibrate", str(tiny.path), "--draft", str(draft), *prompts_of(tiny, tmp_path)]
     status, found = isolated(calibrated, [*command, "--output", str(tmp_path / "right")])
-    assert (status, found["aux_layers"], found["layout"]) == (0, ids, layout)
+    assert (status, found["aux_layers"], found["layout"]) == (0, ids, layout), found["candidates"]
     # The share that the plain-torch draft gets right, on the same answers.
     texts = map(list.__add__, tiny.reference["prompts"], tiny.reference["answers"])
     proposals = tiny.reference["proposals"]["normed"]

@@ -31,7 +31,7 @@ def on_ascend(tiny, config):
         *case("eagle", "eagle", in_ci=()),
         *case("parallel eagle3", "eagle3", ["0.23", "0.18"], in_ci=()),
         *case("draft_model", "draft_model", in_ci=()),
-        *case("dflash", "dflash", ["0.35", "0.23"], in_ci=()),
+        *case("dflash on Llama", "dflash", ["0.35", "0.23"], in_ci=()),
         *case("dspark on Llama", "dspark", ["0.35"]),
     ],
 )

@@ -25,7 +25,7 @@ TOLD = {
     **({"dspark": Deployment("dense", None, None, "markov")} if WITH_DSPARK else {}),
 }
 OTHERS = {
-    "itself": Deployment("dense", None, None, "dense"),
+    "itself": Deployment("small", None, None, "small"),
     "nothing": Deployment("dense", None, None),
     "plain": replace(TOLD["mtp"], method="ngram"),
 }

@@ -94,12 +94,12 @@ def loaded(config):
 
 
 def replaced_layers():
-    """Each layer of the support matrix that the vendor has changed, and what it then returns."""
+    """Each layer that we must hook and the vendor has changed, and what it then returns."""
     from vllm_accel.spec_decode.capture import conventions, support_matrix
 
     found = {}
     for record in support_matrix.installed().architectures.values():
-        for known in record.layers:
+        for known in record.layers if record.hooked else ():
             module, _, name = known.partition("@")[0].rpartition(".")
             layer = getattr(sys.modules.get(module), name, None)  # To patch it, they import it.
             if layer and (now := conventions.identity(layer)) != known:

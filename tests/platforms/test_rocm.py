@@ -64,7 +64,6 @@ TABLE = {
 }
 UNHARMED = {
     **{("plain", *key): replace(case, draft=None) for key, case in TABLE.items()},
-    "n-grams": Case(draft=None, speculative={"method": "ngram", "prompt_lookup_max": 3}),
     "flag": Case(draft=None, args={"attention_backend": "ROCM_ATTN"}),
     "fp8": Case(draft=None, args={"kv_cache_dtype": "fp8", "block_size": 32}, env=AITER),
     "connector": Case(draft=None, args={"kv_transfer_config": CONNECTOR}),
@@ -272,7 +271,7 @@ def test_no_mla_backend_offers_a_verify_graph_that_its_decode_only_assertion_ref
 
 
 @pytest.mark.parametrize("name", UNHARMED, ids=str)
-def test_without_eagle3_nothing_changes(name, stock):
+def test_without_speculation_nothing_changes(name, stock):
     ours, theirs = outcomes()[name], stock[name]
     assert ours.error is theirs.error is None
     assert (ours.backends, ours.config) == (theirs.backends, theirs.config)

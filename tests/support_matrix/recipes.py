@@ -90,6 +90,15 @@ REFERENCES |= EQUIVALENTS
 _OLD = version("transformers").startswith("4.")
 _V3_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 _BAILING = {**EXPERTS, "use_bias": False, "use_qkv_bias": False, "embedding_dropout": 0.0}
+_BAILING_HYBRID = {
+    **_BAILING,
+    **LATENT,
+    "layer_group_size": 2,
+    "short_conv_kernel_size": 4,
+    "no_kda_lora": True,
+    "moe_shared_expert_intermediate_size": 32,
+    "model_type": "bailing_hybrid",
+}
 _CHATGLM = {"model_type": "chatglm", "original_rope": True, "kv_channels": 16}
 _CHATGLM |= {"tie_word_embeddings": False}
 _DECI_BLOCK = SimpleNamespace(
@@ -376,26 +385,8 @@ FIELDS |= {
         "Lfm2VlForConditionalGeneration Lfm3VlForConditionalGeneration",
         {"text_config": {"layer_types": _CONV["layer_types"]}, "class_fields": _CONV["saved"]},
     ),
-    "AliceAIForCausalLM": {
-        **EXPERTS,
-        **_GDN,
-        "linear_conv_kernel_dim": 4,
-        "shared_expert_intermediate_size": 32,
-        "router_score_function": "sigmoid",
-        "router_bias_correction": True,
-        "kda_allow_negative_eigenvalues": False,
-    },
-    **_each(
-        "BailingMoeV2_5ForCausalLM BailingMoeV3ForCausalLM",
-        {
-            **_BAILING,
-            **LATENT,
-            "layer_group_size": 2,
-            "short_conv_kernel_size": 4,
-            "no_kda_lora": True,
-            "model_type": "bailing_hybrid",
-        },
-    ),
+    "BailingMoeV2_5ForCausalLM": {**_BAILING_HYBRID, "weights": "random"},
+    "BailingMoeV3ForCausalLM": {**_BAILING_HYBRID, "head_dim": LATENT["qk_rope_head_dim"]},
     "KimiLinearForCausalLM": {
         **_HALF,
         "linear_head_dim": 16,
@@ -422,6 +413,7 @@ NOT_RUN = {
     "ArcticForCausalLM": _KERNELS,
     "UnlimitedOCR2TextForCausalLM": "it runs only in its wrapper, where vLLM refuses speculation",
     **({"Jais2ForCausalLM": _NEWER, "SmolLM3ForCausalLM": _NEWER} if _OLD else {}),
+    "AliceAIForCausalLM": "vLLM refuses aux states for it",
     "ZayaForCausalLM": "vLLM refuses speculation for it",
     "GritLM": "it pools by default",
     "NanbeigeForCausalLM": "its code comes with its checkpoints",

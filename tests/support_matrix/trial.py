@@ -142,7 +142,7 @@ def expect_no_trace_of_rejected_tokens(llm):
     prefilled = last_logprobs(PROMPT + answer[:-1], 1)[1]
     print("After steps, and after a prefill:", stepped, prefilled)
     if not torch.allclose(torch.tensor(stepped), torch.tensor(prefilled), rtol=0, atol=1e-3):
-        raise Unvouchable("rejected draft tokens leave a trace in its recurrent state")
+        raise Unvouchable("on the host, its steps under speculation differ from a prefill")
 
 
 def judge(llm, model, original):

@@ -115,7 +115,10 @@ def test_a_draft_is_kept_from_a_workspace_that_is_sized_for_the_target(deploymen
     assert deployment.serve().backends == backends
     unguarded = deployment.serve(before=ignore_the_drafts_shape)
     assert unguarded.backends == (FA, FA)
-    assert "in extend_forward" in unguarded.error
+    if unguarded.error:
+        assert "in extend_forward" in unguarded.error
+    else:  # It has attended to a head that nothing wrote.
+        assert unguarded.proposals != deployment.serve().proposals
 
 
 @pytest.mark.parametrize(

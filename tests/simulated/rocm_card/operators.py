@@ -25,16 +25,23 @@ ROCM_SCHEMAS = (
     "int max_seq_len, Tensor? alibi_slopes, str kv_cache_dtype, Tensor k_scale, Tensor v_scale, "
     "Tensor? fp8_out_scale, str mfma_type, bool use_interleaved_v_cache=False) -> ()",
 )
+# These have only gained optional arguments over the releases.
+MOE_SCHEMAS = (
+    "moe_sum(Tensor input, Tensor! output, Tensor? ids=None, Tensor? expert_map=None) -> ()",
+    "moe_align_block_size(Tensor ids, int experts, int block_size, Tensor! sorted_ids, "
+    "Tensor! owners, Tensor! count, Tensor? expert_map=None, Tensor? scatter=None) -> ()",
+)
 _libraries = []  # An operator lasts as long as its library.
 
 
 def install():
     compiled = _compiled_schemas()
-    rocm = {schema.partition("(")[0]: schema for schema in ROCM_SCHEMAS}
+    rocm = {schema.partition("(")[0]: schema for schema in (*ROCM_SCHEMAS, *MOE_SCHEMAS)}
     for namespace, bodies, schemas in (
         ("_C", Layers, compiled),
         ("_C_cache_ops", Caches, compiled),
         ("_rocm_C", Rocm, rocm),
+        ("_moe_C", Experts, rocm),
     ):
         library = torch.library.Library(namespace, "FRAGMENT")
         _libraries.append(library)
@@ -167,6 +174,24 @@ class Caches:
             skip = 0 if skips is None else int(skips[index])
             end = skip + rows.stop - rows.start
             result[rows] = read(cache, tables[index], end, scale, cache_dtype)[skip:]
+
+
+class Experts:
+    def moe_sum(each, total, ids=None, expert_map=None):
+        assert expert_map is None
+        total.copy_(each.sum(1))
+
+    def moe_align_block_size(
+        ids, experts, size, sorted_ids, owners, count, expert_map=None, scatter=None
+    ):
+        assert expert_map is scatter is None
+        sorted_ids.fill_(ids.numel())
+        count.zero_()
+        for expert in range(experts):
+            for block in (ids.flatten() == expert).nonzero().flatten().split(size):
+                sorted_ids[int(count) :][: len(block)] = block
+                owners[int(count) // size] = expert
+                count += size * bool(len(block))
 
 
 class Rocm:

@@ -107,7 +107,7 @@ def watch_each():
 @pytest.mark.every_line
 def test_it_judges_each_engine_from_vllms_own_statistics():
     found = isolated(watch_each)
-    assert found["n-grams"] == ([], [])
+    assert found["n-grams"] == (["unknown", "healthy"], [])  # It is usual that none is accepted.
     assert found["pays"] == (["unknown", "healthy"], [])
 
     verdicts, [warning] = found["guessed"]

@@ -4,10 +4,10 @@ import json
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
+from tests.startup import made_up
 from tests.support import drafts, engines, targets
 from tests.support.isolated import isolated
 from tests.tools.support import IDS, SMOL, TRUE_LAYERS, relabelled
@@ -43,11 +43,7 @@ def test_smollm2s_draft_comes_back_from_no_ids_to_its_true_layers(tmp_path):
 def correct(draft, ids, output):
     from vllm_accel.spec_decode.draft.reader import read
 
-    target = SimpleNamespace(
-        hf_text_config=None,
-        get_hidden_size=lambda: targets.WIDTH,
-        get_vocab_size=lambda: targets.VOCABULARY,
-    )
+    target = made_up.model(hidden_size=targets.WIDTH, vocab_size=targets.VOCABULARY)
     config = corrected.config(read(str(draft)), ids, target)
     corrected.write(Folder.at(str(draft), draft), config, output)
 

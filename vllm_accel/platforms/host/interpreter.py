@@ -58,6 +58,7 @@ def _launch_as_on_a_card() -> None:
     from triton.runtime.interpreter import GridExecutor
 
     def with_the_grid(launch: Callable[..., Any], executor: Any, args: Any, kwargs: Any) -> Any:
+        _bind_builtins_late(executor.fn)
         # The interpreter would show it pointers in place of tensors, and heed its changes to them.
         if callable(grid := executor.grid):
             named = {name: value for name, value in kwargs.items() if name in executor.arg_names}
@@ -73,3 +74,16 @@ def _launch_as_on_a_card() -> None:
 
     wrapt.wrap_function_wrapper(GridExecutor, "__call__", with_the_grid)
     wrapt.wrap_function_wrapper(Autotuner, "run", untuned)
+
+
+@functools.cache
+def _bind_builtins_late(kernel: Any) -> None:
+    """The interpreter swaps `tl.exp2` and its like, which misses a module's own names for them."""
+    import triton.language as tl
+
+    def late(name: str, *args: Any, **kwargs: Any) -> Any:
+        return getattr(tl, name)(*args, **kwargs)
+
+    for alias, value in list(kernel.__globals__.items()):
+        if inspect.isfunction(value) and tl.core.is_builtin(value) and hasattr(tl, value.__name__):
+            kernel.__globals__[alias] = functools.partial(late, value.__name__)

@@ -75,12 +75,18 @@ class _Pass:
         if len(states) == len(self._ids):
             self._states = dict(zip(self._ids, states, strict=True))
             self._wanted = self._target.compute_logits(hidden[self._target_rows])
+            if self._blocks:  # Their pass needs nothing of the runner's.
+                self._score({})
         else:
             self.sums = None
         # The runner wants as many states as the draft takes. What it drafts from them is unused.
         return hidden, [(states or [hidden])[0]] * len(self._candidates[0])
 
     def _try_candidates(self, **inputs: Any) -> Any:
+        self._score(inputs)
+        return self._run_draft(**inputs)
+
+    def _score(self, inputs: dict[str, Any]) -> None:
         states, self._states = self._states, {}
         if states:
             guesses = (self._guess(inputs, [states[i] for i in ids]) for ids in self._candidates)
@@ -89,7 +95,6 @@ class _Pass:
                 if logits is not None and self._wanted is not None and self.sums is not None:
                     judge = judge or _Judge(self._wanted, logits)
                     self.sums.append(judge.score(logits))
-        return self._run_draft(**inputs)
 
     def _guess(self, inputs: dict[str, Any], states: list[Tensor]) -> Tensor | None:
         if self._blocks:
