@@ -23,11 +23,12 @@ from vllm_accel.tools.tune.ranking import Row
 from vllm_accel.tools.tune.records import Setting
 
 FLAGS = {
-    "demo": "--prompt --max-tokens --json",
+    "demo": "--prompt --max-tokens --json --ngram",
     "doctor": "--json",
     "check": "--draft --device --json",
     "calibrate": "--draft --prompts --json --output",
-    "tune": "--draft --prompts --json --draft-lengths --concurrency --input-len --timeout",
+    "tune": "--draft --prompts --json --draft-lengths --concurrency --input-len --timeout"
+    " --methods",
 }
 PATCHES = """acceptance-watch ascend-aux-layers ascend-draft-head ascend-draft-rope
     ascend-draft-rotation ascend-shared-experts aux-capture aux-layers aux-pipeline
@@ -79,7 +80,7 @@ def test_the_keys_of_check():
     plan = Plan(aux_layers=AuxLayers((1,)), backends={"target": Choice("A")})
     found = Report(plan, Memory(1, 1, 1, 1, 1, "config", True), "").as_json()
     top = "device vllm dialect aux_layers backends patches memory notes problems command"
-    assert not lost(top, found)
+    assert not lost(f"{top} findings method layout", found)
     assert not lost("ids reason guessed", found["aux_layers"])
     assert not lost("name reason passed_over", found["backends"]["target"])
     memory = "weights_gib kv_cache_gib reserve_gib available_gib tokens basis fits"
