@@ -37,7 +37,9 @@ class Text:
 def build(name, folder):
     torch.manual_seed(0)
     config, drafter = TARGETS[PAIRS[name][0]], PAIRS[name][1]
-    target = drafters.random_model(config, 20 if drafter in ("dflash", "dspark") else 1).requires_grad_(False)
+    target = drafters.random_model(
+        config, 20 if drafter in ("dflash", "dspark") else 1
+    ).requires_grad_(False)
     drafters.save(folder / "target", config, drafters.weights_of(target))
     write_tokenizer(folder / "target")
     allowed, count = (range(VOCABULARY), NEW_TOKENS) if drafter else (FEW_TOKENS, 2 * NEW_TOKENS)

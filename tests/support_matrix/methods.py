@@ -77,10 +77,8 @@ def _declare_a_head(target):
     from vllm.config.speculative import MTPModelTypes, SpeculativeConfig
     from vllm.transformers_utils.config import get_config
 
-    from tests.support_matrix import recipes
-
     config = json.loads((target / "config.json").read_text())
-    config |= dict.fromkeys(mtp.COUNTS[:3], 1) | recipes.HEADS.get(config["model_type"], {})
+    config |= dict.fromkeys(mtp.COUNTS[:3], 1)
     (target / "config.json").write_text(json.dumps(config))
     of_the_head = SpeculativeConfig.hf_config_override(get_config(target, False))
     return of_the_head.model_type in get_args(MTPModelTypes)

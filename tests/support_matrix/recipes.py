@@ -441,6 +441,3 @@ ENGINE_ARGUMENTS = {
     # Its router's bias has two names, and the loader misses one.
     "LagunaForCausalLM": {"model_loader_extra_config": {"enable_weights_track": False}},
 }
-
-# What an MTP head needs in the config beside its count, by model type.
-HEADS = {}

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from tests.support.generated import markdown_table
+from tests.support_matrix import methods
 from vllm_accel.releases import LINES
 from vllm_accel.spec_decode.capture.support_matrix import Status, releases
 
@@ -49,6 +50,12 @@ def architectures(multimodal):
         records = [each.get(name) for each in by_line]
         rows.append([f"`{name}`", *map(_verdict, records), _notes(records)])
     return markdown_table(["Architecture", *LINES, "Notes"], rows)
+
+
+def other_methods():
+    found = sorted(methods.stored().items(), key=lambda each: (each[0].lower(), each[0]))
+    rows = [[f"`{name}`", *map(verdicts.get, methods.TITLES)] for name, verdicts in found]
+    return markdown_table(["Architecture", *methods.TITLES.values()], rows)
 
 
 def _is_a_bare_wrapper(record):

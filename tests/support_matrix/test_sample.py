@@ -5,7 +5,7 @@ import pytest
 from tests.patches.configs import STOCK, refusal
 from tests.support.isolated import isolated
 from tests.support.line import LINE
-from tests.support_matrix import checkpoints, recipes, trial
+from tests.support_matrix import checkpoints, methods, recipes, trial
 from vllm_accel.spec_decode.capture import support_matrix
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
@@ -32,6 +32,15 @@ def test_it_is_as_the_matrix_says(tmp_path, architecture):
     found = isolated(trial.examine, architecture, tmp_path)
     assert found["status"] is stored.status
     assert (found["hooked"], found["layers"]) == (stored.hooked, stored.layers)
+
+
+@pytest.mark.skipif(LINE != methods.LINE, reason="the other methods' columns are for this line")
+@pytest.mark.parametrize(
+    ("architecture", "method"), [("GPTNeoXForCausalLM", "eagle"), ("MiMoForCausalLM", "mtp")]
+)
+def test_another_method_is_as_the_matrix_says(tmp_path, architecture, method):
+    found = isolated(methods.trial_of, architecture, method, tmp_path)
+    assert found["verdict"] == methods.stored()[architecture][method] != methods.FAILS
 
 
 def test_a_wrapper_that_declares_support_serves_a_decoder_that_lacks_it(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from tests.startup import made_up
 from tests.support.generated import assert_generated_section
 from tests.support.isolated import isolated
-from tests.support_matrix import table
+from tests.support_matrix import methods, table
 from vllm_accel.compat import version as version_module
 from vllm_accel.compat.configs import Parallel
 from vllm_accel.platforms.ascend.card import AscendCard
@@ -31,6 +31,11 @@ def test_the_support_table_is_generated():
     assert_generated_section("docs/models.md", "totals", table.totals())
     assert_generated_section("docs/models.md", "text", table.architectures(multimodal=False))
     assert_generated_section("docs/models.md", "wrappers", table.architectures(multimodal=True))
+    assert_generated_section("docs/models.md", "methods", table.other_methods())
+
+
+def test_every_method_was_tried_on_each_architecture_that_runs():
+    assert set(methods.stored()) == set(methods.servable())
 
 
 @pytest.mark.parametrize("line", LINES)

@@ -28,7 +28,7 @@ def key(setup: Setup, card: Card) -> Key:
     """It names the file, so a change here loses every result that users have stored."""
     draft, parallel = setup.speculation and setup.speculation.draft, setup.parallel
     method = methods.of(setup.speculation)
-    measured_on = {
+    measured_on: dict[str, object] = {
         "device": card.tuning_name(),
         "target": _shape(setup.target),
         "draft": draft and _shape(draft),
@@ -41,7 +41,7 @@ def key(setup: Setup, card: Card) -> Key:
         "aiter": card.tuning_switches(),
     }
     # Eagle3's results were stored first, and so without a method.
-    named = {} if method.has_eagle3_draft else {"method": method.name}
+    named: dict[str, object] = {} if method.has_eagle3_draft else {"method": method.name}
     return Key(measured_on | named, _versions())
 
 

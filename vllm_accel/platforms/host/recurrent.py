@@ -22,7 +22,7 @@ _MAMBA = "vllm.model_executor.layers.mamba.ops"
 class _OnACard(Tensor):
     """For a launcher that asserts as much, and does nothing else about it."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     is_cuda = True
 
 

@@ -25,7 +25,7 @@ def layout(backend: str, release: Version | None) -> str:
 
 
 def must_agree(setup: Setup, release: Version | None) -> bool:
-    draft, target = setup.speculation and setup.speculation.draft, setup.target
+    draft, target = setup.speculation.draft if setup.speculation else None, setup.target
     if draft is None or release not in UNALIGNED or not setup.hybrid_cache or target.mla:
         return False
     kinds = (target.text_fields.get("layer_types") or [])[: target.depth]

@@ -41,7 +41,8 @@ def estimate(
 ) -> Estimate:
     model = config.model_config
     loaded = weights.from_headers(headers, model) if headers else weights.from_config(source, model)
-    speculation, draft_bytes = Setup.of(config).speculation, plan.draft_bytes
+    speculation = Setup.of(config).speculation
+    draft_bytes: float | None = plan.draft_bytes
     if speculation and speculation.draft_in_target:
         draft_bytes = weights.of_the_head(headers, model, loaded)
     planned = replace(_deployment(config, loaded, draft_bytes), draft_whole=plan.draft_whole)
