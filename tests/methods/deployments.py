@@ -110,6 +110,7 @@ class Deployment:
 AITER = {"VLLM_ROCM_USE_AITER": "1"}
 FLASH_COMM = {"VLLM_ASCEND_ENABLE_FLASHCOMM1": "1"}
 FULL = '--compilation-config {"cudagraph_mode":"FULL_DECODE_ONLY"}'
+FEW = "--max-num-seqs 64"  # 0.23 reserves a whole block for each request.
 WITH_DFLASH, WITH_DSPARK = LINE != "0.18", LINE == "0.35"
 
 
@@ -134,7 +135,7 @@ ROCM = {
     **_when(
         WITH_DFLASH,
         {
-            "Muse-Glimmer recipe": Deployment("dense", "dflash", 15, "blocks", env=AITER),
+            "Muse-Glimmer recipe": Deployment("dense", "dflash", 15, "blocks", FEW, AITER),
             "dflash": Deployment("dense", "dflash", 7, "blocks"),
             "windowed": Deployment("dense", "dflash", 7, "windowed blocks"),
             "too deep": Deployment("dense", "dflash", 7, "too deep"),
@@ -178,7 +179,7 @@ ASCEND = {
     **_when(
         WITH_DFLASH,
         {
-            "Kimi-K2.6 recipe": Deployment("mla", "dflash", 15, "blocks", f"-tp 4 {FULL}"),
+            "Kimi-K2.6 recipe": Deployment("mla", "dflash", 15, "blocks", f"-tp 4 {FULL} {FEW}"),
             "rotated": Deployment("rotated", "dflash", 7, "blocks"),
         },
     ),

@@ -52,6 +52,8 @@ def on(**by_line):
     return by_line.get(f"v{LINE[2:]}", by_line.get("others"))
 
 
+# Without AITER, nothing shows that a draft gains by moving on 0.23.
+PLAIN_DRAFT = on(v23=ROCM, others=TRITON)
 KINDS = {
     "dense": Case(),
     "dense with sinks": Case(layer=SINKS),
@@ -255,7 +257,8 @@ def test_no_dense_model_verifies_through_the_prefill_kernel(arch):
     for (kind, _), case in TABLE.items():
         outcome = outcomes(arch)[kind, bool(case.env)]
         assert outcome.error is None
-        assert ROCM not in outcome.backends
+        assert outcome.target != ROCM
+        assert outcome.draft != ROCM or LINE == "0.23"
 
 
 @pytest.mark.parametrize("arch", ARCHS)
@@ -282,10 +285,11 @@ def test_without_speculation_nothing_changes(name, stock):
 @pytest.mark.skipif(LINE == "0.18", reason="its default is TRITON_ATTN")
 def test_eagle3_leaves_stocks_slow_default_and_says_why(stock):
     ours, theirs = outcomes()["dense", False], stock["Eagle3"]
-    assert (theirs.backends, ours.backends) == ((ROCM, ROCM), (TRITON, TRITON))
+    assert (theirs.backends, ours.backends) == ((ROCM, ROCM), (TRITON, PLAIN_DRAFT))
     assert ours.compile_key != theirs.compile_key
     why = "the default, ROCM_ATTN, verifies draft tokens through a prefill kernel"
-    assert ours.told == dict.fromkeys(("target", "draft"), ("TRITON_ATTN", why))
+    assert ours.told["target"] == ("TRITON_ATTN", why)
+    assert (ours.told["draft"] == ours.told["target"]) == (LINE == "0.35")
     assert len(ours.log) == 1  # The layers are as the plan foresaw, and so add nothing to it.
 
 
@@ -294,8 +298,9 @@ def test_eagle3_leaves_stocks_slow_default_and_says_why(stock):
     [
         ("gfx942", ("dense", True), on(v18=(FA, FA), others=(FA, UNIFIED))),
         ("gfx942", "large blocks", on(v18=(FA, FA), others=(FA, UNIFIED))),
-        ("gfx942", "hybrid blocks", (TRITON, TRITON)),
-        ("gfx942", "unified off", (FA, FA)),
+        ("gfx942", "hybrid blocks", (TRITON, PLAIN_DRAFT)),
+        # On 0.23 a Llama gets the second runner, under which AITER's FA cannot draft.
+        ("gfx942", "unified off", on(v23=(FA, TRITON), others=(FA, FA))),
         ("gfx942", "shuffled", on(v18=(TRITON, TRITON), others=(UNIFIED, UNIFIED))),
         (
             "gfx942",
@@ -304,7 +309,7 @@ def test_eagle3_leaves_stocks_slow_default_and_says_why(stock):
         ),
         ("gfx942", "shuffled, head size 64", on(v18=(TRITON, None), others=(ROCM, None))),
         ("gfx942", "head size 80", on(v18=(TRITON, TRITON), others=(UNIFIED, UNIFIED))),
-        ("gfx942", "e5m2", on(v35=(ROCM, ROCM), others=(TRITON, TRITON))),
+        ("gfx942", "e5m2", on(v35=(ROCM, ROCM), others=(TRITON, PLAIN_DRAFT))),
         (
             "gfx942",
             ("MLA, dense draft", True),
@@ -317,10 +322,10 @@ def test_eagle3_leaves_stocks_slow_default_and_says_why(stock):
         ),
         ("gfx942", "context parallel", on(v35=(AITER_MLA, None), others=(TRITON_MLA, None))),
         ("gfx942", "Kimi recipe", (AITER_MLA, AITER_MLA)),
-        ("gfx942", "Qwen3-VL recipe", (FA, FA)),
-        ("gfx942", "HunYuan recipe", (TRITON, TRITON)),
-        ("gfx950", "Kimi recipe", (TRITON_MLA, TRITON)),
-        ("gfx950", "Kimi recipe, fp8 draft", (TRITON_MLA, TRITON)),
+        ("gfx942", "Qwen3-VL recipe", on(v23=(FA, UNIFIED), others=(FA, FA))),
+        ("gfx942", "HunYuan recipe", (TRITON, PLAIN_DRAFT)),
+        ("gfx950", "Kimi recipe", (TRITON_MLA, PLAIN_DRAFT)),
+        ("gfx950", "Kimi recipe, fp8 draft", (TRITON_MLA, PLAIN_DRAFT)),
         ("gfx950", "MiniMax recipe", on(v18=(TRITON, TRITON), others=(UNIFIED, UNIFIED))),
         ("gfx950", "2 tokens", on(v35=(AITER_MLA,) * 2, others=(TRITON_MLA,) * 2)),
         ("gfx950", "4 tokens", on(v35=(AITER_MLA,) * 2, others=(TRITON_MLA,) * 2)),
@@ -341,10 +346,10 @@ def test_eagle3_leaves_stocks_slow_default_and_says_why(stock):
             ],
         ),
         ("gfx942", "flag first", (ROCM, ROCM)),
-        ("gfx942", "ours second", (ROCM, TRITON)),
+        ("gfx942", "ours second", (ROCM, PLAIN_DRAFT)),
         ("gfx942", "old third", (ROCM, ROCM)),
         ("gfx942", "draft alone", (TRITON, ROCM)),
-        ("gfx942", "MLA's flag", (TRITON_MLA, TRITON)),
+        ("gfx942", "MLA's flag", (TRITON_MLA, PLAIN_DRAFT)),
         ("gfx942", "MLA draft, named", (TRITON_MLA, TRITON_MLA)),
         ("gfx942", "our kernels", ("AccelMLABackend", "AccelVerifyBackend")),
         *on(v18=[], others=[("gfx942", "draft's flag", (TRITON, ROCM))]),
@@ -393,7 +398,7 @@ def test_a_fault_that_is_not_certain_only_warns_against_an_explicit_choice():
 )
 def test_a_leftover_variable_gives_way(name, cause):
     outcome = outcomes()[name]
-    assert set(outcome.backends) <= {TRITON, UNIFIED}
+    assert set(outcome.backends) <= {TRITON, UNIFIED, PLAIN_DRAFT}
     (warning,) = outcome.warnings
     assert cause in warning
 
@@ -408,7 +413,7 @@ def test_what_we_take_for_the_caches_layout_and_sharing_is_upstreams():
 
 def test_the_old_variable_draws_the_same_message_as_a_warning():
     outcome = outcomes()["old, misspelt"]
-    assert outcome.backends == (TRITON, TRITON)
+    assert outcome.backends == (TRITON, PLAIN_DRAFT)
     (warning,) = outcome.warnings
     message = warning.removeprefix(f"WARNING: {OLD}").removesuffix(" It is ignored.")
     assert TARGET + message in outcomes()["misspelt"].error

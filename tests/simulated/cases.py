@@ -6,6 +6,7 @@ import inspect
 import json
 import logging
 import os
+import sys
 import re
 import tempfile
 from contextlib import contextmanager
@@ -270,6 +271,9 @@ def as_a_new_process(env):
         if hasattr(type(current_platform), "accel_card"):
             general_plugin()
         rocm_aiter_ops.refresh_env_variables()
+        if hasattr(ascend := sys.modules.get("vllm_ascend.utils"), "_ENABLE_SP"):
+            ascend._ENABLE_SP = None
+            sys.modules["vllm_ascend.ascend_config"].clear_ascend_config()
         selector._cached_get_attn_backend.cache_clear()
         yield
 

@@ -47,6 +47,12 @@ def mend_interpreter() -> None:
         a, b = (self.cast_impl(x, tl.float32) if x.dtype.scalar.is_bf16() else x for x in (a, b))
         return dot(self, a, b, *rest)
 
+    def argument(value: Any) -> Any:
+        if not isinstance(value, bool):  # It would hold one in 32 bits, and then refuse that.
+            return as_argument(value)
+        return tl.tensor(interpreter.TensorHandle(np.array([value]), tl.int1), tl.int1)
+
+    as_argument, interpreter._implicit_cvt = interpreter._implicit_cvt, argument
     interpreter._convert_float = convert_with_torch
     builder.create_dot = dot_in_float32
     # A quarter of its time goes on overflow checks, whose results only debug mode looks at.

@@ -149,7 +149,7 @@ def platform_answers(_):
     asked = [name for name in ABILITIES if hasattr(type(current_platform), name)]
     return {
         "abilities": {name: getattr(current_platform, name)() for name in asked},
-        "quantization": current_platform.supported_quantization,
+        "quantization": list(dict.fromkeys(current_platform.supported_quantization)),
     }
 
 

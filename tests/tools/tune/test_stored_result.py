@@ -171,7 +171,8 @@ def test_on_rocm_selection_prefers_the_winner_to_the_rules():
     assert "ACCEL_VERIFY" in found[3]["TRITON_ATTN"]
     assert set(found[0]) >= set(found[3])
 
-    assert found["same"].backends == ("AccelVerifyBackend", "TritonAttentionBackend")
+    by_the_rules = "RocmAttentionBackend" if LINE == "0.23" else "TritonAttentionBackend"
+    assert found["same"].backends == ("AccelVerifyBackend", by_the_rules)
     assert "`vllm-accel tune` measured it fastest here" in found["same"].log[0]
     assert found["longer"].backends == ("RocmAttentionBackend", "AccelVerifyBackend")
     assert found["named"].target == "TritonAttentionBackend"
