@@ -41,15 +41,21 @@ def _then_watch(
     if methods.named(getattr(vllm_config.speculative_config, "method", None)).source is None:
         return
     try:
+        from importlib.metadata import version
+
+        from vllm_accel.spec_decode.monitor.metrics import Metrics
         from vllm_accel.spec_decode.monitor.watch import Watch
+        from vllm_accel.startup import policy
         from vllm_accel.startup.plan import Plan
         from vllm_accel.startup.seams import plan_of
 
-        # The Prometheus logger's own kind of gauge: Ray Serve brings another.
         exporter = next(each for each in manager.stat_loggers if hasattr(each, "_gauge_cls"))
         plan, engines = plan_of(vllm_config) or Plan(), manager.engine_indexes
         known = plan.aux_layers, plan.tuned, plan.draft_layout if plan.layout_guessed else None
-        watch = Watch(vllm_config, engines, exporter._gauge_cls, *known)
+        labels = plan.labels() | {"applied": "yes" if policy.applies() else "no"}
+        labels |= {"version": version("vllm-accel")}
+        metrics = Metrics(exporter, vllm_config.model_config.served_model_name, labels, plan.lookup)
+        watch = Watch(vllm_config, engines, metrics, *known)
     except Exception as error:  # A server that works must not fail for want of a watch.
         logger.warning("vllm-accel cannot watch the draft's acceptance on this vLLM: %r", error)
     else:

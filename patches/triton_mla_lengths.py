@@ -27,7 +27,10 @@ class TritonMLALengths(Patch):
         return guesses and builder.query_len_support.name == "SINGLE_ONLY"
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
-        builder = module.TritonMLAMetadataBuilder
+        builder = module.TritonMLABackend.get_builder_cls()
+        if builder.__module__ != module.__name__:  # Before 0.22 it is the base of all the others.
+            builder = type("TritonMLAMetadataBuilder", (builder,), {})
+            edits.replace(module.TritonMLABackend, "get_builder_cls", staticmethod(lambda: builder))
         probes.expect_parameters(builder.build, "common_prefix_len", "common_attn_metadata")
         edits.wrap(builder, "build", _with_true_lengths)
 

@@ -71,6 +71,18 @@ class LayerIds(Variable):
         return tuple(int(item) for item in items)
 
 
+class Tokens(Variable):
+    """A number of tokens. 0 means unset."""
+
+    def value(self) -> int | None:
+        text = self.text() or "0"
+        if not (text.isdecimal() and len(text) < 10):
+            raise SettingError(
+                f"{self.name} is {text!r}. It takes a number of tokens, such as 256."
+            )
+        return int(text) or None
+
+
 def _items(text: str) -> list[str]:
     return text.replace(",", " ").split()
 
@@ -100,6 +112,14 @@ AUX_LAYERS = LayerIds(
     "VLLM_ACCEL_AUX_LAYERS",
     "Layers such as `2,30,58` whose inputs go to the draft, in place of the draft's own ids.",
 )
+DRAFT_LOOKUP = Choice(
+    "VLLM_ACCEL_DRAFT_LOOKUP",
+    "`on` proposes [what followed a request's last tokens before](proposals.md), where it can.",
+    ("off", "on"),
+)
+DRAFT_WINDOW = Tokens(
+    "VLLM_ACCEL_DRAFT_WINDOW", "The draft attends to [so many of its last tokens](proposals.md)."
+)
 DISABLE_PATCHES = Names("VLLM_ACCEL_DISABLE_PATCHES", "Patches to leave out, by name, or `all`.")
 TUNING_DIR = Variable(
     "VLLM_ACCEL_TUNING_DIR",
@@ -107,7 +127,8 @@ TUNING_DIR = Variable(
 )
 
 BACKENDS = (ATTENTION_BACKEND, DRAFT_ATTENTION_BACKEND, LEGACY_ATTENTION_BACKEND)
-VARIABLES = (MODE, PLATFORM, *BACKENDS, AUX_LAYERS, DISABLE_PATCHES, TUNING_DIR)
+PROPOSALS = (DRAFT_LOOKUP, DRAFT_WINDOW)
+VARIABLES = (MODE, PLATFORM, *BACKENDS, AUX_LAYERS, *PROPOSALS, DISABLE_PATCHES, TUNING_DIR)
 
 
 def validate() -> None:

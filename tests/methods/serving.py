@@ -55,11 +55,11 @@ def serve(pair, speculative_config, start=engines.start, **engine_args):
             answers[output.request_id] = tokens = list(output.outputs[0].token_ids)
             if not output.finished:
                 known = output.prompt_token_ids + tokens
-                proposals.append((known, _proposed(engine, runner, output.request_id)))
+                proposals.append((known, proposed(engine, runner, output.request_id)))
     return Served([answers[each] for each in sorted(answers)], proposals, states)
 
 
-def _proposed(engine, runner, name):
+def proposed(engine, runner, name):
     requests = engine.engine_core.engine_core.scheduler.requests
     [inner] = (each for each in requests if each.partition("-")[0] == name)
     if states := getattr(runner, "req_states", None):  # The second runner keeps them to itself.

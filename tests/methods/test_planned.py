@@ -21,7 +21,11 @@ TOLD = {
     "eagle3": Deployment("dense", None, None, "eagle3"),
     "draft_model": Deployment("dense", None, None, "small"),
     "mtp": Deployment("moe", "mtp", None),
-    **({"dflash": Deployment("dense", None, None, "blocks", deployments.FEW)} if WITH_DFLASH else {}),
+    **(
+        {"dflash": Deployment("dense", None, None, "blocks", deployments.FEW)}
+        if WITH_DFLASH
+        else {}
+    ),
     **({"dspark": Deployment("dense", None, None, "markov")} if WITH_DSPARK else {}),
 }
 OTHERS = {

@@ -93,7 +93,7 @@ def test_triton_mla_fails_without_its_patch(tmp_path):
 def test_vllm_ascend_passes_the_decode_only_assertion(tmp_path):
     def capture_on_ascend():
         engines.inspect_models_in_process()
-        config = cases.engine_config(cases.Case("mla", "mla", tokens=K), tmp_path)
+        config = cases.engine_config(cases.Case("mla", tokens=K), tmp_path)
         ascend_worker.start_worker(config)
 
         from vllm.config import set_current_vllm_config

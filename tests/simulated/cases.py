@@ -6,8 +6,8 @@ import inspect
 import json
 import logging
 import os
-import sys
 import re
+import sys
 import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass, field

@@ -43,7 +43,10 @@ ASKS_FOR = {
     "config-guard": drafted(),
     "draft-activation": drafted(architectures=["Eagle3LlamaForCausalLM"], hidden_act="gelu"),
     "draft-backend": drafted(),
+    "draft-lookup": drafted(),
     "draft-reader": drafted(),
+    "draft-window": drafted(),
+    "lookup-stats": drafted(),
     "draft-tensor-names": drafted(),
     "draft-without-aux": drafted(eagle_config={"use_aux_hidden_state": False}),
     "llama-draft-eagle31": drafted(fc_norm=True),
@@ -67,7 +70,9 @@ def without_vllm(monkeypatch):
 
 
 @pytest.mark.parametrize("name", sorted(PATCHES.keys() - {NEEDS_VLLM}))
-def test_a_configuration_that_wants_a_patch_hears_that_it_was_declined(name):
+def test_a_configuration_that_wants_a_patch_hears_that_it_was_declined(name, monkeypatch):
+    monkeypatch.setenv("VLLM_ACCEL_DRAFT_LOOKUP", "on")
+    monkeypatch.setenv("VLLM_ACCEL_DRAFT_WINDOW", "256")
     patch = PATCHES[name]
     assert patch.required_by(ASKS_FOR[name])
     assert not patch.required_by(made_up.speculation(method="custom_class", draft=None))
@@ -118,3 +123,31 @@ def test_one_place_acts_on_the_mode_once_the_plugin_has_loaded():
         "vllm_accel/startup/policy.py",
         "vllm_accel/tools/check/examine.py",  # only to say that it ignores it
     ]
+
+
+@pytest.mark.parametrize(
+    ("speculation", "card", "ignored"),
+    [
+        (drafted(), MI300X, []),
+        (drafted(**MLA), MI300X, ["window"]),
+        (drafted(), AscendCard(catalog.find("310p")), ["window"]),
+        (made_up.speculation(method="dflash"), MI300X, ["window"]),
+        (made_up.speculation(unpadded=True), MI300X, ["lookup"]),
+        (made_up.speculation(method="ngram", draft=None), MI300X, ["lookup", "window"]),
+    ],
+)
+def test_a_user_hears_where_lookup_or_a_window_cannot_be(speculation, card, ignored, monkeypatch):
+    monkeypatch.setenv("VLLM_ACCEL_DRAFT_LOOKUP", "on")
+    monkeypatch.setenv("VLLM_ACCEL_DRAFT_WINDOW", "256")
+    plan = stages.proposals(Plan(), made_up.setup(speculation), card)
+    assert [each.id for each in plan.findings] == [f"{each}-unavailable" for each in ignored]
+    assert plan.lookup == ("lookup" not in ignored)
+    assert plan.draft_window == (None if "window" in ignored else 256)
+
+
+@pytest.mark.parametrize(
+    ("trained", "advice"), [(1024, ["=1024 "]), (4096, ["=2048 "]), (8192, [])]
+)
+def test_a_window_is_suggested_for_a_draft_that_was_trained_on_less(trained, advice):
+    plan = stages.proposals(Plan(draft_max_length=trained), made_up.setup(drafted()), MI300X)
+    assert all(a in each.message for a, each in zip(advice, plan.findings, strict=True))

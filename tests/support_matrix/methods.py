@@ -3,6 +3,7 @@
 import argparse
 import json
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -28,6 +29,8 @@ TITLES = {
 }
 NO_HEAD, FAILS = "", "fails"
 LENGTH = 2
+# Without speculation too, so their steps are held against plain decoding's.
+STEPS_UNLIKE_A_PREFILL = ("LongcatFlashNgramForCausalLM", "MistralLarge4ForCausalLM")
 
 
 def stored():
@@ -44,7 +47,7 @@ def servable():
 def trial_of(architecture, method, folder):
     """The verdict, in a dict. The draft has dummy weights, so each step rejects."""
     from tests.support import engines
-    from tests.support_matrix import checkpoints, recipes, reference, trial
+    from tests.support_matrix import checkpoints, examine, recipes, reference, trial
 
     trial.choose_variant(architecture)
     target = folder / "target"
@@ -59,8 +62,11 @@ def trial_of(architecture, method, folder):
         (folder / "config.json").write_text(json.dumps(config))
         speculative["model"] = str(folder)
     engine_args = recipes.ENGINE_ARGUMENTS.get(architecture, {}) if original else {}
-    llm = trial.start(target, speculative, original is not None, **engine_args)
-    trial.expect_no_trace_of_rejected_tokens(llm)
+    start, plain = partial(trial.start, has_weights=original is not None, **engine_args), None
+    if architecture in STEPS_UNLIKE_A_PREFILL:
+        plain = examine.forked(folder / "log", lambda: trial.last_logprobs(start(target, None)))[1]
+    llm = start(target, speculative)
+    trial.expect_no_trace_of_rejected_tokens(llm, plain)
     if method in ("dflash", "dspark"):
         [model] = llm.apply_model(lambda model: model)
         return {"verdict": trial.judge(llm, model, original)[0].value}

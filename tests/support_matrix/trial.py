@@ -126,20 +126,21 @@ def _prefill(llm, model, new_tokens):
     return *outputs[0], answer
 
 
-def expect_no_trace_of_rejected_tokens(llm):
-    """The draft is random, so each step rejects. A prefill of the same text has no such past."""
+def last_logprobs(llm, prompt=PROMPT, count=4):
     from vllm import SamplingParams
 
-    def last_logprobs(prompt, count):
-        greedy = SamplingParams(
-            temperature=0, max_tokens=count, logprobs=5, detokenize=False, ignore_eos=True
-        )
-        [output] = llm.generate({"prompt_token_ids": prompt}, greedy, use_tqdm=False)
-        answer = output.outputs[0]
-        return list(answer.token_ids), sorted(x.logprob for x in answer.logprobs[-1].values())
+    greedy = SamplingParams(
+        temperature=0, max_tokens=count, logprobs=5, detokenize=False, ignore_eos=True
+    )
+    [output] = llm.generate({"prompt_token_ids": prompt}, greedy, use_tqdm=False)
+    answer = output.outputs[0]
+    return list(answer.token_ids), sorted(x.logprob for x in answer.logprobs[-1].values())
 
-    answer, stepped = last_logprobs(PROMPT, 4)
-    prefilled = last_logprobs(PROMPT + answer[:-1], 1)[1]
+
+def expect_no_trace_of_rejected_tokens(llm, plain=None):
+    """The draft is random, so each step rejects. A prefill of the same text has no such past."""
+    answer, stepped = last_logprobs(llm)
+    prefilled = plain or last_logprobs(llm, PROMPT + answer[:-1], 1)[1]
     print("After steps, and after a prefill:", stepped, prefilled)
     if not torch.allclose(torch.tensor(stepped), torch.tensor(prefilled), rtol=0, atol=1e-3):
         raise Unvouchable("on the host, its steps under speculation differ from a prefill")

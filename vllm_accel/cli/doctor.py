@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument(
+        "--strict", action="store_true", help="fail unless this is a tested set, as in an image"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -21,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     from vllm_accel.tools.doctor.examine import examine
 
     print("Loading vLLM to see which patches apply...", file=sys.stderr)
-    report = examine([command for command in COMMANDS if command != "doctor"])
+    report = examine([command for command in COMMANDS if command != "doctor"], arguments.strict)
     if arguments.json:
         print(json.dumps(asdict(report), indent=2))
     else:

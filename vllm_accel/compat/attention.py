@@ -68,7 +68,7 @@ class Layer:
         return cls.of(role_being_built(), name_of(flag), shape, heads)
 
     @classmethod
-    def foreseen(cls, setup: Setup, role: Role) -> "Layer":
+    def foreseen(cls, setup: Setup, role: Role, draft_window: int | None = None) -> "Layer":
         """What a typical layer of that model will ask, as far as the configs tell."""
         import torch
         from vllm import envs
@@ -78,7 +78,10 @@ class Layer:
         speculation, windowed, causal = setup.speculation, bool(model.window), True
         adaptive, tag = bool(speculation and speculation.adaptive), cls.draft_tag
         if role == "draft" and speculation:
-            windowed, causal = speculation.draft_windowed, speculation.draft_causal
+            windowed, causal = (
+                speculation.draft_windowed or bool(draft_window),
+                speculation.draft_causal,
+            )
             tag = f"{speculation.method}_head" if speculation.blocks else tag
             adaptive = adaptive and tag != "dspark_head"
             model, cache_dtype = speculation.draft or model, speculation.cache_dtype or cache_dtype

@@ -119,6 +119,11 @@ class Speculation:
     adaptive: bool = False
     """Whether drafts are trimmed on the device before they are verified."""
     may_set_cache_dtype: bool = False
+    parallel_drafting: bool = False
+    unpadded: bool = False
+    """Whether the first runner drafts only once the host has the sampled tokens."""
+    samples_drafts: bool = False
+    """Whether the draft's tokens are drawn from its distribution, which verifying then needs."""
 
     @property
     def draft_in_target(self) -> bool:
@@ -165,6 +170,9 @@ class Speculation:
             blocks=speculative.method in ("dflash", "dspark", "dfly"),
             adaptive=bool(getattr(speculative, "enable_adaptive_verification", False)),
             may_set_cache_dtype=hasattr(speculative, "kv_cache_dtype"),
+            parallel_drafting=speculative.parallel_drafting,
+            unpadded=getattr(speculative, "disable_padded_drafter_batch", False),
+            samples_drafts=getattr(speculative, "draft_sample_method", None) == "probabilistic",
         )
 
 
@@ -226,6 +234,8 @@ class Setup:
     """The vendor's settings in --additional-config."""
     second_runner: bool = False
     """Whether a draft would run in vLLM's second GPU model runner."""
+    sharded_sampling: bool = False
+    watermarked: bool = False
 
     @classmethod
     def of(cls, config: Any) -> "Setup":
@@ -255,6 +265,10 @@ class Setup:
             budget=TokenBudget.of(config),
             additional=dict(additional) if isinstance(additional, dict) else {},
             second_runner=bool(speculation and _second_runner(config)),
+            sharded_sampling=bool(
+                getattr(config.parallel_config, "enable_batch_sharded_sampling", False)
+            ),
+            watermarked=getattr(config, "watermark_config", None) is not None,
         )
 
 

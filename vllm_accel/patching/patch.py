@@ -49,6 +49,7 @@ class Patch(ABC):
     """
     observes = False
     """True keeps it on in report mode, where it must change nothing."""
+    why_not_needed = "this release does not have the fault"
 
     @property
     def name(self) -> str:

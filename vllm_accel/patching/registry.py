@@ -86,7 +86,7 @@ class Registry:
 
     def _attempt(self, patch: Patch, module: ModuleType) -> tuple[State, str]:
         if not patch.needed(module):
-            return State.NOT_NEEDED, "this release does not have the fault"
+            return State.NOT_NEEDED, patch.why_not_needed
         edits = Edits()
         patch.apply(module, edits)
         for owner, theirs in self._edits.items():

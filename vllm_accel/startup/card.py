@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from vllm_accel.compat.attention import Layer, block_sizes
 from vllm_accel.compat.configs import Model, Setup, Speculation
@@ -11,6 +11,9 @@ from vllm_accel.findings import Finding
 from vllm_accel.selection.options import BlockSizes, Candidate
 from vllm_accel.startup.device import Device
 from vllm_accel.startup.plan import Plan
+
+if TYPE_CHECKING:
+    from vllm_accel.kernels.lookup.search import Search
 
 
 class Backends(ABC):
@@ -59,6 +62,8 @@ class Card:
     """Whether the vendor replaces vLLM's Gated DeltaNet layers."""
     sizes_batches_by_memory: ClassVar[bool] = False
     """Whether vLLM learns its memory in time to choose the default batch sizes by it."""
+    synchronous: ClassVar[bool] = False
+    """Whether a result can be read without waiting for a device."""
     timed_though_unlisted: ClassVar[tuple[str, ...]] = ()
     """Backends that upstream does not offer by itself, and that `tune` tries."""
 
@@ -77,6 +82,14 @@ class Card:
     def limits(self, setup: Setup, plan: Plan) -> Iterable[Finding]:
         """What the card, or its graphs, cannot do."""
         return ()
+
+    def has_windows(self) -> bool:
+        return True
+
+    def lookup_search(self) -> "Search":
+        from vllm_accel.kernels.lookup.search import search
+
+        return search
 
     def captures_itself(self, architecture: str) -> bool:
         """Whether the vendor's class for this target gives aux states, where vLLM's cannot."""

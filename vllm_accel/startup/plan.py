@@ -19,6 +19,8 @@ class Plan:
     tokens: int = 0
     dialect: str | None = None
     draft_bytes: int | None = None
+    draft_max_length: int | None = None
+    """As its config states it."""
     draft_lacks_head: bool = False
     """True only if its tensors were read."""
     draft_whole: bool = False
@@ -29,6 +31,8 @@ class Plan:
     draft_cache_dtype: str | None = None
     """Where the draft cannot share the target's."""
     aux_layers: AuxLayers | None = None
+    lookup: bool = False
+    draft_window: int | None = None
     patches: tuple[str, ...] = ()
     """Those that the configuration cannot work without."""
     tuned: Measured | None = None
@@ -47,6 +51,23 @@ class Plan:
         """This plan with those findings too, each once."""
         return replace(self, findings=tuple(dict.fromkeys((*self.findings, *findings))))
 
+    def labels(self) -> dict[str, str]:
+        """What tells one replica of a fleet from another."""
+        backends = {role: str(choice.backend) for role, choice in self.backends.items()}
+        return {
+            "method": self.method or "",
+            "draft_length": str(self.tokens),
+            "aux_layers": ",".join(map(str, self.aux_layers.ids if self.aux_layers else ())),
+            "target_backend": backends.get("target", ""),
+            "draft_backend": backends.get("draft", ""),
+            "patches": ",".join(self.patches),
+            "lookup": "on" if self.lookup else "off",
+            "draft_window": str(self.draft_window or ""),
+            "tuned": "yes" if self.tuned else "no",
+            "device": self.device,
+            "vllm": self.vllm,
+        }
+
     def lines(self, passed_over: bool = False) -> Iterator[str]:
         """As a server logs it and `check` prints it."""
         yield f"Device:      {self.device}, with vLLM {self.vllm}"
@@ -61,6 +82,10 @@ class Plan:
         if layers := self.aux_layers:
             ids = ", ".join(map(str, layers.ids)) or "none"
             yield f"Aux layers:  {ids}{' (a guess)' if layers.guessed else ''}: {layers.reason}"
+        if self.lookup:
+            yield "Lookup:      a request copies from its context where it can"
+        if self.draft_window:
+            yield f"Window:      the draft attends to its last {self.draft_window:,} tokens"
         heading = "Backends:"
         for role, choice in self.backends.items():
             yield f"{heading:13}{role} {choice.backend}: {choice.reason}"

@@ -154,6 +154,7 @@ def engine_configured(config: "VllmConfig", card: Card) -> None:
         return
     setup, plan = Setup.of(config), _so_far(config.model_config)
     plan = replace(plan, device=card.device.name, vllm=vllm_version())
+    plan = stages.proposals(plan, setup, card)
     if speculation := setup.speculation:
         plan = replace(plan, method=speculation.method, tokens=speculation.tokens)
         plan = stages.tuning(_with_patches(plan, speculation, card), setup, card)

@@ -1,7 +1,7 @@
 """Everything that we decide about an engine, in the order in which we decide it.
 
     draft -> target support -> MTP head -> pairing -> aux layers
-          -> graphs -> patches -> tuning -> backends -> limits
+          -> graphs -> proposals -> patches -> tuning -> backends -> limits
 
 A stage takes the plan so far and plain data, and returns the plan with its decision and its
 findings. It changes nothing, logs nothing and refuses nothing: `seams` applies the decisions as
@@ -29,6 +29,7 @@ from vllm_accel.spec_decode.capture import targets
 from vllm_accel.spec_decode.draft import block, block_fit, fit, mtp
 from vllm_accel.spec_decode.draft.description import Draft
 from vllm_accel.spec_decode.methods import Method
+from vllm_accel.spec_decode.proposals import obstacles
 from vllm_accel.startup import backends as layer_backends
 from vllm_accel.startup import tuned
 from vllm_accel.startup.card import Card
@@ -62,6 +63,7 @@ def draft(
         overruled = f"The draft's tensors overrule its config: {', '.join(found.corrections)}."
         plan = plan.finding(note("draft-config-overruled", overruled))
     length = found.config.get("max_position_embeddings")
+    plan = replace(plan, draft_max_length=length)
     if length and length < target.max_length:
         too_short = (
             f"The draft was made for {length:,} tokens, and requests may have "
@@ -180,6 +182,29 @@ def graphs(plan: Plan, found: DecodeGraphs | None) -> Plan:
     return replace(plan, added_graph_size=found.tokens) if fits else plan
 
 
+def proposals(plan: Plan, setup: Setup, card: Card) -> Plan:
+    """Whether the draft gets lookup and a window, where the user has asked for them."""
+    if settings.DRAFT_LOOKUP.value() == "on":
+        plan = replace(plan, lookup=not (why := obstacles.to_lookup(setup)))
+        if why:
+            ignored = f"{settings.DRAFT_LOOKUP.name} is ignored: {why}."
+            plan = plan.finding(warning("lookup-unavailable", ignored))
+    window, why = settings.DRAFT_WINDOW.value(), obstacles.to_a_window(setup)
+    why = why or (None if card.has_windows() else f"{card.device.name} has no windowed attention")
+    if window and why:
+        ignored = f"{settings.DRAFT_WINDOW.name} is ignored: {why}."
+        return plan.finding(warning("window-unavailable", ignored))
+    trained = plan.draft_max_length
+    if not (window or why) and trained and trained < setup.target.max_length:
+        suggested = min(trained, obstacles.SUGGESTED_WINDOWS[-1])
+        advice = (
+            f"{settings.DRAFT_WINDOW.name}={suggested} keeps the draft to a context like those "
+            "that it has learnt from. `vllm-accel tune` on long prompts measures whether that pays."
+        )
+        plan = plan.finding(note("window-suggested", advice))
+    return replace(plan, draft_window=window)
+
+
 def patches(plan: Plan, wanted: Mapping[Patch, Status], card: Card) -> Plan:
     """Whether the patches that the configuration asks for are in place."""
     needed, line = [], releases.nearest_line(vllm_version())
@@ -232,7 +257,7 @@ def backends(plan: Plan, setup: Setup, card: Card) -> Plan:
         return plan
     roles: tuple[Role, ...] = ("target", "draft")
     for role in roles:
-        layer = Layer.foreseen(setup, role)
+        layer = Layer.foreseen(setup, role, plan.draft_window)
         requested = layer_backends.requested(layer, setup, card)
         strict = [each for each in requested if each.binding is Binding.STRICT]
         exists = role == "target" or methods.of(setup.speculation).has_draft

@@ -37,6 +37,9 @@ class AscendCard(Card):
         elif setup.speculation and method.source is methods.Source.DRAFT:
             yield from quarot.of_other_drafts(setup.speculation)
 
+    def has_windows(self) -> bool:
+        return self.device.arch != "310P"
+
     def captures_itself(self, architecture: str) -> bool:
         return architecture in OWN_CAPTURE and vllm_release() in OWN_CAPTURE[architecture]
 

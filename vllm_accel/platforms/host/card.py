@@ -13,6 +13,7 @@ QUANTISED = "it cannot keep a KV cache in {}, so leave out --kv-cache-dtype"
 
 
 class HostCard(Card):
+    synchronous = True
     timed_though_unlisted = tuple(own_backends.TRITON)
 
 

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from packaging.version import Version
 
@@ -32,6 +33,9 @@ PACKED_CACHES = ("turboquant", "ultraquant")
 FLAG_DOES_NOT_BEND = Span(fixed="0.31")
 VERIFIES_EVERY_SLOT = Span(began="0.35")
 
+if TYPE_CHECKING:
+    from vllm_accel.kernels.lookup.search import Search
+
 
 @dataclass(frozen=True)
 class RocmCard(Card):
@@ -51,6 +55,11 @@ class RocmCard(Card):
 
     def judge(self, candidate: Candidate, layer: Layer, setup: Setup) -> Candidate:
         return judged(candidate, self._conditions(setup), layer) if self.device.known else candidate
+
+    def lookup_search(self) -> "Search":
+        from vllm_accel.kernels.lookup.programs import search
+
+        return search
 
     def tuning_switches(self) -> dict[str, object]:
         from vllm import envs

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from enum import Enum
 
 from vllm_accel.spec_decode.methods import EAGLE3, Method
+from vllm_accel.spec_decode.monitor.estimate import Estimate
 from vllm_accel.spec_decode.tuned import Measured
 
 DRAFTS_BETWEEN_VERDICTS = 256
 # One odd request, in a language that the draft has not learnt, must not condemn it.
 ENOUGH_REQUESTS = 4
 ENOUGH_DRAFTS_ALONE = 2048
+ENOUGH_OWN_DRAFTS = 128
 # The weight that old counts keep at each verdict: a memory of about 2,500 drafts.
 KEPT = 0.9
 # More than the usual two, because the drafts of one request are far from independent.
@@ -28,9 +30,15 @@ class Tally:
     """Fading counts of one engine's drafts."""
 
     def __init__(
-        self, draft_length: int, measured: Measured | None = None, method: Method = EAGLE3
+        self,
+        draft_length: int,
+        measured: Measured | None = None,
+        method: Method = EAGLE3,
+        estimate: Estimate | None = None,
     ) -> None:
-        self._measured, self._method = measured, method
+        self._measured, self._method, self._estimate = measured, method, estimate
+        self.basis = "measured" if measured else "estimated"
+        self._own_drafts = self._own_first_accepted = 0.0
         self._accepted = [0.0] * draft_length  # by position
         self._drafts = self._draft_tokens = self._batch_sizes = 0.0
         self._requests = self._fresh_drafts = 0
@@ -46,6 +54,11 @@ class Tally:
         self._accepted = [old + new for old, new in zip(self._accepted, accepted, strict=False)]
         self._fresh_drafts += drafts
 
+    def add_own(self, drafts: int, first_accepted: int) -> None:
+        """Under lookup, those proposals that were the draft's. Copies would hide its collapse."""
+        self._own_drafts += drafts
+        self._own_first_accepted += first_accepted
+
     def verdict(self) -> Verdict | None:
         """None unless a new one is due."""
         varied = self._requests >= ENOUGH_REQUESTS
@@ -57,6 +70,8 @@ class Tally:
 
     @property
     def first_token_rate(self) -> float:
+        if self._own_drafts >= ENOUGH_OWN_DRAFTS:
+            return self._own_first_accepted / self._own_drafts
         return self._accepted[0] / self._drafts
 
     @property
@@ -66,9 +81,9 @@ class Tally:
     @property
     def break_even(self) -> float | None:
         """At the draft length and the concurrency that the engine has been running."""
-        if self._measured is None:
-            return None
         length = self._draft_tokens / self._drafts
+        if self._measured is None:
+            return self._estimate.break_even(length) if self._estimate else None
         winner = self._measured.nearest(length)
         measured = winner.break_even_at(self._batch_sizes / self._drafts)
         if length >= winner.draft_length:
@@ -91,4 +106,6 @@ class Tally:
         self._drafts *= KEPT
         self._draft_tokens *= KEPT
         self._batch_sizes *= KEPT
+        self._own_drafts *= KEPT
+        self._own_first_accepted *= KEPT
         self._accepted = [count * KEPT for count in self._accepted]

@@ -8,18 +8,18 @@ from vllm_accel.compat.configs import Setup
 from vllm_accel.log import get_logger
 from vllm_accel.spec_decode import methods
 from vllm_accel.spec_decode.aux_layers import AuxLayers
+from vllm_accel.spec_decode.monitor import estimate
 from vllm_accel.spec_decode.monitor.advice import advice
+from vllm_accel.spec_decode.monitor.metrics import COUNTERS, SOURCES, Metrics
 from vllm_accel.spec_decode.monitor.verdict import Tally, Verdict
+from vllm_accel.spec_decode.proposals import totals as by_source
 from vllm_accel.spec_decode.tuned import Measured
 
 if TYPE_CHECKING:
-    from prometheus_client import Gauge
     from vllm.config import VllmConfig
     from vllm.v1.metrics.stats import IterationStats, SchedulerStats
 
 logger = get_logger(__name__)
-
-METRIC = "vllm:accel_draft_verdict"
 
 
 class Watch(AggregateStatLoggerBase):
@@ -27,7 +27,7 @@ class Watch(AggregateStatLoggerBase):
         self,
         vllm_config: "VllmConfig",
         engine_indexes: list[int],
-        gauge_class: type["Gauge"],
+        metrics: Metrics,
         layers: AuxLayers | None,
         tuned: Measured | None,
         guessed_layout: str | None = None,
@@ -35,20 +35,15 @@ class Watch(AggregateStatLoggerBase):
         self._setup, self._layers, self._warned = Setup.of(vllm_config), layers, False
         length = vllm_config.speculative_config.num_speculative_tokens
         self._guessed_layout, method = guessed_layout, methods.of(self._setup.speculation)
-        self._tallies = {engine: Tally(length, tuned, method) for engine in engine_indexes}
-        gauge = gauge_class(
-            name=METRIC,
-            documentation="1 for vllm-accel's current verdict on the draft's acceptance, else 0.",
-            multiprocess_mode="mostrecent",
-            labelnames=["model_name", "engine", "verdict"],
-        )
-        model = vllm_config.model_config.served_model_name
-        self._gauges = {
-            engine: {each: gauge.labels(model, str(engine), each.value) for each in Verdict}
-            for engine in engine_indexes
+        assert self._setup.speculation is not None
+        estimated = estimate.of(self._setup.speculation)
+        self._tallies = {
+            engine: Tally(length, tuned, method, estimated) for engine in engine_indexes
         }
+        self._metrics = metrics
+        self._totals = {engine: [[0] * len(COUNTERS)] * len(SOURCES) for engine in engine_indexes}
         for engine in engine_indexes:
-            self._export(engine, Verdict.UNKNOWN)
+            metrics.begin(engine)
 
     def record(
         self,
@@ -65,9 +60,11 @@ class Watch(AggregateStatLoggerBase):
             tally.finish(len(iteration_stats.finished_requests))
         if step := scheduler_stats and scheduler_stats.spec_decoding_stats:
             tally.add(step.num_drafts, step.num_draft_tokens, step.num_accepted_tokens_per_pos)
+            if totals := by_source.of(step):
+                self._count_by_source(engine_idx, totals)
         # Also after a step without drafts: a request's last may have none.
         if verdict := tally.verdict():
-            self._export(engine_idx, verdict)
+            self._metrics.judged(engine_idx, verdict, tally)
             if verdict is not Verdict.HEALTHY and not self._warned:
                 self._warned = True
                 said = advice(verdict, tally, self._setup, self._layers, self._guessed_layout)
@@ -76,6 +73,11 @@ class Watch(AggregateStatLoggerBase):
     def log_engine_initialized(self) -> None:
         """There is nothing to say yet."""
 
-    def _export(self, engine: int, verdict: Verdict) -> None:
-        for each, gauge in self._gauges[engine].items():
-            gauge.set(int(each is verdict))
+    def _count_by_source(self, engine: int, totals: list[list[int]]) -> None:
+        """`totals` run from the engine's start."""
+        before, self._totals[engine] = self._totals[engine], totals
+        pairs = zip(before, totals, strict=True)
+        new = [[max(b - a, 0) for a, b in zip(*pair, strict=True)] for pair in pairs]
+        self._metrics.count(engine, new)
+        drafts, _, first_accepted, _ = new[0]
+        self._tallies[engine].add_own(drafts, first_accepted)

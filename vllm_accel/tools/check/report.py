@@ -49,6 +49,8 @@ class Report:
                 role: {"name": c.backend, "reason": c.reason, "passed_over": dict(c.passed_over)}
                 for role, c in plan.backends.items()
             },
+            "lookup": plan.lookup,
+            "draft_window": plan.draft_window,
             "patches": plan.patches,
             "memory": self.memory and asdict(self.memory),
             "notes": self.notes,

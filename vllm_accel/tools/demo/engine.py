@@ -69,9 +69,11 @@ class Engine:
             yield text[len(shown) :]
             shown = text
 
-    def time(self, prompts: Sequence[list[int]], new_tokens: int) -> Iterator[Tally]:
-        """Exactly that many tokens for each prompt, all in one batch."""
-        *_, tally = self._generate(prompts, new_tokens, ignore_eos=True)
+    def time(
+        self, prompts: Sequence[list[int]], new_tokens: int, whole: bool = True
+    ) -> Iterator[Tally]:
+        """All in one batch. With `whole`, each prompt gets exactly that many tokens."""
+        *_, tally = self._generate(prompts, new_tokens, ignore_eos=whole)
         assert isinstance(tally, Tally)
         yield tally
 

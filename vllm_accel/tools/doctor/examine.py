@@ -34,24 +34,29 @@ class Report:
     repair: str | None
 
 
-def examine(commands: Sequence[str] = ()) -> Report:
-    """`commands` are those whose imports are tried."""
+def examine(commands: Sequence[str] = (), strict: bool = False) -> Report:
+    """`commands` are those whose imports are tried. With `strict`, untested is a problem."""
     device = detect()
     pinned = choose_set(device.vendor if device else None, installed_version)
     components = compare(pinned, installed_version)
     loaded = _try_loading(commands)
 
     vllm = installed_version("vllm")
-    untested = vllm is not None and releases.line_of(vllm) is None
+    # vllm-ascend is written for one release exactly.
+    near = vllm and pinned.vendor != "ascend" and not pinned.accepts("vllm", vllm)
+    untested = vllm is not None and bool(near or releases.line_of(vllm) is None)
     wrong = [component for component in components if not component.ok]
     notes = []
     if untested:
         notes.append(f"vLLM {vllm} is untested. It gets the patches that fit its code.")
     # An untested release has its own right versions, which we do not know.
-    problems = [_describe(each) for each in wrong if not untested or each.installed is None]
+    problems = [_describe(each) for each in wrong if strict or not (untested and each.installed)]
     if loaded.failure and vllm is not None:
         problems.append(loaded.failure)
     problems += loaded.problems
+    if strict:
+        unfit = (each for each in loaded.patches if each.state in ("declined", "displaced"))
+        problems += [f"The patch {each.name} is {each.state}." for each in unfit]
     return Report(
         device=device.name if device else None,
         pinned_set=f"{pinned.vendor}-{pinned.line}",

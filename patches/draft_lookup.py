@@ -1,0 +1,50 @@
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from vllm_accel import settings
+from vllm_accel.compat.configs import Speculation
+from vllm_accel.patching import Edits, Patch
+from vllm_accel.platforms.catalog import current_card
+from vllm_accel.releases import LINES
+from vllm_accel.spec_decode import methods
+
+
+class DraftLookup(Patch):
+    """Lets a request [copy from its context](proposals.md#lookup) where it can, and use the draft
+    elsewhere. vLLM and vllm-ascend offer one or the other.
+
+    Each vendor's worker has its own `load_model`, so the worker that was built is wrapped.
+    """
+
+    module = "vllm.v1.worker.worker_base"
+    touches = ("WorkerWrapperBase.init_device",)
+    tested_on = LINES
+    upstream = "https://github.com/vllm-project/vllm/tree/v0.35.0/vllm/v1/worker/gpu/spec_decode"
+    removable = "vLLM combines ngram with a draft"
+    optional = True
+
+    def apply(self, module: ModuleType, edits: Edits) -> None:
+        edits.wrap(module.WorkerWrapperBase, "init_device", _then_wait_for_the_draft)
+
+    def required_by(self, speculation: Speculation) -> bool:
+        return methods.of(speculation).has_draft and settings.DRAFT_LOOKUP.value() == "on"
+
+
+def _then_wait_for_the_draft(initialize: Callable[[Any], None], wrapper: Any) -> None:
+    initialize(wrapper)
+    if settings.DRAFT_LOOKUP.value() == "on":
+        from vllm_accel.startup.seams import plan_of
+
+        worker = wrapper.worker
+        if (plan := plan_of(worker.vllm_config)) and plan.lookup:
+            worker.load_model = partial(_then_attach, worker.load_model, worker)
+
+
+def _then_attach(load: Callable[..., None], worker: Any, *args: Any, **kwargs: Any) -> None:
+    from vllm_accel.spec_decode.proposals import runners
+
+    load(*args, **kwargs)
+    card = current_card()
+    runners.attach(worker.model_runner, card.lookup_search(), card.synchronous)

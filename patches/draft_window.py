@@ -1,0 +1,57 @@
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from vllm_accel import settings
+from vllm_accel.compat.attention import role_being_built
+from vllm_accel.compat.configs import Speculation
+from vllm_accel.patching import Edits, Patch, probes
+from vllm_accel.releases import LINES
+from vllm_accel.spec_decode import methods
+
+
+class DraftWindow(Patch):
+    """Lets the draft [attend to its last tokens only](proposals.md#a-window-for-the-draft).
+
+    Only the backend learns of the window. To the cache the layer stays one of full attention,
+    since a group of its own would cost the target capacity and prefix hits.
+    """
+
+    module = "vllm.model_executor.layers.attention.attention"
+    touches = ("Attention.__init__",)
+    tested_on = LINES
+    upstream = (
+        "https://github.com/vllm-project/vllm/blob/v0.35.0/"
+        "vllm/model_executor/layers/attention/attention.py"
+    )
+    removable = "the speculative config has a window"
+    optional = True
+
+    def apply(self, module: ModuleType, edits: Edits) -> None:
+        probes.expect_parameters(module.Attention.__init__, "per_layer_sliding_window")
+        edits.wrap(module.Attention, "__init__", _with_the_window)
+
+    def required_by(self, speculation: Speculation) -> bool:
+        return methods.of(speculation).has_draft and settings.DRAFT_WINDOW.value() is not None
+
+
+def _with_the_window(
+    initialize: Callable[..., None], layer: Any, *args: Any, **kwargs: Any
+) -> None:
+    window = _planned_window() if settings.DRAFT_WINDOW.text() else None
+    cache_config = kwargs.get("cache_config")
+    own = kwargs.get("per_layer_sliding_window") or getattr(cache_config, "sliding_window", None)
+    if window and not own:
+        initialize(layer, *args, **kwargs | {"per_layer_sliding_window": window})
+        layer.sliding_window = None
+    else:
+        initialize(layer, *args, **kwargs)
+
+
+def _planned_window() -> int | None:
+    from vllm.config import get_current_vllm_config
+
+    from vllm_accel.startup.seams import plan_of
+
+    plan = plan_of(get_current_vllm_config()) if role_being_built() == "draft" else None
+    return plan.draft_window if plan else None

@@ -1,0 +1,56 @@
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from vllm_accel import settings
+from vllm_accel.compat.configs import Speculation
+from vllm_accel.patching import Edits, Patch, probes
+from vllm_accel.releases import LINES
+from vllm_accel.spec_decode import methods
+
+
+class LookupStats(Patch):
+    """Carries the worker's counts of copied and drafted tokens to /metrics, in one more field of
+    the scheduler's statistics.
+
+    The API server imports this module too, and so knows the field before it decodes any.
+    """
+
+    module = "vllm.v1.engine.core"
+    touches = ("EngineCore.__init__", "SchedulerStats")
+    tested_on = LINES
+    upstream = "https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/v1/metrics/stats.py"
+    removable = "`draft-lookup` is removed"
+    optional = True
+    why_not_needed = f"{settings.DRAFT_LOOKUP.name} is off"
+
+    def needed(self, module: ModuleType) -> bool:
+        return settings.DRAFT_LOOKUP.value() == "on"
+
+    def apply(self, module: ModuleType, edits: Edits) -> None:
+        from vllm.v1.metrics.stats import SchedulerStats
+
+        from vllm_accel.spec_decode.proposals.totals import CountedStats
+
+        probes.expect_parameters(SchedulerStats, "spec_decoding_stats")
+        edits.put(SchedulerStats.__annotations__, "spec_decoding_stats", CountedStats | None)
+        edits.wrap(module.EngineCore, "__init__", _then_relay)
+
+    def required_by(self, speculation: Speculation) -> bool:
+        return methods.of(speculation).has_draft and settings.DRAFT_LOOKUP.value() == "on"
+
+
+def _then_relay(initialize: Callable[..., None], core: Any, *args: Any, **kwargs: Any) -> None:
+    """On the instance, since vllm-ascend has schedulers of its own."""
+    initialize(core, *args, **kwargs)
+    core.scheduler.update_from_output = partial(_with_totals, core.scheduler.update_from_output)
+
+
+def _with_totals(update: Callable[..., Any], scheduled: Any, output: Any, *rest: Any) -> Any:
+    from vllm_accel.spec_decode.proposals import totals
+
+    by_client = update(scheduled, output, *rest)
+    for each in by_client.values():
+        totals.into_stats(output, each.scheduler_stats)
+    return by_client

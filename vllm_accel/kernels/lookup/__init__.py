@@ -1,0 +1,1 @@
+"""Finds where a request's last tokens stood before, on the device."""

@@ -1,0 +1,1 @@
+"""Opt-in changes to what a draft proposes. The target verifies as ever, so output is the same."""
