@@ -27,7 +27,7 @@ LOOKUP = {settings.DRAFT_LOOKUP.name: "on"}
 # The draft length, whether it is ngram, and the variables.
 ENGINES: dict[str, tuple[int, bool, dict[str, str]]] = {
     "plain": (0, False, {}),
-    **{f"Eagle3, K={k}": (k, False, {}) for k in (2, 3, 5)},
+    **{f"Eagle3, K={k}": (k, False, {}) for k in (2, 5)},
     **{f"with lookup, K={k}": (k, False, LOOKUP) for k in (2, 3, 5)},
     "ngram, K=5": (5, True, {}),
     "with a window, K=2": (2, False, {settings.DRAFT_WINDOW.name: str(WINDOW)}),

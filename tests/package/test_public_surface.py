@@ -72,7 +72,7 @@ def test_variables():
 def test_the_metric():
     assert not lost("unknown healthy under_break_even collapsed", (v.value for v in Verdict))
     assert (
-        "vllm:accel_draft_verdict" in (ROOT / "vllm_accel/spec_decode/monitor/watch.py").read_text()
+        "vllm:accel_draft_verdict" in (ROOT / "vllm_accel/spec_decode/monitor/metrics.py").read_text()
     )
 
 
