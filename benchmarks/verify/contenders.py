@@ -9,9 +9,9 @@ from functools import partial
 from types import SimpleNamespace
 
 import torch
-import triton
 
 from benchmarks.verify.cases import Case
+from vllm_accel.kernels.verify import peers
 from vllm_accel.kernels.verify.launch import Card
 from vllm_accel.kernels.verify.problems import Problem
 
@@ -65,35 +65,8 @@ class Contest:
         return Launch(run, out, self._cache)
 
     def _triton_attn(self, split: bool) -> Launch:
-        query, layer, batch = self.problem.query, self.problem.layer, self.problem.batch
-        out, segments = self.problem.blank_output(), 16
-        rows = (*query.shape[:2], segments)
-        descale = self._floats(1).expand(self.case.batch, self.case.shape.kv_heads)
-        run = partial(
-            self.vllm.unified.unified_attention,
-            q=query,
-            k=layer.keys,
-            v=layer.values,
-            out=out,
-            cu_seqlens_q=batch.query_starts,
-            max_seqlen_q=self.case.tokens,
-            seqused_k=batch.seq_lens,
-            max_seqlen_k=self.case.context,
-            softmax_scale=layer.scale,
-            causal=True,
-            window_size=(layer.window - 1, 0) if layer.window else (-1, -1),
-            block_table=batch.block_table,
-            softcap=layer.soft_cap,
-            q_descale=None,
-            k_descale=descale,
-            v_descale=descale,
-            sinks=layer.sinks,
-            seq_threshold_3D=2**30 if split else None,
-            num_par_softmax_segments=segments,
-            softmax_segm_output=self._floats(*rows, triton.next_power_of_2(query.shape[2])),
-            softmax_segm_max=self._floats(*rows),
-            softmax_segm_expsum=self._floats(*rows),
-        )
+        out = self.problem.blank_output()
+        run = peers.triton_attn(self.vllm.unified.unified_attention, self.problem, out, split)
         return Launch(run, out, self._cache)
 
     def _rocm_attn(self) -> Launch:
@@ -136,18 +109,9 @@ class Contest:
         return Launch(run, out, [keys, values, new_keys, new_values])
 
     def _triton_mla(self) -> Launch:
-        """Each query token is a decode request of its own."""
-        batch, tokens = self.problem.batch, self.case.tokens
-        splits = triton.next_power_of_2(max(self.case.context // 512, 1))
-        behind = torch.arange(1 - tokens, 1, dtype=torch.int32, device=batch.seq_lens.device)
-        return self._mla(
-            self.vllm.decode.decode_attention_fwd,
-            min(splits, 2 * self.card.compute_units),
-            req_to_token=batch.block_table.repeat_interleave(tokens, dim=0),
-            b_seq_len=(batch.seq_lens[:, None] + behind).flatten(),
-            v_scale=self._floats(),
-            is_mla=True,
-        )
+        out = self.problem.blank_output()
+        run = peers.triton_mla(self.vllm.decode.decode_attention_fwd, self.problem, out, self.card)
+        return Launch(run, out, self._cache)
 
     def _folded_mla(self) -> Launch:
         """The verify kernel that ROCM_AITER_MLA falls back on, tuned on an MI300X."""
@@ -155,31 +119,13 @@ class Contest:
         splits = self.vllm.decode.verify_num_kv_splits(
             case.context, case.batch, case.tokens, case.shape.heads, self.card.compute_units
         )
-        return self._mla(
+        out = self.problem.blank_output()
+        run = partial(
             self.vllm.decode.decode_attention_fwd_verify,
-            splits,
             req_to_token=batch.block_table,
             seq_lens=batch.seq_lens,
             real_seq_lens=None,
             qlen=case.tokens,
-        )
-
-    def _mla(self, kernel: Callable[..., object], splits: int, **arguments: object) -> Launch:
-        problem, size = self.problem, self.case.shape.size
-        assert problem.query_rope is not None
-        keys, out = problem.layer.keys, problem.blank_output()
-        run = partial(
-            kernel,
-            q=torch.cat([problem.query, problem.query_rope], dim=2),
-            k_buffer=keys,
-            v_buffer=keys[..., :size],
-            o=out,
-            lse=self._floats(*out.shape[:2]),
-            attn_logits=self._floats(*out.shape[:2], splits, size + 1),
-            num_kv_splits=splits,
-            sm_scale=problem.layer.scale,
-            page_size=keys.shape[1],
-            k_scale=self._floats(),
-            **arguments,
+            **peers.mla_arguments(self.problem, out, splits),
         )
         return Launch(run, out, self._cache)

@@ -1,12 +1,13 @@
 """Sets measured times against the targets, and draws them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import geometric_mean, median
 
 from benchmarks.verify.cases import Case
 from benchmarks.verify.contenders import OURS, ROCM_ATTN
+from vllm_accel.kernels.verify.problems import Shape
 
 _LARGE_CACHE_BYTES = 256e6
 
@@ -32,31 +33,32 @@ class Result:
 def summary(results: list[Result], copy_bandwidth: float) -> list[str]:
     """The lines of a Markdown table. A verify case is one with more than one query token."""
     ours = {result.case: result.seconds[OURS] for result in results if OURS in result.seconds}
-    verify = [result for result in results if result.case.tokens > 1]
+    verify = [result for result in results if result.case.tokens > 1 and result.case in ours]
     rocm = [ratio for result in verify if (ratio := result.against_rocm_attn())]
-    best = [ratio for result in verify if (ratio := result.against_best_peer())]
-    dense = {case: seconds for case, seconds in ours.items() if not case.shape.rope}
-    shares = [
-        case.live_bytes / seconds / copy_bandwidth
-        for case, seconds in dense.items()
-        if case.tokens > 1 and case.live_bytes >= _LARGE_CACHE_BYTES
-    ]
-    four_to_one = [
-        seconds / dense[one]
-        for case, seconds in dense.items()
-        if case.tokens == 4 and (one := replace(case, tokens=1)) in dense
-    ]
+
+    def best(chosen: Callable[[Shape], object]) -> list[float]:
+        return [r for each in verify if chosen(each.case.shape) and (r := each.against_best_peer())]
+
+    def shares(mla: bool) -> list[float]:
+        large = (each.case for each in verify if each.case.live_bytes >= _LARGE_CACHE_BYTES)
+        return [c.live_bytes / ours[c] / copy_bandwidth for c in large if bool(c.shape.rope) == mla]
+
+    whole = best(lambda shape: not (shape.rope or shape.window))
+    dense, mla = best(lambda shape: not shape.rope), best(lambda shape: shape.rope)
     spreads = [result.spread for result in results if result.spread is not None]
     return [
         "| Measure | Cases | Measured | Target | |",
         "|---|--:|--:|--:|---|",
-        _row("Against ROCM_ATTN's kernel, geometric mean", rocm, geometric_mean, least=3),
-        _row("Against vLLM's best Triton kernel, geometric mean", best, geometric_mean, least=1.3),
-        _row("Against vLLM's best Triton kernel, worst case", best, min, least=0.95),
-        _row("Share of copy bandwidth, geometric mean", shares, geometric_mean, least=0.8),
-        _row("Share of copy bandwidth, worst case", shares, min, least=0.8),
-        _row("Four tokens against one, geometric mean", four_to_one, geometric_mean, most=1.15),
-        _row("Four tokens against one, worst case", four_to_one, max, most=1.15),
+        _row("Dense against ROCM_ATTN's kernel, geometric mean", rocm, geometric_mean, 16),
+        _row(
+            "Dense with no window against vLLM's best, geometric mean", whole, geometric_mean, 1.5
+        ),
+        _row("Dense against vLLM's best, worst case", dense, min, 0.95),
+        _row("Dense share of copy bandwidth, geometric mean", shares(False), geometric_mean, 0.9),
+        _row("Dense share of copy bandwidth, worst case", shares(False), min, 0.8),
+        _row("MLA against vLLM's best, geometric mean", mla, geometric_mean, 1.5),
+        _row("MLA against vLLM's best, worst case", mla, min, 0.95),
+        _row("MLA share of copy bandwidth, geometric mean", shares(True), geometric_mean, 0.6),
         _row("Noise: ours timed twice, median ratio", spreads, median),
     ]
 
@@ -66,13 +68,12 @@ def _row(
     values: list[float],
     statistic: Callable[[list[float]], float],
     least: float | None = None,
-    most: float | None = None,
 ) -> str:
-    target = f">= {least}" if least else f"<= {most}" if most else ""
+    target = f">= {least}" if least else ""
     if not values:
         return f"| {measure} | 0 | | {target} | not measured |"
     value = statistic(values)
-    met = value >= least if least else value <= most if most else None
+    met = value >= least if least else None
     verdict = {True: "met", False: "MISSED", None: ""}[met]
     return f"| {measure} | {len(values)} | {value:.2f} | {target} | {verdict} |"
 

@@ -21,10 +21,10 @@ import triton
 from benchmarks.verify.cases import MODELS, Case
 from benchmarks.verify.contenders import OURS, Contest, Launch
 from benchmarks.verify.report import Result, plot, summary
-from benchmarks.verify.stopwatch import Stopwatch
 from benchmarks.verify.vllm_source import SourceError, load_kernels
 from vllm_accel.kernels.verify.launch import Card
 from vllm_accel.kernels.verify.problems import TOLERANCE, relative_error
+from vllm_accel.kernels.verify.stopwatch import Stopwatch
 
 FORMAT_VERSION = 1
 

@@ -1,6 +1,8 @@
 """Compiles the launches that our launcher really makes, for a card that is not there."""
 
+import math
 import re
+from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest.mock import patch
 
@@ -22,6 +24,16 @@ class Report:
 
     def figure(self, name):
         return int(re.search(rf"\.{name}:\s+(\d+)", self.assembly)[1])
+
+    def multiplications(self):
+        """Those of one warp's matrix instructions, all of which are in the loop over the keys."""
+
+        def count(instruction):
+            shapes = re.findall(rf"\b{instruction}(\d+)[xn](\d+)[xk](\d+)", self.assembly)
+            return sum(math.prod(map(int, each)) for each in shapes)
+
+        by_four_warps = count(r"wgmma\.mma_async\.sync\.aligned\.m")
+        return count(r"(?:v_[mw][fm]ma_f32_|mma\.sync\.aligned\.m)") + by_four_warps / 4
 
     def spills(self):
         to_memory = self.figure("vgpr_spill_count") + self.figure("private_segment_fixed_size")
@@ -47,9 +59,10 @@ class AbsentCard:
         return GPUTarget("hip", self.arch, 64 if self.arch.startswith("gfx9") else 32)
 
 
-def compile_launches(card: Card, shape, lengths):
-    """A report for each kernel that this batch launches, by name."""
-    triton.runtime.driver.set_active(AbsentCard(card.arch))
+@contextmanager
+def compiling_for(arch):
+    """Gives a report for each kernel that is launched meanwhile, by name."""
+    triton.runtime.driver.set_active(AbsentCard(arch))
     run, reports = triton.JITFunction.run, {}
 
     def compile_only(kernel, *args, warmup, **kwargs):
@@ -57,7 +70,12 @@ def compile_launches(card: Card, shape, lengths):
         assembly = compiled.asm.get("amdgcn") or compiled.asm["ptx"]
         reports[compiled.name] = Report(assembly, compiled.metadata.shared)
 
-    problem = random_problem(shape, lengths, torch.device("cpu"))
     with patch.object(triton.JITFunction, "run", compile_only):
+        yield reports
+
+
+def compile_launches(card: Card, shape, lengths):
+    problem = random_problem(shape, lengths, torch.device("cpu"))
+    with compiling_for(card.arch) as reports:
         problem.solve(problem.scratch(card), problem.blank_output())
     return reports

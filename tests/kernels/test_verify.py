@@ -104,6 +104,7 @@ def test_dense_attention_equals_torch():
         window=st.sampled_from([0, 0, 1, 7, 128, 300]),
         soft_cap=st.sampled_from([0.0, 3.0]),
         sinks=st.booleans(),
+        causal=st.booleans(),
         **common,
     )
     def check(lengths, group, kv_heads, arch, units, **shape):
@@ -117,9 +118,15 @@ def test_dense_attention_equals_torch():
 @in_own_process
 def test_mla_equals_torch():
     plain = {"block_size": 16, "dtype": torch.bfloat16, "arch": "gfx942", "units": 16}
+    plain["causal"] = True
 
     @settings(max_examples=10)
-    @given(lengths=batches(5), heads=st.sampled_from([1, 5, 8, 12, 16]), **common)
+    @given(
+        lengths=batches(5),
+        heads=st.sampled_from([1, 5, 8, 12, 16]),
+        causal=st.booleans(),
+        **common,
+    )
     # Those in which AITER is reported to fail: K + 1 not a power of two, 8 heads a rank, and an fp8
     # cache with 32 heads or with more than 4 tokens.
     @example(lengths=[(3, 150), (3, 20)], heads=8, fp8=None, **plain)
@@ -140,8 +147,10 @@ def test_mla_equals_torch():
         {"heads": 40, "kv_heads": 1, "size": 64, "window": 128, "sinks": True},
         {"heads": 4, "kv_heads": 1, "size": 128, "block_size": 48, "fp8": FP8[-1]},
         {"heads": 5, "kv_heads": 1, "size": 512, "rope": 64, "dtype": torch.float16},
+        {"heads": 4, "kv_heads": 2, "size": 64, "window": 3, "causal": False},
+        {"heads": 2, "kv_heads": 1, "size": 512, "rope": 64, "window": 40, "causal": False},
     ],
-    ids=["window, cap and sinks", "short window", "fp8", "mla"],
+    ids=["window, cap and sinks", "short window", "fp8", "mla", "non-causal", "non-causal mla"],
 )
 @in_own_process
 def test_a_ragged_batch_with_padding(shape):
@@ -216,8 +225,9 @@ def test_a_cache_past_two_to_the_31_elements(tmp_path):
 
 
 @needs_interpreter
+@pytest.mark.parametrize("causal", [True, False])
 @in_own_process
-def test_a_captured_launch_is_right_for_other_lengths():
+def test_a_captured_launch_is_right_for_other_lengths(causal):
     """Does what a graph does: records the launches, and repeats them on the same memory."""
     from torch.utils._python_dispatch import TorchDispatchMode
     from triton.runtime.interpreter import GridExecutor
@@ -225,7 +235,7 @@ def test_a_captured_launch_is_right_for_other_lengths():
     from vllm_accel.kernels.verify.problems import TOLERANCE, relative_error
 
     lengths = [(4, 600), (1, 30), (3, 200)]
-    problem = problem_of(lengths, heads=8, kv_heads=2, size=64)
+    problem = problem_of(lengths, heads=8, kv_heads=2, size=64, causal=causal)
     batch, scratch, out = problem.batch, scratch_for(problem), problem.blank_output()
     starts, seq_lens = batch.query_starts.clone(), batch.seq_lens.clone()
     batch.query_starts.copy_(torch.tensor([0, 4, 8, 8]))
@@ -256,8 +266,9 @@ def test_a_captured_launch_is_right_for_other_lengths():
         {"heads": 8, "kv_heads": 2, "size": 128},
         {"heads": 16, "kv_heads": 2, "size": 64, "window": 128, "sinks": True},
         {"heads": 16, "kv_heads": 1, "size": LATENT, "rope": 64},
+        {"heads": 8, "kv_heads": 2, "size": 128, "causal": False},
     ],
-    ids=["dense", "window", "mla"],
+    ids=["dense", "window", "mla", "non-causal"],
 )
 @in_own_process
 def test_a_graph_is_right_for_other_lengths(shape):
@@ -306,9 +317,12 @@ def test_every_tile_of_this_gpu_equals_torch_and_repeats_exactly(width, options)
         assert all(torch.equal(out, outs[0]) for out in outs)  # A race would show here.
 
 
+@pytest.mark.parametrize("causal", [True, False])
 @in_own_process
-def test_the_reference_equals_torchs_own_attention():
-    problem = problem_of([(5, 48)], heads=6, kv_heads=2, size=64, dtype=torch.float32)
+def test_the_reference_equals_torchs_own_attention(causal):
+    problem = problem_of(
+        [(5, 48)], heads=6, kv_heads=2, size=64, dtype=torch.float32, causal=causal
+    )
     layer, blocks = problem.layer, problem.batch.block_table[0, :3].long()
     keys, values = (
         part[blocks].flatten(0, 1).transpose(0, 1) for part in (layer.keys, layer.values)
@@ -317,7 +331,7 @@ def test_the_reference_equals_torchs_own_attention():
         problem.query.transpose(0, 1),
         keys,
         values,
-        attn_mask=torch.ones(5, 48, dtype=torch.bool, device=DEVICE).tril(43),
+        attn_mask=torch.ones(5, 48, dtype=torch.bool, device=DEVICE).tril(43 if causal else 48),
         scale=layer.scale,
         enable_gqa=True,
     )

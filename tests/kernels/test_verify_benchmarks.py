@@ -48,8 +48,9 @@ def install_a_pretend_card():
     """Its graphs record Triton's launches, and its clock gains a millisecond with each."""
     from triton.runtime.interpreter import GridExecutor
 
-    from benchmarks.verify import speed, stopwatch
+    from benchmarks.verify import speed
     from vllm_accel.kernels.interpreter import mend_interpreter
+    from vllm_accel.kernels.verify import stopwatch
 
     mend_interpreter()
     launch, clock = GridExecutor.__call__, [0]
@@ -105,7 +106,7 @@ def test_the_timing_benchmark_checks_times_and_reports_every_kernel(tmp_path):
     assert launches == {"ours": 1, "TRITON_ATTN unsplit": 1, "TRITON_ATTN split": 2, "ROCM_ATTN": 1}
     assert list(mla["seconds"]) == ["ours", "TRITON_MLA"]
     text = (tmp_path / "speed.md").read_text()
-    assert "| Against ROCM_ATTN's kernel, geometric mean | 1 | 1.00 | >= 3 | MISSED |" in text
+    assert "against ROCM_ATTN's kernel, geometric mean | 1 | 1.00 | >= 16 | MISSED |" in text
     assert "2 of 4 cases were over 0.01 GB." in text
     assert "Not timed: MLA folded" in text  # It was made to write nothing.
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
@@ -121,15 +122,33 @@ def test_the_summary_follows_the_targets_definitions():
             Result(Case(*large, 1), {"ours": 1.0, "TRITON_ATTN split": 0.1}),
             Result(Case(*large, 4), {"ours": 1.1, "TRITON_ATTN split": 2.2, "ROCM_ATTN": 8.8}),
             Result(Case(*small, 4), {"ours": 1.0, "TRITON_ATTN split": 0.5, "ROCM_ATTN": 2.0}),
+            Result(Case("deepseek-v3-tp8", 1, 1024, 4), {"ours": 1.0, "TRITON_MLA": 2.0}),
         ]
         lines = summary(results, copy_bandwidth=2**28)
         return [[cell.strip() for cell in line.split("|")[2:-1]] for line in lines[2:]]
 
     assert isolated(rows) == [
-        ["2", "4.00", ">= 3", "met"],
-        ["2", "1.00", ">= 1.3", "MISSED"],
+        ["2", "4.00", ">= 16", "MISSED"],
+        ["2", "1.00", ">= 1.5", "MISSED"],
         ["2", "0.50", ">= 0.95", "MISSED"],
-        *[["1", "0.91", ">= 0.8", "met"]] * 2,
-        *[["1", "1.10", "<= 1.15", "met"]] * 2,
+        ["1", "0.91", ">= 0.9", "met"],
+        ["1", "0.91", ">= 0.8", "met"],
+        ["1", "2.00", ">= 1.5", "met"],
+        ["1", "2.00", ">= 0.95", "met"],
+        ["0", "", ">= 0.6", "not measured"],
         ["0", "", "", "not measured"],
+    ]
+
+
+def test_the_engine_benchmark_times_each_load_that_fits(monkeypatch, capsys):
+    from benchmarks.engine import steps
+    from tests.tools.tune.test_tune import forked
+
+    monkeypatch.setattr(steps.processes, "call", forked)
+    loads = ["--batch", "1", "48", "--context", "32", f"--kv-cache-memory-bytes={16 << 20}"]
+    assert steps.main(["--shrink", *loads]) == 0
+    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| HOST")]
+    assert rows == [
+        "| HOST_ATTN | 0 | 1000.00 (1.00x) | does not fit |",
+        "| HOST_ATTN | 3 | 1100.00 (1.00x) | does not fit |",
     ]

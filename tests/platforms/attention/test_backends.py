@@ -21,6 +21,7 @@ def declarations():
         assert not backend.supports_kv_cache_dtype("int8_per_token_head")
         assert not backend.supports_mm_prefix()
         assert backend.supports_block_size(544)
+        assert getattr(backend, "supports_device_cpu_query_lens_mismatch", lambda: True)()
     return [size for size in (16, 64, 80, 256, 512) if AccelVerifyBackend.supports_head_size(size)]
 
 

@@ -1,13 +1,17 @@
 """Our backends in the real engine, on the host, with their kernels in Triton's interpreter."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from tests.methods.pairs import pair
+from tests.methods.test_in_the_engine import assert_proposals_are_the_references
 from tests.support import engines
 from tests.support.drafts import draft
 from tests.support.isolated import IsolatedError, isolated
+from tests.support.line import LINE
 from tests.support.targets import DEPTH, tiny
 
 pytestmark = pytest.mark.slow
@@ -149,3 +153,75 @@ def test_a_kernel_that_is_wrong_on_this_card_stops_start_up():
         IsolatedError, match=r"ACCEL_VERIFY failed its self-test(.|\n)*choose TRITON_ATTN"
     ):
         isolated(start, tiny("llama"), env=chosen("ACCEL_VERIFY"))
+
+
+def serve_blocks(tiny):
+    from tests.methods.serving import serve
+    from vllm_accel.platforms.attention import verify
+
+    launch, causal = verify.verify_attention, []
+
+    def recorded(query, layer, batch, *args):
+        causal.append(batch.causal)
+        launch(query, layer, batch, *args)
+
+    verify.verify_attention = recorded
+    return serve(tiny, tiny.speculative_config("dflash")), causal
+
+
+@pytest.mark.every_line
+@pytest.mark.skipif(LINE == "0.18", reason="It has no block drafts.")
+def test_a_non_causal_draft_proposes_as_plain_torch():
+    tiny = pair("dflash on Llama")
+    for_the_draft = {"VLLM_ACCEL_DRAFT_ATTENTION_BACKEND": "ACCEL_VERIFY"}
+    served, causal = isolated(serve_blocks, tiny, env=for_the_draft)
+    assert served.answers == tiny.reference["answers"]
+    assert_proposals_are_the_references(served, tiny.reference)
+    assert set(causal) == {False}
+
+
+def serve_with_understated_lengths(backend, target, config):
+    """As under adaptive verification, where the host knows only the mean of the query lengths."""
+    from vllm.v1.worker.gpu import attn_utils
+
+    from vllm_accel.platforms.attention import mla, verify
+
+    module = mla if backend == "ACCEL_MLA" else verify
+    llm = engines.start(target, config)
+    [groups] = llm.collective_rpc(lambda worker: worker.model_runner.attn_groups)
+    engine_config = llm.llm_engine.vllm_config
+    ragged = attn_utils.get_varlen_cudagraph_unsupported_backend
+    obstacles = [
+        attn_utils.get_query_lens_mismatch_unsupported_backend(groups),
+        *(ragged(groups, engine_config, DRAFT_TOKENS + more) for more in (1, 2)),
+    ]
+    builder = groups[0][0].get_metadata_builder(0)
+    kind, launch, bounds = type(builder), module.verify_attention, []
+    build = kind.build
+
+    def understated(self, common_prefix_len, common_attn_metadata, *args, **kwargs):
+        if common_attn_metadata.max_query_len == DRAFT_TOKENS + 1:
+            common_attn_metadata = replace(common_attn_metadata, max_query_len=1)
+        return build(self, common_prefix_len, common_attn_metadata, *args, **kwargs)
+
+    def recorded(query, layer, batch, *args, **kwargs):
+        bounds.append((batch.max_query_len, int(batch.query_starts.diff().max())))
+        launch(query, layer, batch, *args, **kwargs)
+
+    kind.build, module.verify_attention = understated, recorded
+    builder.vllm_config.speculative_config.enable_adaptive_verification = True
+    return obstacles, bounds, engines.greedy(llm, target.prompts[:1], 4)
+
+
+@pytest.mark.parametrize("backend", DRAFT_STYLES)
+def test_adaptive_verification_may_lengthen_a_query_on_the_device(backend, tmp_path):
+    name, style = DRAFT_STYLES[backend]
+    target = tiny(name)
+    config = draft(tmp_path, target, style).speculative_config(DRAFT_TOKENS)
+    found = isolated(serve_with_understated_lengths, backend, target, config, env=chosen(backend))
+    obstacles, bounds, answers = found
+    assert obstacles[:2] == [None, None]
+    assert obstacles[2][1] == DRAFT_TOKENS + 1
+    assert all(bound >= longest for bound, longest in bounds)
+    assert (DRAFT_TOKENS + 1, DRAFT_TOKENS + 1) in bounds
+    assert answers == [target.answers[0][:4]]

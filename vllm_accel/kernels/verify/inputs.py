@@ -12,7 +12,10 @@ class Batch:
     query_starts: torch.Tensor  # [requests + 1]; a request may have no tokens
     seq_lens: torch.Tensor  # [requests]
     block_table: torch.Tensor  # [requests, blocks]
-    max_query_len: int
+    max_query_len: int  # an upper bound
+    # If not, a token also sees the later ones. A window then reaches as far ahead as back, and
+    # MLA's holds the sequence's last keys for every token. So it is in vLLM's kernels.
+    causal: bool = True
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,8 @@ import torch
 
 from vllm_accel.kernels.verify import programs
 from vllm_accel.kernels.verify.inputs import Batch, Layer
-from vllm_accel.kernels.verify.tiles import choose_tile, tiles_for
+from vllm_accel.kernels.verify.tiles import LONGEST_UNSPLIT, Tile, tiles_for
 
-# A window of up to this many keys is read by one program in less time than a merge would take.
-LONGEST_UNSPLIT = 256
 # Smaller batches share one compiled kernel.
 _REQUESTS_AT_LEAST = 256
 _MERGE_PAIRS = 64  # (row, split) pairs that a merging program loads at once
@@ -20,6 +18,16 @@ _MERGE_COLUMNS = 128
 class Card:
     arch: str  # gfx942, sm90
     compute_units: int
+    tuned: tuple[Tile, ...] = ()  # for one size of head; each replaces the tile of as many rows
+
+    def tiles(self, size: int) -> list[Tile]:
+        by_rows = {tile.rows: tile for tile in self.tuned}
+        return [by_rows.get(tile.rows, tile) for tile in tiles_for(self.arch, size)]
+
+    def tile(self, size: int, rows: int) -> Tile:
+        """The smallest that holds the rows. If none does, the largest, to be used repeatedly."""
+        tiles = self.tiles(size)
+        return next((tile for tile in tiles if tile.rows >= rows), tiles[-1])
 
     @classmethod
     def of(cls, device: torch.device) -> "Card":
@@ -41,8 +49,7 @@ class Scratch:
     def __init__(
         self, card: Card, size: int, max_requests: int, dtype: torch.dtype, device: torch.device
     ) -> None:
-        tiles = tiles_for(card.arch, size)
-        rows = 2 * card.compute_units * max(tile.rows * tile.resident for tile in tiles)
+        rows = 2 * card.compute_units * max(tile.rows * tile.resident for tile in card.tiles(size))
         self.card = card
         self.partial_out = torch.empty(rows, size, dtype=dtype, device=device)
         self.partial_lse = torch.empty(rows, dtype=torch.float32, device=device)
@@ -59,7 +66,7 @@ def verify_attention(
     query_rope: torch.Tensor | None = None,
     lse: torch.Tensor | None = None,
 ) -> None:
-    """Write causal attention to `out`, and the natural log of each softmax's sum to `lse`.
+    """Write attention to `out`, and the natural log of each softmax's sum to `lse`.
 
     `query` and `out` are [tokens, heads, size] and `lse` is [tokens, heads]. MLA also takes
     `query_rope`, [tokens, heads, rotary size]. A token that sees no key gets zeros and -inf. Tokens
@@ -75,7 +82,7 @@ def verify_attention(
     card = scratch.card
     group = heads // kv_heads
     rows = group * batch.max_query_len
-    tile = choose_tile(card.arch, size, rows)
+    tile = card.tile(size, rows)
     row_tiles = _ceil_div(rows, tile.rows)
     out_tiles = kv_heads * row_tiles
     split = not 0 < layer.window <= LONGEST_UNSPLIT
@@ -120,6 +127,7 @@ def verify_attention(
         ROPE_PADDED=_padded(rope),
         BLOCK=block_size,
         WINDOW=layer.window,
+        CAUSAL=batch.causal,
         SOFT_CAP=layer.soft_cap,
         TOKENS=tile.tokens,
         SLICES=tile.slices,

@@ -28,6 +28,7 @@ class Shape:
     sinks: bool = False
     dtype: torch.dtype = torch.bfloat16
     fp8: torch.dtype | None = None  # the cache's type, if it is not `dtype`
+    causal: bool = True
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,7 @@ def random_problem(
         seq_lens=torch.tensor([length for _, length in lengths], dtype=torch.int32, device=device),
         block_table=table,
         max_query_len=max(query_lens),
+        causal=shape.causal,
     )
     query_rope = query[..., shape.size :] if shape.rope else None
     return Problem(query[..., : shape.size], query_rope, layer, batch)

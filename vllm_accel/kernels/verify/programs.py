@@ -140,6 +140,7 @@ def attend(
     ROPE_PADDED: tl.constexpr,
     BLOCK: tl.constexpr,
     WINDOW: tl.constexpr,
+    CAUSAL: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -206,6 +207,13 @@ def attend(
             token = first_token + rows // GROUP
             head = kv_head * GROUP + rows % GROUP
             position = seq_len - query_len + rows // GROUP
+            last_seen = position
+            if not CAUSAL:
+                last_seen = tl.zeros_like(position) + seq_len - 1
+                if ROPE:
+                    position = last_seen
+                elif WINDOW:
+                    last_seen = tl.minimum(last_seen, position + WINDOW - 1)
             if sinks is not None:
                 sink = tl.load(sinks + head)
             q_at = query + token * query_token_stride + head * query_head_stride
@@ -249,7 +257,7 @@ def attend(
                     scores *= SOFT_CAP * LOG2_E
                 else:
                     scores *= scale * LOG2_E
-                visible = key[None, :] <= position[:, None]
+                visible = key[None, :] <= last_seen[:, None]
                 if WINDOW:
                     visible &= key[None, :] > position[:, None] - WINDOW
                 scores = tl.where(visible, scores, -float("inf"))

@@ -27,9 +27,11 @@ def reference_attention(
         scores = torch.einsum("tkgd,nkd->kgtn", grouped, k) * layer.scale
         if layer.soft_cap:
             scores = layer.soft_cap * torch.tanh(scores / layer.soft_cap)
-        hidden = seen > positions
+        if not batch.causal and layer.values is None:
+            positions = torch.full_like(positions, seq_len - 1)
+        hidden = (seen > positions) & batch.causal
         if layer.window:
-            hidden |= seen <= positions - layer.window
+            hidden |= (seen - positions).abs() >= layer.window
         scores = scores.masked_fill(hidden, -torch.inf)
         lse = scores.logsumexp(dim=3)
         if layer.sinks is not None:

@@ -7,6 +7,8 @@ Hopper's were timed on an H200, except those of width 256 and of 128 rows.
 from dataclasses import dataclass
 
 LATENT = 512  # The width of an MLA tile. The others are head sizes, rounded up.
+# A window of up to this many keys is read by one program in less time than a merge would take.
+LONGEST_UNSPLIT = 256
 
 
 @dataclass(frozen=True)
@@ -20,16 +22,36 @@ class Tile:
     shortest_split: int = 128  # keys; a shorter one costs more to merge than it saves
 
 
+# What `vllm-accel tune` tries, in this order.
+CHOICES = {
+    "tokens": (16, 32, 64, 128),
+    "warps": (1, 2, 4, 8),
+    "slices": (1, 2, 4, 8),
+    "resident": (1, 2, 4, 8),
+    "stages": (1, 2, 3, 4),
+    "shortest_split": (64, 128, 256),
+}
+
+# On AMD a warp takes 16 rows. With fewer for each, warps repeat work unless they have slices.
 _CDNA = {
-    64: [Tile(32, 64), Tile(64, 64), Tile(128, 32)],
-    128: [Tile(16, 64), Tile(32, 32), Tile(64, 32), Tile(128, 32, resident=1)],
-    256: [Tile(16, 32), Tile(64, 32, resident=1)],
-    LATENT: [Tile(16, 32, resident=1), Tile(32, 32, resident=1), Tile(64, 16, resident=1)],
+    64: [Tile(32, 64, warps=2, resident=4), Tile(64, 64), Tile(128, 32)],
+    128: [
+        Tile(16, 64, slices=4),
+        Tile(32, 32, warps=2, resident=4),
+        Tile(64, 32),
+        Tile(128, 32, resident=1),
+    ],
+    256: [Tile(16, 32, slices=4), Tile(64, 32, resident=1)],
+    LATENT: [
+        Tile(16, 32, slices=4),
+        Tile(32, 32, resident=1, slices=4),
+        Tile(64, 16, resident=1),
+    ],
 }
 # The MI350's kernels come out with fewer registers, and its faster memory wants more in flight.
-_CDNA4 = _CDNA | {128: [Tile(16, 64), Tile(32, 64), Tile(64, 64), Tile(128, 32, resident=1)]}
+_CDNA4 = _CDNA | {128: [*_CDNA[128][:2], Tile(64, 64), Tile(128, 32, resident=1)]}
 _RDNA = {
-    64: [Tile(16, 32, resident=4), Tile(64, 16, resident=4)],
+    64: [Tile(16, 32, resident=4, slices=4), Tile(64, 16, resident=4)],
     128: [Tile(16, 32, resident=4, slices=4), Tile(32, 32, warps=8, slices=8)],
     256: [Tile(16, 32, warps=8, slices=8)],
     LATENT: [Tile(16, 16, warps=8, slices=8)],
@@ -67,9 +89,3 @@ def tiles_for(arch: str, size: int) -> list[Tile]:
     if size > LATENT:
         raise ValueError(f"The verify kernels take values of up to {LATENT} elements, not {size}.")
     return table[min(width for width in table if width >= size)]
-
-
-def choose_tile(arch: str, size: int, rows: int) -> Tile:
-    """The smallest tile that holds the rows. If none does, the largest, to be used repeatedly."""
-    tiles = tiles_for(arch, size)
-    return next((tile for tile in tiles if tile.rows >= rows), tiles[-1])

@@ -1,15 +1,22 @@
 """What the two backends share: their limits, and how they start."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 from vllm.platforms import current_platform
 
+from vllm_accel.compat.configs import Speculation
 from vllm_accel.kernels.interpreter import interpreting
+from vllm_accel.kernels.verify import stored_tiles
 from vllm_accel.kernels.verify.launch import Card, Scratch
 from vllm_accel.kernels.verify.problems import Shape
-from vllm_accel.platforms.attention.self_test import self_test
+from vllm_accel.log import get_logger
+from vllm_accel.platforms.attention.self_test import SelfTestError, self_test
+from vllm_accel.startup import tuned
+
+logger = get_logger(__name__)
 
 
 class KernelLimits:
@@ -34,13 +41,26 @@ class KernelLimits:
     def supports_batch_invariance(cls) -> bool:
         return False  # Where a context is split depends on the rest of the batch.
 
-    @classmethod
-    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
-        return False  # The tile is chosen from the longest query that the CPU knows of.
+
+class VaryingQueries:
+    """For a metadata builder. The kernels read each query's length on the device."""
+
+    vllm_config: Any
+    reorder_batch_threshold: int
 
     @classmethod
-    def supports_non_causal(cls) -> bool:
-        return False
+    def get_varlen_cudagraph_max_query_len(cls, vllm_config: Any, kv_cache_spec: Any) -> int | None:
+        """Under context parallelism, vLLM sends every longer query down the prefill path."""
+        speculation = Speculation.of(vllm_config.speculative_config)
+        whole = speculation and speculation.parallel.decode_context == 1
+        return speculation.tokens + 1 if speculation and whole else 1
+
+    def longest_query(self, on_the_host: int) -> int:
+        """Adaptive verification deals out the draft tokens on the device, unseen by the host."""
+        speculative = self.vllm_config.speculative_config
+        if getattr(speculative, "enable_adaptive_verification", False):
+            on_the_host = max(on_the_host, speculative.num_speculative_tokens + 1)
+        return min(on_the_host, self.reorder_batch_threshold)
 
 
 def fp8_type(kv_cache_dtype: str) -> torch.dtype | None:
@@ -62,10 +82,27 @@ def start(builder: Any, shapes: Collection[Shape]) -> Scratch | None:
         return None
     device = torch.device(builder.device)
     max_requests = builder.vllm_config.scheduler_config.max_num_seqs
-    if not interpreting():
-        for shape in shapes:
-            self_test(shape, builder.reorder_batch_threshold, max_requests, device)
+    speculation = Speculation.of(builder.vllm_config.speculative_config)
+    if speculation and not speculation.draft_causal:
+        shapes = [*shapes, *(replace(each, causal=False) for each in shapes)]
+
+    def tested(card: Card) -> Card:
+        for each in () if interpreting() else shapes:
+            self_test(each, builder.reorder_batch_threshold, max_requests, device, card)
+        return card
+
     shape = next(iter(shapes))  # A builder's layers have one cache layout, and so one size.
+    card = Card.of(device)
+    try:
+        card = tested(stored_tiles.load(tuned.folder(), card, shape))
+    except stored_tiles.UnusableTiles as error:
+        logger.warning("%s. Run `vllm-accel tune` to replace it.", error)
+        tested(card)
+    except SelfTestError:
+        tested(card)  # It raises again, unless the fault is that of a stored tile.
+        logger.warning(
+            "The tiles that `vllm-accel tune` stored fail for %s, and are not used.", shape
+        )
     # A captured batch is padded with empty requests, up to one for each of its tokens.
     padded = max(max_requests, builder.vllm_config.scheduler_config.max_num_batched_tokens)
-    return Scratch(Card.of(device), shape.size, padded, shape.dtype, device)
+    return Scratch(card, shape.size, padded, shape.dtype, device)

@@ -15,7 +15,13 @@ from vllm.v1.attention.backends.mla.triton_mla import TritonMLABackend, TritonML
 from vllm_accel.kernels.verify.inputs import Batch, Layer
 from vllm_accel.kernels.verify.launch import Scratch, verify_attention
 from vllm_accel.kernels.verify.problems import Shape
-from vllm_accel.platforms.attention.common import KernelLimits, fp8_type, layer_impls, start
+from vllm_accel.platforms.attention.common import (
+    KernelLimits,
+    VaryingQueries,
+    fp8_type,
+    layer_impls,
+    start,
+)
 
 
 @dataclass
@@ -25,9 +31,10 @@ class AccelMLADecodeMetadata(MLACommonDecodeMetadata):
 
 
 # Not TRITON_MLA's own builder, which reserves memory for the kernel that ours replaces.
-class AccelMLAMetadataBuilder(MLACommonMetadataBuilder):
+class AccelMLAMetadataBuilder(VaryingQueries, MLACommonMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     query_len_support = QueryLenSupport.VARLEN
+    supports_non_causal_multi_token_decode = True
 
     def __init__(
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
@@ -48,11 +55,13 @@ class AccelMLAMetadataBuilder(MLACommonMetadataBuilder):
     ) -> Any:
         metadata = super().build(common_prefix_len, common_attn_metadata, fast_build)
         if (decode := metadata.decode) is not None:
+            causal = getattr(metadata, "causal", True)
             batch = Batch(
                 metadata.query_start_loc[: metadata.num_decodes + 1],
                 decode.seq_lens,
                 decode.block_table,
-                min(metadata.max_query_len, self.reorder_batch_threshold),
+                self.longest_query(metadata.max_query_len) if causal else metadata.max_query_len,
+                causal,
             )
             metadata.decode = AccelMLADecodeMetadata(
                 **vars(decode), batch=batch, scratch=self._scratch

@@ -7,7 +7,6 @@ import torch
 
 from vllm_accel.kernels.verify.launch import Card
 from vllm_accel.kernels.verify.problems import TOLERANCE, Shape, random_problem, relative_error
-from vllm_accel.kernels.verify.tiles import choose_tile
 from vllm_accel.log import get_logger
 
 logger = get_logger(__name__)
@@ -29,9 +28,15 @@ class SelfTestError(RuntimeError):
 
 
 @cache
-def self_test(shape: Shape, max_query_len: int, max_requests: int, device: torch.device) -> None:
+def self_test(
+    shape: Shape,
+    max_query_len: int,
+    max_requests: int,
+    device: torch.device,
+    card: Card | None = None,
+) -> None:
     """Run every tile that this layer can reach, and raise SelfTestError unless torch agrees."""
-    card, tolerance, worst = Card.of(device), TOLERANCE[shape.dtype], 0.0
+    card, tolerance, worst = card or Card.of(device), TOLERANCE[shape.dtype], 0.0
     for lengths in _batches(shape, card, max_query_len, max_requests):
         problem = random_problem(shape, lengths, device)
         expected, expected_lse = problem.reference()
@@ -60,8 +65,7 @@ def _batches(
     """For each tile and batch size: one long request, short ragged ones, and one of padding."""
     group = shape.heads // shape.kv_heads
     longest_query = {
-        choose_tile(card.arch, shape.size, group * tokens): tokens
-        for tokens in range(1, max_query_len + 1)
+        card.tile(shape.size, group * tokens): tokens for tokens in range(1, max_query_len + 1)
     }
     for tokens in longest_query.values():
         for requests in sorted({min(size, max_requests) for size in _BATCH_SIZES}):

@@ -16,7 +16,13 @@ from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 from vllm_accel.kernels.verify.inputs import Batch, Layer
 from vllm_accel.kernels.verify.launch import Scratch, verify_attention
 from vllm_accel.kernels.verify.problems import Shape
-from vllm_accel.platforms.attention.common import KernelLimits, fp8_type, layer_impls, start
+from vllm_accel.platforms.attention.common import (
+    KernelLimits,
+    VaryingQueries,
+    fp8_type,
+    layer_impls,
+    start,
+)
 
 
 @dataclass
@@ -29,7 +35,7 @@ class AccelVerifyMetadata(TritonAttentionMetadata):
     scratch: Scratch | None = None
 
 
-class AccelVerifyMetadataBuilder(TritonAttentionMetadataBuilder):
+class AccelVerifyMetadataBuilder(VaryingQueries, TritonAttentionMetadataBuilder):
     # Where a mixed batch divides changes from step to step, which a graph cannot follow.
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
 
@@ -54,12 +60,20 @@ class AccelVerifyMetadataBuilder(TritonAttentionMetadataBuilder):
             common_attn_metadata, decode_threshold=longest
         )
         metadata = AccelVerifyMetadata(**vars(whole), short_tokens=tokens, scratch=self._scratch)
-        if requests and common_attn_metadata.causal is True:
+        causal = common_attn_metadata.causal
+        if causal is False and not hasattr(whole, "causal"):  # vLLM's kernel is causal only.
+            if others:
+                raise ValueError(
+                    f"ACCEL_VERIFY takes non-causal queries of up to {longest} tokens."
+                )
+            metadata.causal = False
+        if requests and isinstance(causal, bool):  # It may be a tensor, with one for each request.
             metadata.short = Batch(
                 whole.query_start_loc[: requests + 1],
                 whole.seq_lens[:requests],
                 whole.block_table[:requests],
-                min(whole.max_query_len, longest),
+                self.longest_query(whole.max_query_len),
+                causal,
             )
         if requests and others:
             metadata.rest = replace(
@@ -157,6 +171,10 @@ class AccelVerifyBackend(KernelLimits, TritonAttentionBackend):
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
         return 32 <= head_size <= 256
+
+    @classmethod
+    def supports_non_causal(cls) -> bool:
+        return True
 
     @classmethod
     def supports_mm_prefix(cls) -> bool:

@@ -1,5 +1,6 @@
 """Times GPU work as an engine runs it: replayed from a graph, with nothing of it in the caches."""
 
+import timeit
 from collections.abc import Callable
 from statistics import median
 
@@ -46,3 +47,17 @@ class Stopwatch:
             end.record()
         torch.cuda.synchronize()
         return [start.elapsed_time(end) / 1000 for start, end in events]
+
+
+class WallClock:
+    """For Triton's interpreter, whose times say nothing of a card."""
+
+    def capture(self, run: Callable[[], object]) -> Callable[[], object]:
+        return run
+
+    def seconds(self, run: Callable[[], object]) -> float:
+        return timeit.timeit(run, number=1)
+
+
+def for_device(device: torch.device, interpreting: bool) -> Stopwatch | WallClock:
+    return WallClock() if interpreting else Stopwatch(device)
