@@ -160,7 +160,7 @@ def test_check_counts_a_head_once_and_nothing_for_ngram(root):
     assert (with_head["weights_gib"], plain["weights_gib"]) == (4, 2)
 
 
-def test_check_wants_a_draft_or_a_method_and_no_copy_of_the_target(root):
+def test_check_takes_a_target_alone_and_no_copy_of_it_as_a_draft(root):
     nothing, itself = (checked(root)["told"][name] for name in ("nothing", "itself"))
-    assert (nothing.status, "name a draft with --draft, or a method" in nothing.err) == (2, True)
+    assert (nothing.status, nothing.method, nothing.mtp_head) == (0, None, False)
     assert itself.status == 1

@@ -127,7 +127,8 @@ def _explained(name: str) -> Iterator[None]:
     except Exception as error:
         causes = {
             errors.GatedRepoError: (
-                f"{name} is gated. Accept its terms on its page, then run `hf auth login`."
+                f"{name} is gated. Accept its terms on its page, then run `hf auth login`. "
+                f"`vllm-accel check` can also make do with a copy of its {CONFIG}."
             ),
             errors.RepositoryNotFoundError: (
                 f"{name} is neither a folder nor a repository that the hub shows you. "

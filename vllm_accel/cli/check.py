@@ -1,4 +1,4 @@
-"""Say whether a target will serve with a draft or a method, without a card or the weights."""
+"""Say whether a model will serve, with which methods and how many requests, without a card."""
 
 import argparse
 import json
@@ -7,75 +7,123 @@ import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from vllm_accel import settings
+from vllm_accel.cli import measuring
 from vllm_accel.findings import Refused
 from vllm_accel.platforms import catalog
-from vllm_accel.tools import serve_command
-from vllm_accel.tools.check.report import Memory, Report
+from vllm_accel.tools import pasted, variables
+from vllm_accel.tools.redaction import hidden
+from vllm_accel.tools.serve_command import UsageError
+
+if TYPE_CHECKING:
+    from vllm_accel.tools.check.report import Capacity, Memory, Report
 
 TAKES_VLLM_FLAGS = True
-_QUIET = {"VLLM_LOGGING_LEVEL": "CRITICAL", "TRANSFORMERS_VERBOSITY": "error"}
+QUIET = {"VLLM_LOGGING_LEVEL": "CRITICAL", "TRANSFORMERS_VERBOSITY": "error"}
+LARGEST_MEMORY_GIB = 100_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "%(prog)s TARGET [--draft DRAFT] [--device NAME] [--json] [flags of `vllm serve`]"
+        "%(prog)s TARGET [--draft DRAFT] [options] [flags of `vllm serve`]\n"
+        "       %(prog)s [options] [VARIABLE=VALUE ...] vllm serve ..."
     )
-    parser.add_argument("target", metavar="TARGET", help="the model: a folder or a hub name")
-    parser.add_argument(
-        "--draft",
-        help="its draft: a folder or a hub name. For MTP or ngram, give --speculative-config",
+    parser.epilog = (
+        "TARGET and DRAFT are each a folder, a hub name or a config.json. "
+        "For a target alone, it lists the methods that the target can use."
     )
+    parser.add_argument("--draft", help="its draft. For MTP or ngram, give --speculative-config")
     parser.add_argument(
         "--device", metavar="NAME", help="a card, such as mi300x or 910b (default: this machine)"
+    )
+    parser.add_argument(
+        "--device-memory", type=_gib, metavar="GIB", help="of one device (default: the card's)"
+    )
+    parser.add_argument(
+        "--request-len",
+        type=measuring.number,
+        metavar="TOKENS",
+        help="count the requests of this length that fit (default: --max-model-len)",
     )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from vllm_accel.tools.check.examine import examine
-
     if not find_spec("vllm"):
         print("check needs vLLM. In a clone of vllm-accel: pip install '.[host]'", file=sys.stderr)
         return 1
-    variables = serve_command.user_variables(os.environ)
-    for name, value in _QUIET.items():
+    from vllm_accel.tools.check.examine import Question, examine
+
+    exported = variables.of_this_machine(os.environ)
+    for name, value in QUIET.items():
         os.environ.setdefault(name, value)
     try:
+        command = pasted.read(arguments.vllm_flags)
         device = catalog.find(arguments.device) if arguments.device else None
+        question = Question(arguments.draft, device, arguments.device_memory, arguments.request_len)
         print("Loading vLLM to build its config...", file=sys.stderr)
         with redirect_stdout(sys.stderr):  # vLLM logs there
-            report = examine(
-                arguments.target, arguments.draft, device, arguments.vllm_flags, variables
-            )
-    except (
-        catalog.UnknownDevice,
-        serve_command.UsageError,
-        settings.SettingError,
-        Refused,
-    ) as error:
-        print(f"vllm-accel check: error: {error}", file=sys.stderr)
+            report = examine(command, question, exported)
+    except (catalog.UnknownDevice, UsageError, settings.SettingError, Refused) as error:
+        print(f"vllm-accel check: error: {hidden(str(error))}", file=sys.stderr)
         return 2
     print(json.dumps(report.as_json(), indent=2) if arguments.json else "\n".join(_lines(report)))
     return 1 if report.problems else 0
 
 
-def _lines(report: Report) -> Iterator[str]:
+def _lines(report: "Report") -> Iterator[str]:
     yield from report.plan.lines(passed_over=True)
     if report.memory:
         yield f"Memory:      {_memory(report.memory)}"
+    if report.capacity:
+        yield from _capacity(report.capacity)
+    if report.methods:
+        head = {True: "yes", False: "no", None: "not known without its tensors' names"}
+        yield f"MTP head:    {head[report.mtp_head]}"
+    for place, each in enumerate(report.methods):
+        backend = f", with the target on {each.backend}" if each.backend else ""
+        verdict = f"yes{backend}" if each.usable else "no"
+        yield f"{'' if place else 'Methods:':13}{each.method}: {verdict}. {hidden(each.reason)}"
     yield ""
     yield from (f"Note: {note}" for note in report.notes)
+    yield from (f"Not checked: {each}." for each in report.unchecked)
     yield from (f"Problem: {problem}" for problem in report.problems)
-    yield "\nOnce that is put right:" if report.problems else "No problems found. To serve:"
+    if report.problems:
+        yield "\nOnce that is put right:"
+    else:
+        yield f"No problems found{' in what was checked' * bool(report.unchecked)}. To serve:"
     yield report.command
 
 
-def _memory(memory: Memory) -> str:
+def _memory(memory: "Memory") -> str:
     available = f", of {memory.available_gib}" if memory.available_gib else ""
     return (
         f"{memory.weights_gib} GiB of weights + {memory.kv_cache_gib} of KV cache for "
         f"{memory.tokens:,} tokens + {memory.reserve_gib} in reserve{available} on each device "
         f"(an estimate from the {memory.basis})"
     )
+
+
+def _capacity(found: "Capacity") -> Iterator[str]:
+    state = f", each with {found.state_mib:,} MiB of recurrent state" if found.state_mib else ""
+    yield (
+        f"Capacity:    {found.kv_cache_tokens:,} tokens of KV cache: "
+        f"{found.requests:,} requests of {found.request_tokens:,} tokens at once{state}"
+    )
+    if (plain := found.kv_cache_tokens_without_draft) > found.kv_cache_tokens:
+        yield (
+            f"{'':13}speculation takes {1 - found.kv_cache_tokens / plain:.0%}: without it, "
+            f"{plain:,} tokens and {found.requests_without_draft:,} requests"
+        )
+
+
+def _gib(text: str) -> float:
+    try:
+        size = float(text.strip().lower().removesuffix("b").removesuffix("i").removesuffix("g"))
+    except ValueError:
+        size = 0
+    if not 0 < size <= LARGEST_MEMORY_GIB:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size in GiB, such as 64")
+    return size

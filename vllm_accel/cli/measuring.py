@@ -6,13 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Protocol
 
+from vllm_accel.tools.redaction import hidden
+
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.table import Table
 
-    from vllm_accel.tools.prompt_files import Prompt
+    from vllm_accel.tools.prompts import Prompt
 
 FEWEST_PROMPTS, MOST_PROMPTS = 8, 64
+LARGEST_NUMBER = 10_000_000
 
 
 class Show(Protocol):
@@ -25,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prompts",
         metavar="FILE",
-        help=f"text lines, JSON Lines or ShareGPT, of which the first {MOST_PROMPTS} are used "
-        "(default: built-in prompts)",
+        help=f"text lines, JSON, ShareGPT, CSV, TSV or YAML, of which the first {MOST_PROMPTS} "
+        "are used (default: built-in prompts)",
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
@@ -46,8 +49,14 @@ def prompts(arguments: argparse.Namespace) -> tuple["Prompt", ...]:
     return own[:MOST_PROMPTS]
 
 
+def number(text: str) -> int:
+    if not (text.strip().isdecimal() and len(text) < 20 and 0 < int(text) <= LARGEST_NUMBER):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to {LARGEST_NUMBER:,}")
+    return int(text)
+
+
 def fail(error: object, status: int) -> int:
-    print(f"vllm-accel: {error}", file=sys.stderr)
+    print(f"vllm-accel: {hidden(str(error))}", file=sys.stderr)
     return status
 
 

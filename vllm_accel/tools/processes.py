@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from vllm_accel.causes import first_line
+from vllm_accel.tools.redaction import hidden
 from vllm_accel.tools.serve_command import UsageError
 
 GRACE_SECONDS = 3
@@ -140,7 +141,8 @@ def _serve() -> None:
     except Exception as error:
         traceback.print_exc()
         sys.stdout.flush()
-        pipe.send(error if isinstance(error, UsageError) else ProcessFailure(first_line(error)))
+        cause = hidden(first_line(error))
+        pipe.send(error if isinstance(error, UsageError) else ProcessFailure(cause))
 
 
 def _end_with_parent() -> None:

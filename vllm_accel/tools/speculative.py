@@ -10,8 +10,25 @@ from vllm_accel.spec_decode import methods
 from vllm_accel.spec_decode.draft import block, bundled, mtp, reader
 from vllm_accel.spec_decode.draft.description import Draft
 from vllm_accel.spec_decode.methods import Method
+from vllm_accel.tools.serve_command import UsageError
 
 LONGEST_BLOCK = 15  # Ascend verifies no more.
+
+
+def config_of(arguments: Any, draft: str | None) -> Fields:
+    """Empty for a target alone. Raises UsageError."""
+    given = arguments.speculative_config
+    if draft is not None and given.get("model", draft) != draft:
+        raise UsageError(f"the speculative config's model is {given['model']!r}, not {draft!r}")
+    if draft is None and not given:
+        return {}
+    if draft is None and not given.keys() & {"method", "model", "subfolder"}:
+        raise UsageError(
+            "name a draft with --draft, or a method, as in "
+            """--speculative-config '{"method": "mtp"}'"""
+        )
+    config, length = completed(arguments, draft)
+    return config | {"num_speculative_tokens": length} | given
 
 
 def completed(arguments: Any, draft: str | None) -> tuple[Fields, int]:
@@ -34,10 +51,11 @@ def completed(arguments: Any, draft: str | None) -> tuple[Fields, int]:
     return {"method": method, "model": name}, length
 
 
-def has_mtp_head(arguments: Any, depth: int) -> bool:
+def has_mtp_head(arguments: Any, depth: int) -> bool | None:
+    """None if its tensors' names cannot be read."""
     with suppress(CheckpointError):
         return bool(mtp.read(locate(arguments.model, _access(arguments)), depth).tensors)
-    return False
+    return None
 
 
 def _told(found: Draft | None, arguments: Any) -> Method:

@@ -4,9 +4,10 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from vllm_accel import settings
+from vllm_accel.checkpoint import NoWeights, Unreachable
 from vllm_accel.checkpoint.errors import shown
 from vllm_accel.compat.configs import Fields, Model
-from vllm_accel.findings import Finding, refusal, warning
+from vllm_accel.findings import Finding, Severity, refusal, warning
 from vllm_accel.spec_decode.aux_layers import name_layers
 from vllm_accel.spec_decode.draft import dialects, fields, layout, length
 from vllm_accel.spec_decode.draft.description import Draft
@@ -64,6 +65,8 @@ def findings(draft: Draft, target: Target, classes: Collection[str]) -> list[Fin
     A refusal is for a draft that is certain to fail, or to propose nothing but noise.
     """
     found = [*_of_the_activation(draft), *_of_the_files(draft)]
+    if isinstance(draft.uninspected, NoWeights | Unreachable):
+        return [*found, *_of_the_config_alone(draft, target)]
     if draft.tensors is None:  # A quantised draft's vocabulary is still in its config.
         return [*found, *(of_the_tokenizer(draft, target) if draft.method else ())]
     return [
@@ -73,6 +76,16 @@ def findings(draft: Draft, target: Target, classes: Collection[str]) -> list[Fin
         *of_the_vocabulary(draft, target),
         *_of_the_tensors(draft, target),
     ]
+
+
+def _of_the_config_alone(draft: Draft, target: Target) -> Iterator[Finding]:
+    """Its tensors may yet overrule it."""
+    found = list(of_the_tokenizer(draft, target))
+    width = draft.config.get("target_hidden_size") or draft.hidden_size
+    if width and width != target.hidden_size:
+        widths = f"By its config, the draft takes states of width {width}, and the target's have "
+        found.append(refusal("draft-fc-width", f"{widths}{target.hidden_size}. {ANOTHER_MODEL}"))
+    return (replace(each, provisional=each.severity is Severity.REFUSAL) for each in found)
 
 
 def config_for_serving(draft: Draft, target: Model) -> Fields | None:

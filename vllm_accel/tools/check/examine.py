@@ -3,19 +3,23 @@
 import codecs
 import os
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 from unittest import mock
 
 from vllm_accel import settings
-from vllm_accel.checkpoint import CheckpointError, json_files, tensors
+from vllm_accel.checkpoint import CheckpointError, Uninspectable, json_files, tensors
 from vllm_accel.checkpoint.formats import TensorInfo
 from vllm_accel.checkpoint.hubs import Access, locate
 from vllm_accel.checkpoint.sources import Source
 from vllm_accel.compat.attention import offer_to_flag
-from vllm_accel.compat.configs import DraftArguments, Fields
+from vllm_accel.compat.configs import DraftArguments, Model
 from vllm_accel.compat.version import vllm_version
-from vllm_accel.findings import Finding, Severity, note
+from vllm_accel.findings import Finding, Severity, note, warning
 from vllm_accel.platforms import catalog
 from vllm_accel.spec_decode import methods
 from vllm_accel.spec_decode.draft.reader import PLAIN_LOAD_FORMATS
@@ -23,50 +27,127 @@ from vllm_accel.startup import stages
 from vllm_accel.startup.card import Card
 from vllm_accel.startup.device import Device
 from vllm_accel.startup.plan import Plan
-from vllm_accel.tools import serve_command, speculative
+from vllm_accel.tools import serve_command, speculative, variables
 from vllm_accel.tools.check import footprint
-from vllm_accel.tools.check.report import Report
-from vllm_accel.tools.serve_command import UsageError
+from vllm_accel.tools.check.report import Report, Usable
+from vllm_accel.tools.pasted import Command
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+TOKENS = ("HF_TOKEN", "MODELSCOPE_API_TOKEN")
+# By the finding that says why.
+UNCHECKED = {
+    "target-tensors-unread": "that the target's weights are whole, and their exact size",
+    "draft-tensors-unread": "the draft's tensors: their names, shapes and vocabulary map",
+    "mtp-head-unchecked": "that the MTP head's tensors are there, and quantised as its config says",
+}
 
 
-def examine(
-    target: str,
-    draft: str | None,
-    device: Device | None,
-    flags: Sequence[str],
-    variables: Mapping[str, str],
-) -> Report:
-    """`device` None means this machine. Raises UsageError, SettingError and Refused."""
-    here = catalog.detect()
+@dataclass(frozen=True)
+class Question:
+    """What `check` is told beside the command."""
+
+    draft: str | None = None
+    device: Device | None = None
+    """None means this machine."""
+    memory_gib: float | None = None
+    request_len: int | None = None
+
+
+def examine(command: Command, question: Question, exported: Mapping[str, str]) -> Report:
+    """`exported` are the shell's variables. Raises UsageError, SettingError and Refused."""
+    here, device = catalog.detect(), question.device
     elsewhere = device if device and not (here and here.arch == device.arch) else None
-    settings.validate()
-    mode = settings.MODE.value()
-    forced = {settings.MODE.name: "on"} | ({settings.PLATFORM.name: "auto"} if elsewhere else {})
-    with mock.patch.dict(os.environ, forced):
-        from vllm.plugins import load_general_plugins
-
-        load_general_plugins()
-        absent = catalog.absent_card(elsewhere) if elsewhere else None
-        if absent and absent.backends:
-            offer_to_flag(absent.backends.paths())
-        arguments = serve_command.parse(target, flags)
-        drafting = arguments.speculative_config = _speculative_config(arguments, draft)
-        plan, estimate = _plan_and_estimate(arguments, device, absent)
-        name = (device or catalog.current_card().device).name
-    plan = replace(plan, device=name, vllm=vllm_version()).finding(*estimate.findings)
+    applied = variables.of_this_machine(command.variables)
+    if elsewhere:
+        exported, applied = (variables.for_a_card(v, elsewhere.vendor) for v in (exported, applied))
+    applied |= {name: command.variables[name] for name in TOKENS if name in command.variables}
+    with mock.patch.dict(os.environ, applied):
+        settings.validate()
+        mode = settings.MODE.value()
+        os.environ[settings.MODE.name] = "on"
+        os.environ.update({settings.PLATFORM.name: "auto"} if elsewhere else {})
+        report = _report(command, question, elsewhere, {**exported, **command.variables})
     if mode != "on":
         as_if_on = f"{settings.MODE.name} is {mode}, but this is what `on` would do."
-        plan = plan.finding(note("mode-not-on", as_if_on))
-    taken = {serve_command.flag_name(word) for word in flags}
+        report = replace(report, plan=report.plan.finding(note("mode-not-on", as_if_on)))
+    if "accel" not in command.variables.get("VLLM_PLUGINS", "accel").split(","):
+        unloaded = "VLLM_PLUGINS leaves out accel, so the server gets none of this. Add it."
+        report = replace(report, plan=report.plan.finding(warning("plugin-left-out", unloaded)))
+    return report
+
+
+def _report(
+    command: Command, question: Question, elsewhere: Device | None, assigned: Mapping[str, str]
+) -> Report:
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    absent = catalog.absent_card(elsewhere) if elsewhere else None
+    if absent and absent.backends:
+        offer_to_flag(absent.backends.paths())
+    arguments = serve_command.parse(command.target, command.flags)
+    with ExitStack() as folders:
+        arguments.model = _as_folder(arguments.model, folders)
+        draft = question.draft and _as_folder(question.draft, folders)
+        drafting = arguments.speculative_config = speculative.config_of(arguments, draft)
+        plan, estimate, config = _plan_and_estimate(arguments, question, absent)
+        head, offered = None, tuple[Usable, ...]()
+        if config and not drafting:
+            from vllm_accel.tools.check import usable
+
+            head = speculative.has_mtp_head(arguments, Model.of(config.model_config).depth)
+            offered = tuple(usable.survey(arguments, config, absent, head))
+    name = (question.device or catalog.current_card().device).name
+    plan = replace(plan, device=name, vllm=vllm_version()).finding(*estimate.findings)
+    plan, unchecked = _with_configs_alone(plan)
+
+    from_file = serve_command.from_config_file(command.flags)
+    taken = {serve_command.flag_name(word) for word in (*command.flags, *from_file)}
     taken |= {"--tensor-parallel-size"} if "-tp" in taken else set()
     free = ([flag, str(value)] for flag, value in estimate.remedies.items() if flag not in taken)
-    command = serve_command.serve_command(target, [*flags, *next(free, [])], drafting, variables)
-    return Report(plan, estimate.memory, command)
+    flags = [*command.flags, *next(free, [])]
+    if draft and question.draft:
+        drafting = drafting | {"model": _as_named(question.draft)}
+    target = command.target and _as_named(command.target)
+    line = serve_command.serve_command(target, flags, drafting, assigned, from_file)
+    return Report(plan, estimate.memory, line, estimate.capacity, unchecked, offered, head)
+
+
+def _is_a_config(name: str) -> bool:
+    return name.lower().endswith(".json") and os.path.isfile(name)  # noqa: PTH113
+
+
+def _as_folder(name: str, folders: ExitStack) -> str:
+    """vLLM reads a config only from a folder, under its usual name."""
+    if not _is_a_config(name) or Path(name).name == json_files.CONFIG:
+        return _as_named(name)
+    folder = folders.enter_context(TemporaryDirectory(prefix=f"{Path(name).stem}-"))
+    Path(folder, json_files.CONFIG).symlink_to(Path(name).absolute())
+    return folder
+
+
+def _as_named(name: str) -> str:
+    usual = _is_a_config(name) and Path(name).name == json_files.CONFIG
+    return str(Path(name).parent) if usual else name
+
+
+def _with_configs_alone(plan: Plan) -> tuple[Plan, tuple[str, ...]]:
+    """Weights that are not here yet are no problem, but the user hears what that leaves open."""
+
+    def is_open(finding: Finding) -> bool:
+        certain = finding.severity is Severity.REFUSAL and not finding.provisional
+        return finding.id in UNCHECKED and not certain
+
+    findings = (note(f.id, f.message) if is_open(f) else f for f in plan.findings)
+    unchecked = dict.fromkeys(UNCHECKED[each.id] for each in plan.findings if is_open(each))
+    return replace(plan, findings=tuple(findings)), tuple(unchecked)
 
 
 def _plan_and_estimate(
-    arguments: Namespace, device: Device | None, absent: Card | None
-) -> tuple[Plan, footprint.Estimate]:
+    arguments: Namespace, question: Question, absent: Card | None
+) -> tuple[Plan, footprint.Estimate, "VllmConfig | None"]:
     from vllm_accel.tools.check import dry_run
 
     source: Source | None = None
@@ -81,9 +162,13 @@ def _plan_and_estimate(
         if arguments.load_format.lower() in (*PLAIN_LOAD_FORMATS, "mistral"):
             headers = tensors.read_headers(source)
     except CheckpointError as error:
-        findings.append(finding := stages.unread("target-unreadable", error))
-        if not config_is_read and finding.severity is Severity.REFUSAL:
-            return Plan().finding(finding, *_of_the_draft_alone(arguments)), footprint.Estimate()
+        if config_is_read and isinstance(error, Uninspectable):
+            findings.append(stages.unread("target-tensors-unread", error))
+        else:
+            findings.append(finding := stages.unread("target-unreadable", error))
+            if not config_is_read and finding.severity is Severity.REFUSAL:
+                plan = Plan().finding(finding, *_of_the_draft_alone(arguments))
+                return plan, footprint.Estimate(), None
 
     outcome = dry_run.start(arguments, absent)
     plan = outcome.plan
@@ -100,9 +185,12 @@ def _plan_and_estimate(
         )
     plan = replace(plan, findings=(*findings, *plan.findings))
     if outcome.config is None:
-        return plan.finding(*_of_the_draft_alone(arguments)), footprint.Estimate()
-    limit = footprint.budget(outcome.config, device, here=absent is None)
-    return plan, footprint.estimate(outcome.config, source, headers, plan, limit)
+        return plan.finding(*_of_the_draft_alone(arguments)), footprint.Estimate(), None
+    limit = footprint.budget(outcome.config, question.device, absent is None, question.memory_gib)
+    estimate = footprint.estimate(
+        outcome.config, source, headers, plan, limit, question.request_len
+    )
+    return plan, estimate, outcome.config
 
 
 def _of_the_draft_alone(arguments: Namespace) -> Iterator[Finding]:
@@ -113,19 +201,6 @@ def _of_the_draft_alone(arguments: Namespace) -> Iterator[Finding]:
     if named and methods.asked_for(named).has_eagle3_draft:
         found = seams.read_draft(named, serving=False)
         yield from stages.draft(Plan(), found, None, ()).findings
-
-
-def _speculative_config(arguments: Namespace, draft: str | None) -> Fields:
-    given = arguments.speculative_config
-    if draft is not None and given.get("model", draft) != draft:
-        raise UsageError(f"the speculative config's model is {given['model']!r}, not {draft!r}")
-    if draft is None and not given.keys() & {"method", "model", "subfolder"}:
-        raise UsageError(
-            "name a draft with --draft, or a method, as in "
-            """--speculative-config '{"method": "mtp"}'"""
-        )
-    config, length = speculative.completed(arguments, draft)
-    return config | {"num_speculative_tokens": length} | given
 
 
 def _expect_plain_config(source: Source) -> None:

@@ -13,15 +13,14 @@ from vllm_accel.compat.configs import Setup
 from vllm_accel.findings import Finding, note, refusal
 from vllm_accel.startup.device import Device
 from vllm_accel.startup.plan import Plan
-from vllm_accel.tools.check import memory, weights
+from vllm_accel.tools.check import memory, recurrent, weights
 from vllm_accel.tools.check.memory import GIB, Cache, Deployment, Weights
-from vllm_accel.tools.check.report import Memory
+from vllm_accel.tools.check.report import Capacity, Memory
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
 _WINDOWED = ("sliding_attention", "chunked_attention")
-_WITHOUT_CACHE = ("linear_attention", "mamba", "conv")
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,7 @@ class Estimate:
     findings: tuple[Finding, ...] = ()
     remedies: dict[str, int] = field(default_factory=dict)
     """The flags that would make it fit, each enough alone."""
+    capacity: Capacity | None = None
 
 
 def estimate(
@@ -38,6 +38,7 @@ def estimate(
     headers: dict[str, TensorInfo],
     plan: Plan,
     limit: float | None,
+    request_len: int | None = None,
 ) -> Estimate:
     model = config.model_config
     loaded = weights.from_headers(headers, model) if headers else weights.from_config(source, model)
@@ -46,7 +47,25 @@ def estimate(
     if speculation and speculation.draft_in_target:
         draft_bytes = weights.of_the_head(headers, model, loaded)
     planned = replace(_deployment(config, loaded, draft_bytes), draft_whole=plan.draft_whole)
-    return _judge(planned, limit, "tensor headers" if headers else "config")
+    judged = _judge(planned, limit, "tensor headers" if headers else "config")
+    if not (limit or planned.cache_bytes):
+        return judged
+    length = min(request_len or model.max_model_len, model.max_model_len)
+    return replace(judged, capacity=_capacity(replace(planned, length=length), limit))
+
+
+def _capacity(planned: Deployment, limit: float | None) -> Capacity:
+    """Tokens are counted as vLLM logs them: the requests that fit, times their length."""
+    requests, plain = planned.requests(limit), planned.without_the_draft().requests(limit)
+    return Capacity(
+        request_tokens=planned.length,
+        kv_cache_tokens=int(requests * planned.length),
+        requests=int(requests),
+        kv_cache_tokens_without_draft=int(plain * planned.length),
+        requests_without_draft=int(plain),
+        draft_weights_gib=_gib(planned.draft_bytes / planned.draft_ranks),
+        state_mib=round(planned.state_on_a_device() / (1 << 20), 2),
+    )
 
 
 def _deployment(config: "VllmConfig", target: Weights, draft_bytes: float | None) -> Deployment:
@@ -67,6 +86,9 @@ def _deployment(config: "VllmConfig", target: Weights, draft_bytes: float | None
         cache_bytes=config.cache_config.kv_cache_memory_bytes,
     )
     speculation = Setup.of(config).speculation
+    if model.is_hybrid or model.is_attention_free:
+        length = speculation.tokens if speculation else 0
+        found = replace(found, state=recurrent.state(config), draft_length=length)
     if speculation is None or speculation.draft is None:
         return found
     draft = config.speculative_config.draft_model_config
@@ -79,11 +101,13 @@ def _deployment(config: "VllmConfig", target: Weights, draft_bytes: float | None
     return replace(found, draft_bytes=draft_bytes, draft_cache=cache)
 
 
-def budget(config: "VllmConfig", device: Device | None, here: bool) -> float | None:
+def budget(
+    config: "VllmConfig", device: Device | None, here: bool, stated_gib: float | None = None
+) -> float | None:
     """The bytes that vLLM may use on one device. None if we do not know the device's memory."""
     from vllm.platforms import current_platform
 
-    total = device.memory_gib * GIB if device and device.memory_gib else None
+    total = (stated_gib or (device and device.memory_gib) or 0) * GIB or None
     if total is None and here:
         with suppress(Exception):  # Each vendor's library fails in its own way.
             total = current_platform.get_device_total_memory()
@@ -135,12 +159,14 @@ def _cache(config: "VllmConfig", role: Role, model: "ModelConfig") -> Cache:
     depth = model.get_total_num_hidden_layers()
     window = getattr(text, "attention_chunk_size", None) or model.get_sliding_window() or 0
     kinds = getattr(text, "layer_types", None) or [_WINDOWED[0] if window else "full"] * depth
-    cached = [kind for kind in kinds[:depth] if kind not in _WITHOUT_CACHE]
+    cached = [kind for kind in kinds[:depth] if kind not in recurrent.KINDS]
     windowed = sum(kind in _WINDOWED for kind in cached) if window else 0
     if model.is_hybrid and len(cached) == depth:  # It marks its layers in a way of its own.
         with suppress(ValueError):
             in_one_stage = model.get_num_layers_by_block_type(config.parallel_config, "attention")
             cached = cached[: in_one_stage * config.parallel_config.pipeline_parallel_size]
+    if model.is_attention_free:
+        cached = []
     if config.scheduler_config.disable_hybrid_kv_cache_manager and windowed < len(cached):
         windowed = 0
     width = 1 if layer.fp8_cache else model.dtype.itemsize

@@ -1,4 +1,4 @@
-"""Whether the weights and one request of full length fit on a device. It is an estimate."""
+"""Whether the weights fit on a device, and how many requests beside them. It is an estimate."""
 
 import bisect
 import math
@@ -40,6 +40,17 @@ class Cache:
 
 
 @dataclass(frozen=True)
+class State:
+    """What a request keeps in the recurrent layers."""
+
+    layers: int = 0
+    layer_bytes: float = 0
+    """Of one copy, over all ranks."""
+    copies: int = 1
+    block_size: int = 16
+
+
+@dataclass(frozen=True)
 class Deployment:
     weights: Weights
     cache: Cache
@@ -58,6 +69,9 @@ class Deployment:
     offloaded: float = 0
     cache_bytes: int | None = None
     """Where the user has fixed the cache's size."""
+    state: State = State()
+    draft_length: int = 0
+    """Each draft token takes one more copy, so that a rejected one can be undone."""
 
     @property
     def draft_ranks(self) -> int:
@@ -76,9 +90,39 @@ class Deployment:
     def cache_on_a_device(self) -> float:
         ranks = self.tensor_parallel
         target = self.cache.size(self.length, ranks) / self.pipeline_parallel
-        return (
-            target + self.draft_cache.size(self.length, self.draft_ranks)
-        ) / self.decode_context_parallel
+        draft = self.draft_cache.size(self.length, self.draft_ranks)
+        attention = (target + draft) / self.decode_context_parallel
+        return attention * self._padding(self._attending) + self.state_on_a_device()
+
+    def state_on_a_device(self) -> float:
+        """vLLM gives each copy a page of attention, stretched by whole blocks to hold it."""
+        size = self.state.layer_bytes / self.tensor_parallel
+        if self._attending and (
+            block := self.cache.page(self.tensor_parallel) * self.state.block_size
+        ):
+            size = math.ceil(size / block) * block
+        layers = self.state.layers * self._padding(self.state.layers) / self.pipeline_parallel
+        return size * layers * (self.state.copies + self.draft_length)
+
+    @property
+    def _attending(self) -> int:
+        return sum(
+            each.full_layers + each.windowed_layers for each in (self.cache, self.draft_cache)
+        )
+
+    def _padding(self, layers: int) -> float:
+        """vLLM fills up both kinds of layer to groups of one size."""
+        few, many = sorted((self._attending, self.state.layers))
+        group = many if many < 1.5 * few else few
+        return math.ceil(layers / group) * group / layers if group else 1
+
+    def requests(self, budget: float | None) -> float:
+        """Of `length` tokens each, that the cache holds at once."""
+        room = self.cache_bytes or (budget or 0) - RESERVE - self.weights_on_a_device()
+        return max(room, 0) / max(self.cache_on_a_device(), 1)
+
+    def without_the_draft(self) -> "Deployment":
+        return replace(self, draft_bytes=0, draft_cache=Cache(), draft_length=0)
 
     def fits(self, budget: float) -> bool:
         room = budget - RESERVE - self.weights_on_a_device()

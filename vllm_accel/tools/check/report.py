@@ -4,6 +4,31 @@ from dataclasses import asdict, dataclass
 
 from vllm_accel.findings import Severity
 from vllm_accel.startup.plan import Plan
+from vllm_accel.tools.redaction import hidden
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """Of one replica, for requests of `request_tokens` each."""
+
+    request_tokens: int
+    kv_cache_tokens: int
+    requests: int
+    kv_cache_tokens_without_draft: int
+    requests_without_draft: int
+    draft_weights_gib: float
+    """On one device, as is the next."""
+    state_mib: float
+    """The recurrent state of one request."""
+
+
+@dataclass(frozen=True)
+class Usable:
+    method: str
+    usable: bool
+    reason: str
+    backend: str | None = None
+    """The target's."""
 
 
 @dataclass(frozen=True)
@@ -25,14 +50,19 @@ class Report:
     plan: Plan
     memory: Memory | None
     command: str
+    capacity: Capacity | None = None
+    unchecked: tuple[str, ...] = ()
+    methods: tuple[Usable, ...] = ()
+    """For a target alone, as is the next."""
+    mtp_head: bool | None = None
 
     @property
     def problems(self) -> list[str]:
-        return [each.message for each in self.plan.findings if each.severity is Severity.REFUSAL]
+        return [hidden(f.message) for f in self.plan.findings if f.severity is Severity.REFUSAL]
 
     @property
     def notes(self) -> list[str]:
-        return [f.message for f in self.plan.findings if f.severity is not Severity.REFUSAL]
+        return [hidden(f.message) for f in self.plan.findings if f.severity is not Severity.REFUSAL]
 
     def as_json(self) -> dict[str, object]:
         """The keys are public."""
@@ -53,10 +83,14 @@ class Report:
             "draft_window": plan.draft_window,
             "patches": plan.patches,
             "memory": self.memory and asdict(self.memory),
+            "capacity": self.capacity and asdict(self.capacity),
+            "methods": [asdict(each) | {"reason": hidden(each.reason)} for each in self.methods],
+            "mtp_head": self.mtp_head,
+            "unchecked": self.unchecked,
             "notes": self.notes,
             "problems": self.problems,
             "findings": [
-                {"id": each.id, "severity": each.severity.value, "message": each.message}
+                {"id": each.id, "severity": each.severity.value, "message": hidden(each.message)}
                 for each in plan.findings
             ],
             "command": self.command,
