@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vllm_accel.tools import prompt_files
-from vllm_accel.tools.prompt_files import Prompt, PromptFileError, read_prompts
+from vllm_accel.tools.prompt_files import PromptFileError, read_prompts
+from vllm_accel.tools.prompts import Prompt, Turn
 
 TEXTS = ["Why is the sky blue?", "[b]Écris[/b] un poème, s'il te plaît."]
 
@@ -39,6 +40,17 @@ FORMS = {
     "pandas": json.dumps([{"instruction": text, "input": float("nan")} for text in TEXTS]),
     "pandas lines": lines({"instruction": text, "input": float("nan")} for text in TEXTS),
     "sharegpt lines": lines(map(share_gpt, TEXTS)),
+    "null rows": lines([None, {"prompt": TEXTS[0]}, {"prompt": None, "id": 2}, {}, TEXTS[1]]),
+    "null items": json.dumps([None, TEXTS[0], None, {"text": TEXTS[1]}]),
+    "table": f'id,Prompt\n1,{TEXTS[0]}\n,\n\n2,"{TEXTS[1]}"\n',
+}
+BY_SUFFIX = {
+    "semicolons.CSV": f"sep=;\n;\nid; Question\n1;{TEXTS[0]}\n2;\n3;{TEXTS[1]}\n",
+    "one column.csv": f'prompt\n"{TEXTS[0]}"\n{TEXTS[1]}\n',
+    "tabs.tsv": f"text\tid\n{TEXTS[0]}\t1\n{TEXTS[1]}\t2\n",
+    "list.yaml": f"# mine\n- {TEXTS[0]}\n-\n- null\n- >\n  {TEXTS[1]}\n",
+    "named.yml": f'prompts:\n  - prompt: {TEXTS[0]}\n  - prompt: null\n  - text: "{TEXTS[1]}"\n',
+    "documents.yaml": f'prompt: {TEXTS[0]}\n---\nprompt: "{TEXTS[1]}"\n',
 }
 
 
@@ -50,8 +62,58 @@ FORMS = {
 def test_every_form_gives_the_same_prompts(tmp_path, form, encoding, newline):
     file = tmp_path / "prompts"
     file.write_text(FORMS[form], encoding=encoding, newline=newline)
-    assert read_prompts(file) == [Prompt(text) for text in TEXTS]
-    assert read_prompts(file, limit=1) == [Prompt(TEXTS[0])]
+    assert [each.messages for each in read_prompts(file)] == [Prompt(t).messages for t in TEXTS]
+    assert [each.text for each in read_prompts(file, limit=1)] == TEXTS[:1]
+
+
+@pytest.mark.parametrize("name", BY_SUFFIX)
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_tables_and_yaml_give_the_same_prompts(tmp_path, name, encoding, newline):
+    (tmp_path / name).write_text(BY_SUFFIX[name], encoding=encoding, newline=newline)
+    assert read_prompts(tmp_path / name) == [Prompt(text) for text in TEXTS]
+
+
+def test_a_cell_may_hold_lines_quotes_and_a_conversation(tmp_path):
+    (tmp_path / "p.csv").write_text('id,prompt\n1,"Say ""hi"",\nthen stop"\n')
+    (tmp_path / "p.tsv").write_text('id\tprompt\n1\t"Hi" is a word\n')
+    (tmp_path / "t.csv").write_text('turns;temperature\n"[""a"", ""b""]";0,7\n')
+    (tmp_path / "p.yaml").write_text("- no\n- 42\n")
+    assert read_prompts(tmp_path / "p.csv") == [Prompt('Say "hi",\nthen stop')]
+    assert read_prompts(tmp_path / "p.tsv") == [Prompt('"Hi" is a word')]
+    assert read_prompts(tmp_path / "t.csv") == [Prompt("a", None, (Turn(None, "b"),), 0.7)]
+    assert read_prompts(tmp_path / "p.yaml") == [Prompt("no"), Prompt("42")]
+
+
+def test_a_whole_conversation_is_kept_with_its_temperature(tmp_path):
+    records = (
+        share_gpt("Hello") | {"temperature": 1},
+        {"body": {"prompt": "Hi", "temperature": 0.5}},
+    )
+    (tmp_path / "p.jsonl").write_text(lines(records))
+    assert read_prompts(tmp_path / "p.jsonl") == [
+        Prompt("Hello", later=(Turn("Well", "Go on"),), temperature=1),
+        Prompt("Hi", temperature=0.5),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("p.csv", "Why?\nHow, and when?\n", "no heading that says which column"),
+        ("p.csv", "id,prompt\n1,How, and when?\n", "line 2 .* more cells than headings"),
+        ("p.csv", 'id,prompt\n1,"How\n', "no valid table"),
+        ("p.csv", "prompt,temperature\nWhy?,hot\n", "line 2 .* temperature"),
+        ("p.csv", "prompt,id\n,\n", "has no prompts"),
+        ("p.yaml", "- a\n b: [", "not valid YAML"),
+        ("p.yaml", "- Note: this is a mapping", "Record 1 .* has no text under"),
+        ("p.yaml", "[" * 5000, "nested too deeply"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_table_or_yaml_gets_its_cause(tmp_path, name, content, cause):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(PromptFileError, match=cause):
+        read_prompts(tmp_path / name)
 
 
 def test_a_system_message_is_kept(tmp_path):

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if not find_spec("vllm"):
+        return measuring.fail("vLLM is not installed. `vllm-accel doctor` says what to install.", 1)
     from vllm_accel.causes import first_line
     from vllm_accel.spec_decode.methods import EAGLE3
     from vllm_accel.tools.prompt_files import PromptFileError

@@ -1,26 +1,28 @@
-"""Reads prompts from text lines, JSON Lines or a JSON array, ShareGPT's included."""
+"""Reads prompts from text lines, JSON, JSON Lines, CSV, TSV or YAML."""
 
+import csv
 import io
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from vllm_accel.causes import first_line
+from vllm_accel.causes import first_line, one_line
+from vllm_accel.tools import prompts
+from vllm_accel.tools.prompts import Prompt
 
 # ShareGPT's files are ten times this, and only their first conversations are wanted.
 MAX_CHARACTERS = 64 << 20
+MAX_YAML_CHARACTERS = 4 << 20
 MAX_NESTING = 500
 MAX_PROMPTS = 10_000
 
-CONVERSATION_KEYS = ("messages", "conversations", "conversation", "turns")
-TEXT_KEYS = ("prompt", "question", "instruction", "text", "input")
-USER_ROLES = ("user", "human")
-
-_STARTS_AS_JSON = re.compile(r'\s*(\[\s*)*\{\s*"|\s*\[\s*"')
+_SEPARATORS, _LONGEST_HEADINGS = ",;\t|", 10_000
+_NO_SEPARATOR = "\x1f"
+_EXCELS_SEPARATOR = re.compile(r"\Asep=.\n", re.IGNORECASE)
+_LONE_QUOTE = re.compile(r'(?m)(^|\t)"[^"\t]*"[^"\t\n]')
+_STARTS_AS_JSON = re.compile(r'\s*\[?\s*null\s*[,\n]|\s*(\[\s*)*\{\s*"|\s*\[\s*"')
 # Anything but a value that spans lines. `[...]` is one conversation if there is another below it.
 _JSON_LINES = re.compile(r"\s*([^\s\[{]|\Z|\{.*\}[ \t]*(\n|\Z)|\[.*\][ \t]*\n\s*\[)")
 _LAST_COMMA = re.compile(r",(?=\s*\]\s*\Z)")
@@ -30,33 +32,24 @@ class PromptFileError(ValueError):
     """The file gives no prompts that can be used."""
 
 
-@dataclass(frozen=True)
-class Prompt:
-    """The first thing that a user says, and the system message before it."""
-
-    text: str
-    system: str | None = None
-
-    @property
-    def messages(self) -> list[dict[str, str]]:
-        """For a chat template."""
-        system = [{"role": "system", "content": self.system}] if self.system else []
-        return [*system, {"role": "user", "content": self.text}]
-
-
 def read_prompts(path: Path | str, limit: int = MAX_PROMPTS) -> list[Prompt]:
     """The file's first `limit` prompts, from its start. Raises PromptFileError."""
     path = Path(path)
     text, cut_short = _read_text(path)
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _STARTS_AS_JSON.match(text):
+    suffix = path.suffix.lower()
+    if suffix in (".yaml", ".yml"):
+        found = _from_yaml(path, text)
+    elif suffix in (".json", ".jsonl", ".ndjson") or _STARTS_AS_JSON.match(text):
         found = _from_json(path, text, cut_short)
+    elif text.strip() and (suffix in (".csv", ".tsv") or _separator(text)):
+        found = _from_table(path, text)
     else:
         found = (Prompt(line.strip()) for line in text.split("\n"))
-    prompts = list(islice((prompt for prompt in found if prompt.text), limit))
-    if not prompts:
+    first = list(islice((prompt for prompt in found if prompt.text), limit))
+    if not first:
         searched = f" in its first {MAX_CHARACTERS:,} characters" if cut_short else ""
         raise PromptFileError(f"{path} has no prompts{searched}.")
-    return prompts
+    return first
 
 
 def _read_text(path: Path) -> tuple[str, bool]:
@@ -69,7 +62,7 @@ def _read_text(path: Path) -> tuple[str, bool]:
     except UnicodeError:
         raise PromptFileError(f"{path} is not Unicode text. Save it as UTF-8.") from None
     if "\0" in text:
-        raise PromptFileError(f"{path} is not text. Give text lines or JSON, saved as UTF-8.")
+        raise PromptFileError(f"{path} is not text. Save it as CSV or JSON Lines, in UTF-8.")
     return text, cut_short
 
 
@@ -80,7 +73,7 @@ def _from_json(path: Path, text: str, cut_short: bool) -> Iterator[Prompt]:
     unit, number = "The record on line" if by_line else "Record", 1
     try:
         for record in _lines(text) if by_line else _document(text, cut_short):
-            yield _prompt(record)
+            yield prompts.from_record(record)
             number += 1
     except (json.JSONDecodeError, ijson.JSONError) as error:
         if cut_short:
@@ -88,8 +81,7 @@ def _from_json(path: Path, text: str, cut_short: bool) -> Iterator[Prompt]:
         cause = f"{error.msg}: line {number}" if by_line else first_line(error).rstrip(".")
         raise PromptFileError(f"{path} is not valid JSON: {cause}.") from None
     except (ValueError, RecursionError) as error:
-        cause = "is nested too deeply" if isinstance(error, RecursionError) else str(error)
-        raise PromptFileError(f"{unit} {number} of {path} {cause}.") from None
+        raise _at_fault(f"{unit} {number}", path, error) from None
 
 
 def _lines(text: str) -> Iterator[object]:
@@ -114,48 +106,85 @@ def _within_nesting(event: tuple[str, str, object]) -> tuple[str, str, object]:
     return event
 
 
-def _prompt(record: Any) -> Prompt:
-    if isinstance(record, str):
-        return Prompt(record.strip())
-    if isinstance(record, list):
-        return _opening(record)
-    fields = _fields(record)
-    if isinstance(fields.get("body"), dict):  # a request in OpenAI's batch format
-        return _prompt(fields["body"])
-    for key in CONVERSATION_KEYS + TEXT_KEYS:
-        if isinstance(fields.get(key), str | list):
-            prompt = _prompt(fields[key])
-            if key == "instruction" and isinstance(fields.get("input"), str):  # Alpaca's two parts
-                return Prompt(f"{prompt.text}\n\n{fields['input']}".strip())
-            return prompt
-    if "role" in fields or "from" in fields:
-        return _opening([record])
-    raise ValueError(f"has no text under any of: {', '.join(CONVERSATION_KEYS + TEXT_KEYS)}")
+def _from_table(path: Path, text: str) -> Iterator[Prompt]:
+    text = _EXCELS_SEPARATOR.sub("", text.lstrip("\n"), count=1)
+    separator = _separator(text)
+    if separator is None:
+        raise PromptFileError(
+            f"{path} has no heading that says which column holds the prompts. Name that column "
+            f"one of: {', '.join(prompts.KEYS)}. Or save one prompt a line, as .txt."
+        )
+    csv.field_size_limit(MAX_CHARACTERS)
+    # Tools that write TSV do not agree on quotes, and a lone one is then a part of the text.
+    literal = separator == "\t" and _LONE_QUOTE.search(text)
+    rows = csv.reader(
+        io.StringIO(text),
+        delimiter=separator,
+        quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL,
+        strict=True,
+        skipinitialspace=True,
+    )
+    try:
+        headings = next(row for row in rows if any(row))
+        for row in rows:
+            if any(row[len(headings) :]):
+                raise ValueError(
+                    f"has more cells than headings: put text with {separator!r} in quotes"
+                )
+            yield prompts.from_record(dict(zip(headings, row, strict=False)))
+    except csv.Error as error:
+        raise PromptFileError(f"{path} is no valid table: {error}: line {rows.line_num}.") from None
+    except (ValueError, RecursionError) as error:
+        raise _at_fault(f"The row on line {rows.line_num}", path, error) from None
 
 
-def _opening(turns: list[Any]) -> Prompt:
-    """Empty for a conversation in which no user speaks: ShareGPT has many."""
-    system = None
-    for turn in turns:
-        if isinstance(turn, str):
-            return Prompt(turn.strip())
-        fields = _fields(turn)
-        role = str(fields.get("role") or fields.get("from")).strip().lower()
-        said = _text(fields.get("content", fields.get("value")))
-        if role in USER_ROLES:
-            return Prompt(said, system)
-        if role == "system":
-            system = said or None
-    return Prompt("")
+def _separator(text: str) -> str | None:
+    """The one under which the first row has a heading that we know."""
+    first = re.sub(r"\A[\s,;|]*\n", "", text).partition("\n")[0][:_LONGEST_HEADINGS]
+
+    def width(separator: str) -> int:
+        cells = next(csv.reader([first], delimiter=separator, skipinitialspace=True), [])
+        return len(cells) if {cell.strip().lower() for cell in cells} & set(prompts.KEYS) else 0
+
+    separator = max(_SEPARATORS, key=width)
+    if width(separator) == 1:  # With one column, a comma is a part of the text.
+        return _NO_SEPARATOR
+    return separator if width(separator) else None
 
 
-def _text(content: Any) -> str:
-    if isinstance(content, list):  # OpenAI's parts, of which some are not text
-        content = "\n".join(filter(None, (_text(_fields(part).get("text")) for part in content)))
-    return content.strip() if isinstance(content, str) else ""
+def _from_yaml(path: Path, text: str) -> Iterator[Prompt]:
+    import yaml
+
+    if len(text) > MAX_YAML_CHARACTERS:
+        raise PromptFileError(
+            f"{path} has over {MAX_YAML_CHARACTERS:,} characters. Use JSON Lines."
+        )
+
+    class AsText(yaml.BaseLoader):
+        """Or the prompts `no` and `42` would be lost."""
+
+    AsText.add_implicit_resolver("null", re.compile(r"(~|null|Null|NULL)\Z"), None)
+    AsText.add_constructor("null", lambda *_: None)
+    number = 1
+    try:
+        for document in yaml.load_all(text, AsText):
+            for record in _records(document):
+                yield prompts.from_record(record)
+                number += 1
+    except yaml.YAMLError as error:
+        raise PromptFileError(f"{path} is not valid YAML: {one_line(error)}") from None
+    except (ValueError, RecursionError) as error:
+        raise _at_fault(f"Record {number}", path, error) from None
 
 
-def _fields(record: Any) -> dict[str, Any]:
-    if not isinstance(record, dict):
-        return {}
-    return {key.strip().lower(): value for key, value in record.items()}
+def _records(document: object) -> list[object]:
+    """A list, a list under a name such as `prompts`, or one record."""
+    if isinstance(document, dict) and not {str(k).lower() for k in document} & set(prompts.KEYS):
+        lists = [value for value in document.values() if isinstance(value, list)]
+        document = lists[0] if len(lists) == 1 else document
+    return document if isinstance(document, list) else [document]
+
+
+def _at_fault(record: str, path: Path, error: Exception) -> PromptFileError:
+    cause = "is nested too deeply" if isinstance(error, RecursionError) else str(error)
+    return PromptFileError(f"{record} of {path} {cause}.")

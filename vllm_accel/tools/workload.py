@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from vllm_accel.tools.prompt_files import Prompt
+from vllm_accel.tools.prompts import Prompt
 
 # Mixed, so that any first few of them span chat, code, sums and facts.
 BUILT_IN = tuple(
@@ -41,14 +41,14 @@ BUILT_IN = tuple(
 
 def tokenize(prompts: Sequence[Prompt], tokenizer: Any, longest: int) -> list[list[int]]:
     """In the model's chat template, if it has one. A long prompt keeps its end."""
-    return [_tokens(prompt, tokenizer)[-longest:] for prompt in prompts]
+    return [tokens_of(prompt.messages, tokenizer)[-longest:] for prompt in prompts]
 
 
-def _tokens(prompt: Prompt, tokenizer: Any) -> list[int]:
+def tokens_of(messages: list[dict[str, str]], tokenizer: Any) -> list[int]:
     # vLLM's own tokenizers, Mistral's among them, have a template in code and no such attribute.
     if not getattr(tokenizer, "chat_template", True):
-        return list(tokenizer.encode("\n\n".join(filter(None, (prompt.system, prompt.text)))))
+        return list(tokenizer.encode("\n\n".join(each["content"] for each in messages)))
     tokens = tokenizer.apply_chat_template(
-        prompt.messages, tokenize=True, add_generation_prompt=True, return_dict=False
+        messages, tokenize=True, add_generation_prompt=True, return_dict=False
     )
     return list(tokens)

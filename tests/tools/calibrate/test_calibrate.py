@@ -138,6 +138,18 @@ def test_nothing_is_ever_written_over(command, capfd, tmp_path, output, cause):
     assert cause in capfd.readouterr().err
 
 
+def test_a_folder_that_exists_is_filled_and_not_replaced(command, tmp_path, monkeypatch):
+    """It may be a mounted volume, which cannot be renamed over, or the shell's own."""
+    (volume := tmp_path / "volume").mkdir()
+    (volume / "lost+found").mkdir()
+    monkeypatch.chdir(volume)
+    before = volume.stat().st_ino
+    assert command("--output", ".") == 0
+    assert volume.stat().st_ino == before
+    found = {each.name for each in Path().iterdir()}
+    assert found == {"lost+found", *(each.name for each in (tmp_path / "draft").iterdir())}
+
+
 def test_a_failed_copy_leaves_nothing(command, tmp_path, monkeypatch):
     def full_disk(*_):
         raise OSError(28, "No space left on device")

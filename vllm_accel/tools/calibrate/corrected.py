@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,9 +22,9 @@ def expect_room(output: Path, draft: str) -> None:
     output = output.resolve()
     if os.path.isdir(draft) and output.is_relative_to(Path(draft).resolve()):  # noqa: PTH112
         raise UsageError("--output is in the draft's own folder, which is never changed.")
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+    if output.exists() and (not output.is_dir() or any(_files_in(output))):
         raise UsageError(f"{output} exists. Give --output a new or empty folder.")
-    parent = next(each for each in output.parents if each.exists())
+    parent = next(each for each in (output, *output.parents) if each.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise UsageError(f"--output cannot be made: {parent} is no folder that you can write to.")
 
@@ -38,10 +38,15 @@ def config(draft: Draft, ids: Sequence[int], target: Model) -> Fields:
 
 
 def write(source: Source, config: Fields, output: Path) -> None:
-    """All of it or nothing. Raises OSError."""
+    """All of it or nothing. Raises OSError.
+
+    A folder that exists is filled and not replaced: it may be a mount point, or a shell's own.
+    """
     output = output.resolve()
+    filled = output.exists()
     output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{output.name}.", dir=output.parent) as scratch:
+    beside = output if filled else output.parent
+    with tempfile.TemporaryDirectory(prefix=".vllm-accel.", dir=beside) as scratch:
         copy = Path(scratch, "draft")
         copy.mkdir()
         for file in _on_disk(source).iterdir():
@@ -49,7 +54,19 @@ def write(source: Source, config: Fields, output: Path) -> None:
             if file.is_file() and file.name != CONFIG and not file.name.startswith("."):
                 shutil.copyfile(file, copy / file.name)
         (copy / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-        copy.replace(output)
+        if not filled:
+            copy.replace(output)
+            return
+        if any(_files_in(output)):
+            raise FileExistsError("it is no longer empty")
+        # The config comes last, so that no part of a draft passes for a whole one.
+        for file in sorted(copy.iterdir(), key=lambda each: each.name == CONFIG):
+            file.replace(output / file.name)
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    """Without what a new volume has already."""
+    return (f for f in folder.iterdir() if f.name != "lost+found" and not f.name.startswith("."))
 
 
 def _on_disk(source: Source) -> Path:

@@ -20,7 +20,7 @@ from vllm_accel.tools import engines, workload
 from vllm_accel.tools.calibrate import corrected, search
 from vllm_accel.tools.calibrate.scores import FEWEST_TEXTS, Score
 from vllm_accel.tools.calibrate.search import Candidate, Ids
-from vllm_accel.tools.prompt_files import Prompt
+from vllm_accel.tools.prompts import Prompt
 from vllm_accel.tools.serve_command import UsageError
 
 if TYPE_CHECKING:
