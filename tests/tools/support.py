@@ -32,5 +32,7 @@ def tiny_flags(folder):
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"tokenizer_class": "PreTrainedTokenizerFast"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    # Without one, vLLM waits two seconds and looks again.
+    (folder / "config.json").write_text('{"model_type": "llama"}')
     sizes = "--max-model-len", "128", "--kv-cache-memory-bytes", str(32 << 20)
     return ["--tokenizer", str(folder), "--dtype", "float32", *sizes]

@@ -3,19 +3,21 @@
 import argparse
 import json
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from vllm_accel.cli import measuring
 
 if TYPE_CHECKING:
+    from vllm_accel.tools.prompts import Prompt
     from vllm_accel.tools.tune.ranking import Row
     from vllm_accel.tools.tune.records import Unfit
     from vllm_accel.tools.tune.session import Tuning
 
 TAKES_VLLM_FLAGS = True
 BAR_WIDTH = 40
-LARGEST_NUMBER = 10_000_000
+MOST_TURNS = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,13 +50,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--input-len",
-        type=_number,
+        type=measuring.number,
         metavar="TOKENS",
         help="the context at which steps are timed (default: 2048; on a CPU 128)",
     )
     parser.add_argument(
+        "--temperature",
+        type=_temperature,
+        help="to sample at (default: each prompt's own in the file, or else 0)",
+    )
+    parser.add_argument(
+        "--turns",
+        type=measuring.number,
+        default=MOST_TURNS,
+        metavar="N",
+        help=f"the most turns of each conversation in the file to answer (default: {MOST_TURNS})",
+    )
+    parser.add_argument(
+        "--no-tiles", action="store_true", help="do not sweep our kernels' tiles on an AMD card"
+    )
+    parser.add_argument(
         "--timeout",
-        type=_number,
+        type=measuring.number,
         default=3600,
         metavar="SECONDS",
         help="for one trial, the engine's start included (default: 3600)",
@@ -62,23 +79,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if not find_spec("vllm"):
+        return measuring.fail("vLLM is not installed. `vllm-accel doctor` says what to install.", 1)
     from vllm_accel import settings
     from vllm_accel.tools.processes import ProcessFailure
     from vllm_accel.tools.prompt_files import PromptFileError
-    from vllm_accel.tools.serve_command import UsageError, serve_command, user_variables
+    from vllm_accel.tools.serve_command import UsageError, serve_command
+    from vllm_accel.tools.tune.journal import AlreadyRunning
     from vllm_accel.tools.tune.records import Task
     from vllm_accel.tools.tune.session import tune
+    from vllm_accel.tools.variables import of_this_machine
 
-    variables, flags = user_variables(os.environ), tuple(arguments.vllm_flags)
+    variables, flags = of_this_machine(os.environ), tuple(arguments.vllm_flags)
     sizes = arguments.draft_lengths, arguments.concurrency, arguments.input_len
     drafts = tuple(dict.fromkeys(arguments.draft))
     try:
-        prompts = measuring.prompts(arguments)
-        task = Task(arguments.target, drafts, flags, prompts, *sizes, arguments.methods)
+        prompts = tuple(_as_asked(each, arguments) for each in measuring.prompts(arguments))
+        task = Task(
+            arguments.target,
+            drafts,
+            flags,
+            prompts,
+            *sizes,
+            arguments.methods,
+            not arguments.no_tiles,
+        )
         with measuring.progress_bar(counted=True) as show:
-            tunings, unfit = tune(task, variables, arguments.timeout, show)
+            tunings, unfit, swept = tune(task, variables, arguments.timeout, show)
     except (UsageError, PromptFileError) as error:
         return measuring.fail(error, 2)
+    except AlreadyRunning as error:
+        return measuring.fail(error, 1)
     except ProcessFailure as error:
         return measuring.fail(f"vLLM cannot be configured: {error}", 1)
     except OSError as error:
@@ -91,15 +122,23 @@ def run(arguments: argparse.Namespace) -> int:
     if tuning.best:
         candidates, setting = tuning.candidates, tuning.best.setting
         variables |= candidates.variables(setting)
-        command = serve_command(
-            task.target, flags, candidates.speculative_config(setting), variables
-        )
+        speculative = candidates.speculative_config(setting)
+        command = serve_command(task.target, flags, speculative, variables, candidates.from_file)
     if arguments.json:
-        print(json.dumps(_as_json(tunings, unfit, command), indent=2))
+        tiles = {"tiles": [asdict(each) for each in swept]}
+        print(json.dumps(_as_json(tunings, unfit, command) | tiles, indent=2))
     else:
+        for each in swept:
+            found = each.failure or f"{each.speed_up:.2f}x the usual ones, in {each.stored}"
+            measuring.console().print(f"Tiles for {each.heads}: {found}", soft_wrap=True)
         _print(tunings, unfit, command)
     # Without one working trial of the draft, "do not speculate" is no measurement.
-    return 0 if tuning.stored else 1
+    return 0 if tuning.leader else 1
+
+
+def _as_asked(prompt: "Prompt", arguments: argparse.Namespace) -> "Prompt":
+    temperature = prompt.temperature if arguments.temperature is None else arguments.temperature
+    return replace(prompt, later=prompt.later[: arguments.turns - 1], temperature=temperature)
 
 
 def _as_json(
@@ -136,15 +175,22 @@ def _print(tunings: list["Tuning"], unfit: list["Unfit"], command: str | None) -
         _print_method(tuning)
     if several:
         scores = [
-            (each.leader.score, each.candidates.label, each.leader.setting.drafting)
+            (
+                each.leader.score,
+                each.candidates.label,
+                each.leader.setting.drafting,
+                _gain(each.leader),
+            )
             for each in tunings
             if each.leader
         ]
-        scores.insert(sum(score > 1 for score, *_ in scores), (1.0, "no speculation", "none"))
-        rows = [(label, length, f"{score:.2f}x") for score, label, length in scores]
+        scores.insert(
+            sum(score > 1 for score, *_ in scores), (1.0, "no speculation", "none", "1.00x")
+        )
+        rows = [cells for _, *cells in scores]
         console.print(measuring.table(["Method", "Draft length", "Speed-up"], rows, words=2))
         console.print("".join(f"Left out {x.label}: {x.why}\n" for x in unfit), soft_wrap=True)
-    lines = [_conclusion(tunings[0].best, tunings[0].leader), *filter(None, [command])]
+    lines = [_conclusion(tunings[0]), *filter(None, [command])]
     console.print("\n".join(lines), soft_wrap=True)
 
 
@@ -176,14 +222,21 @@ def _print_method(tuning: "Tuning") -> None:
             f"\nWith draft length {fixed.setting.drafting}, speculation breaks even at an "
             f"acceptance length of {needed} at once. This draft has {fixed.acceptance_length:.2f}."
         )
-    lines += [f"Stored in {tuning.stored}"] if tuning.stored else []
+    if tuning.stored:
+        lines.append(f"Stored in {tuning.stored}")
+    elif tuning.leader:
+        lines.append("Nothing is stored, since no result stands clear of the noise.")
     console.print("\n".join([*lines, ""]), soft_wrap=True)
 
 
 def _cells(row: "Row") -> list[str]:
     accepted = f"{row.acceptance_length:.2f}" if row.acceptance_length else ""
     rates = [f"{rate:,.0f}" for rate in row.tokens_per_second.values()]
-    return [row.setting.backends, row.setting.drafting, accepted, *rates, f"{row.score:.2f}x"]
+    return [row.setting.backends, row.setting.drafting, accepted, *rates, _gain(row)]
+
+
+def _gain(row: "Row") -> str:
+    return f"{row.score:.2f}x" + f" +/- {row.score * row.margin:.2f}" * bool(row.margin)
 
 
 def _chart(row: "Row") -> list[str]:
@@ -200,14 +253,23 @@ def _chart(row: "Row") -> list[str]:
     return lines
 
 
-def _conclusion(best: "Row | None", leader: "Row | None") -> str:
+def _conclusion(tuning: "Tuning") -> str:
+    best, leader = tuning.best, tuning.leader
     if best is None:
         return "The target did not run with any backend."
     if leader is None:
         return "No trial with the draft worked. `vllm-accel check` may say why. Without it:"
-    if not best.setting.draft_length:
-        return f"Do not speculate: at best this draft gives {leader.score:.2f}x the speed."
-    return f"The best setting gives {best.score:.2f}x the speed of no speculation:"
+    if best.setting.draft_length:
+        return f"The best setting gives {_gain(best)} the speed of no speculation:"
+    top = max(
+        (r for r in tuning.rows if r.speed_up and r.setting.draft_length), key=lambda r: r.score
+    )
+    if top.stands_out(top.margin):
+        return f"Do not speculate: at best this draft gives {_gain(top)} the speed."
+    return (
+        f"Do not speculate on this evidence: at best this draft gives {_gain(top)} the speed, "
+        "which is within the noise. A quieter machine or more prompts may tell."
+    )
 
 
 def _names(text: str) -> tuple[str, ...]:
@@ -215,13 +277,17 @@ def _names(text: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(each for each in names if each != "none"))
 
 
-def _number(text: str) -> int:
-    if not (text.strip().isdecimal() and len(text) < 20 and 0 < int(text) <= LARGEST_NUMBER):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to {LARGEST_NUMBER:,}")
-    return int(text)
+def _temperature(text: str) -> float:
+    from vllm_accel.tools import prompts
+
+    try:
+        return prompts.temperature(text)
+    except ValueError:
+        hottest = f"{prompts.HOTTEST:g}"
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to {hottest}") from None
 
 
 def _numbers(text: str) -> tuple[int, ...]:
     """No speculation is always timed, so a 0 among the draft lengths asks for nothing more."""
     items = [each for each in text.replace(",", " ").split() if each != "0"]
-    return tuple(sorted({_number(each) for each in items or [text]}))
+    return tuple(sorted({measuring.number(each) for each in items or [text]}))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -67,30 +68,37 @@ class Winner:
 class Measured:
     key: Key
     winners: Annotated[tuple[Winner, ...], Field(min_length=1)]
+    about: str = ""
+    """The models' names, for people. Any others of these shapes use it too."""
+    kernels: int = KERNELS
 
     def nearest(self, draft_length: float) -> Winner:
         return min(self.winners, key=lambda each: abs(each.draft_length - draft_length))
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, "kernels": KERNELS, **asdict(self)}, indent=2) + "\n"
+        return json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n"
 
 
 def load(folder: Path, key: Key) -> Measured | None:
     """None if nothing is stored for this setup. Raises UnusableResult."""
     path = folder / key.file_name
+    if not (found := read(path)):
+        return None
+    if found.key.setup != key.setup:
+        raise UnusableResult(f"{path} is damaged")
+    if changes := changed_since(found, key.versions):
+        raise UnusableResult(f"{path} is stale ({'; '.join(changes)})")
+    return found
+
+
+def read(path: Path) -> Measured | None:
+    """None if there is no such file. Raises UnusableResult."""
     try:
         with path.open("rb") as file:
             stored = json.loads(file.read(MAX_BYTES))
         if stored["format"] != FORMAT:
             raise UnusableResult(f"{path} has a format that this vllm-accel does not read")
-        measured = TypeAdapter(Measured).validate_python(stored)
-        if measured.key.setup != key.setup:
-            raise ValueError
-        then, now = dict(measured.key.versions), dict(key.versions)
-        then.pop("vllm-accel", None)
-        names = (each.backend_of(role) for each in measured.winners for role in ("target", "draft"))
-        if any(name and name.startswith("ACCEL_") for name in names):
-            then[_OUR_KERNELS], now[_OUR_KERNELS] = str(stored.get("kernels", 1)), str(KERNELS)
+        return TypeAdapter(Measured).validate_python({"kernels": 1} | stored)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
@@ -99,11 +107,17 @@ def load(folder: Path, key: Key) -> Measured | None:
         raise
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
         raise UnusableResult(f"{path} is damaged") from None
-    changes = [
+
+
+def changed_since(measured: Measured, versions: Mapping[str, str]) -> list[str]:
+    """What it measured, and is no longer so."""
+    then, now = dict(measured.key.versions), dict(versions)
+    then.pop("vllm-accel", None)
+    names = (each.backend_of(role) for each in measured.winners for role in ("target", "draft"))
+    if any(name and name.startswith("ACCEL_") for name in names):
+        then[_OUR_KERNELS], now[_OUR_KERNELS] = str(measured.kernels), str(KERNELS)
+    return [
         f"{name} was {then.get(name, 'absent')} and is {now.get(name, 'absent')}"
         for name in then | now
         if then.get(name) != now.get(name)
     ]
-    if changes:
-        raise UnusableResult(f"{path} is stale ({'; '.join(changes)})")
-    return measured

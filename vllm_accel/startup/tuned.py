@@ -42,7 +42,7 @@ def key(setup: Setup, card: Card) -> Key:
     }
     # Eagle3's results were stored first, and so without a method.
     named: dict[str, object] = {} if method.has_eagle3_draft else {"method": method.name}
-    return Key(measured_on | named, _versions())
+    return Key(measured_on | named, versions())
 
 
 def _shape(model: Model) -> dict[str, object]:
@@ -61,5 +61,5 @@ def _shape(model: Model) -> dict[str, object]:
 
 
 @functools.cache
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     return {name: str(found) for name in PACKAGES if (found := installed_version(name))}

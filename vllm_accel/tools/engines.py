@@ -69,16 +69,20 @@ def start(arguments: "EngineArgs") -> "LLMEngine":
 
 @contextmanager
 def running(
-    engine: "LLMEngine", prompts: Sequence[list[int]], max_tokens: int, **sampling: object
+    engine: "LLMEngine",
+    prompts: Sequence[list[int]],
+    max_tokens: int,
+    temperatures: Sequence[float] = (0,),
+    **sampling: object,
 ) -> Iterator[list[str]]:
-    """Submit greedy requests and give their ids. Those still running at the end are aborted."""
+    """Submit requests and give their ids. Those still running at the end are aborted."""
     from vllm import SamplingParams
 
     names = [f"accel-{next(_request_numbers)}" for _ in prompts]
     rendered = engine.renderer.render_cmpl([{"prompt_token_ids": each} for each in prompts])
-    for name, prompt in zip(names, rendered, strict=True):
-        greedy = SamplingParams(temperature=0, max_tokens=max_tokens, detokenize=False, **sampling)
-        engine.add_request(name, prompt, greedy)
+    shared = {"max_tokens": max_tokens, "detokenize": False, **sampling}
+    for name, prompt, temperature in zip(names, rendered, itertools.cycle(temperatures)):
+        engine.add_request(name, prompt, SamplingParams(temperature=temperature, **shared))
     try:
         yield names
     finally:
@@ -86,9 +90,13 @@ def running(
 
 
 def complete(
-    engine: "LLMEngine", prompts: Sequence[list[int]], max_tokens: int, **sampling: object
+    engine: "LLMEngine",
+    prompts: Sequence[list[int]],
+    max_tokens: int,
+    temperatures: Sequence[float] = (0,),
+    **sampling: object,
 ) -> list[Answer]:
-    with running(engine, prompts, max_tokens, **sampling) as names:
+    with running(engine, prompts, max_tokens, temperatures, **sampling) as names:
         answers = {name: Answer() for name in names}
         while engine.has_unfinished_requests():
             for output in engine.step():

@@ -27,7 +27,7 @@ CANDIDATES = Candidates(
 def card(rate=0.7, per_token=0.0, draft_costs=None):
     """A step costs 1, or 0.8 on FAST; and 0.1 for each draft pass; and some for each token."""
 
-    def run(setting, _):
+    def run(setting, *_):
         def seconds(concurrency):
             length = setting.length_at(concurrency)
             drafting = length * (draft_costs or {}).get(setting.draft_backend, 0.1)
@@ -44,7 +44,7 @@ def card(rate=0.7, per_token=0.0, draft_costs=None):
 def swept(run, candidates=CANDIDATES, unless=None):
     """`unless` gives, for some settings, what to change in their outcomes."""
 
-    def changed(setting, usual):
+    def changed(setting, usual, baseline):
         return replace(run(setting, usual), **((unless and unless(setting)) or {}))
 
     expected = []
@@ -166,3 +166,23 @@ def test_a_backend_with_no_rival_is_neither_named_nor_stored():
     rows, best = swept(card(), candidates)
     assert candidates.variables(best.setting) == {}
     assert sweep.to_store(candidates, list(rows.values())).winners[0].backend is None
+
+
+def test_lookup_and_windows_are_tried_beside_the_winner_and_are_not_stored():
+    def gains(setting):
+        usual = card()(setting).acceptance_length
+        gain = (1 + 0.1 * setting.draft_length * setting.lookup) * (1.2 if setting.window else 1)
+        return {"acceptance_length": usual * gain, "longest_text": 1000}
+
+    candidates = replace(CANDIDATES, may_look_up=True, windows=(256, 2048))
+    rows, best = swept(card(), candidates, gains)
+    assert [each.drafting for each in rows if each.has_options] == [
+        *("3, window 256", "3, lookup, window 256", "5, lookup, window 256")
+    ]
+    assert candidates.variables(best.setting) == {
+        "VLLM_ACCEL_ATTENTION_BACKEND": "FAST",
+        "VLLM_ACCEL_DRAFT_LOOKUP": "on",
+        "VLLM_ACCEL_DRAFT_WINDOW": "256",
+    }
+    without = sweep.to_store(CANDIDATES, list(swept(card())[0].values()))
+    assert sweep.to_store(candidates, list(rows.values())) == without

@@ -1,10 +1,14 @@
 """`vllm-accel tune`, from the command line to the stored result."""
 
 import json
+import random
 import shlex
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from dataclasses import replace
+from io import StringIO
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -18,10 +22,10 @@ from vllm_accel.cli.main import main
 from vllm_accel.spec_decode import tuned
 from vllm_accel.tools import processes
 from vllm_accel.tools.processes import ProcessFailure
-from vllm_accel.tools.prompt_files import Prompt
+from vllm_accel.tools.prompts import Prompt, Turn
 from vllm_accel.tools.tune.candidates import list_candidates
 from vllm_accel.tools.tune.records import Setting, Task
-from vllm_accel.tools.tune.trial import trial
+from vllm_accel.tools.tune.trial import baseline, trial
 
 COMMAND = ["tune", "my model", "--draft", "draft", "--port", "9000"]
 
@@ -31,15 +35,22 @@ def trials(tmp_path, monkeypatch):
     """A model of a card in place of the engines. Add an exception to `.raises` to end a trial."""
 
     class Trials(list):
-        raises, run = {}, staticmethod(card())
+        raises, run, slowness = {}, staticmethod(card()), staticmethod(lambda plain: 1.0)
+        candidates = CANDIDATES
 
     def call(function, task, *args, variables, log, timeout):
         if function is list_candidates:
-            return [replace(CANDIDATES, folder=str(tmp_path))]
+            started.task = task
+            return [replace(started.candidates, folder=str(tmp_path))]
+        log.write_text(f"vLLM got {task.flags}")
+        outcome, slowness = started.run(*args[1:]), started.slowness(not args[1].draft_length)
+        steps = {n: seconds * slowness for n, seconds in outcome.step_seconds.items()}
+        if function is baseline:
+            return steps
         started.append(args[1])
         if error := started.raises.pop(len(started), None):
             raise error
-        return started.run(*args[1:])
+        return replace(outcome, step_seconds=steps)
 
     started = Trials()
     monkeypatch.setattr(processes, "call", call)
@@ -80,11 +91,85 @@ def test_an_interrupted_run_resumes_and_a_finished_one_measures_anew(trials, cap
     assert main(COMMAND) == 130
     assert not list(tmp_path.glob("*.json"))
     assert main([*COMMAND, "--json"]) == 0
-    assert len(trials) == len(set(trials)) + 1
+    assert len(trials) == len(set(trials)) + 2  # The one that hung has not been done.
     assert len(json.loads(capsys.readouterr().out)["trials"]) == len(set(trials))
     trials.clear()
     main(COMMAND)
     assert len(trials) == 14
+
+
+def test_a_machine_that_speeds_up_does_not_make_a_useless_draft_pay(trials, capsys, tmp_path):
+    clock = count()
+    trials.run, trials.slowness = card(rate=0.02), lambda plain: 2.0 if next(clock) < 3 else 1.0
+    assert main(COMMAND) == 0
+    assert "Do not speculate" in capsys.readouterr().out
+    found = tuned.load(tmp_path, CANDIDATES.key)
+    assert all(each.break_even_at(1) >= 1 for each in (found.winners if found else ()))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_noise_neither_recommends_a_useless_draft_nor_is_stored(trials, capsys, tmp_path, seed):
+    noise = random.Random(seed)
+    trials.run, trials.slowness = card(rate=0.1), lambda plain: noise.uniform(1, 2)
+    main([*COMMAND, "--json"])
+    found = json.loads(capsys.readouterr().out)
+    assert (found["best"]["draft_length"], found["stored"]) == (0, None)
+    assert not list(tmp_path.glob("*.json"))
+
+
+def test_a_real_gain_shows_through_noise_with_its_margin(trials, capsys):
+    noise = random.Random(0)
+    trials.slowness = lambda plain: noise.uniform(1, 1.1)
+    assert main([*COMMAND, "--json"]) == 0
+    best = json.loads(capsys.readouterr().out)["best"]
+    assert 0.02 < best["margin"] < 0.15
+    assert best["speed_up"]["8"] == pytest.approx(2.533 * 0.8 / 1.1, rel=best["margin"])
+
+
+def test_a_draft_step_that_is_quicker_than_a_plain_one_is_not_believed(trials, capsys, tmp_path):
+    trials.run, trials.slowness = card(rate=0.02), lambda plain: 3.0 if plain else 1.0
+    assert main(COMMAND) == 1
+    assert "something else loaded the machine" in capsys.readouterr().out
+    assert not list(tmp_path.glob("*.json"))
+
+
+def test_the_same_run_twice_at_once_is_refused_and_another_is_left_alone(trials, capsys):
+    statuses, run = [], trials.run
+
+    def with_two_more(*args):
+        if len(trials) == 5 and trials.run is with_two_more:
+            trials.run = run
+            statuses.extend([main(COMMAND), main([*COMMAND, "--enforce-eager"])])
+        return run(*args)
+
+    trials.run = with_two_more
+    assert (main(COMMAND), statuses) == (0, [1, 0])
+    assert "already running" in capsys.readouterr().err
+
+
+def test_a_config_file_cannot_make_the_plain_command_speculate(trials, capsys):
+    from_file = "--speculative_config", '{"method": "eagle3"}', "--api-key", "from-the-file", "--a"
+    trials.run, trials.candidates = card(rate=0.05), replace(CANDIDATES, from_file=from_file)
+    assert main([*COMMAND, "--config", "serve.yaml"]) == 0
+    assert capsys.readouterr().out.endswith(
+        """vllm serve 'my model' --api-key "${API_KEY:?}" --a --port 9000\n"""
+    )
+
+
+def test_no_output_or_file_holds_a_secret(trials, capsys, tmp_path):
+    trials.raises[2] = ProcessFailure("it crashed")  # So that the logs are kept.
+    assert main([*COMMAND, "--json", "--hf-token=hf_private", "--api-key", "sk-private"]) == 0
+    files = [each.read_text() for each in tmp_path.rglob("*") if each.is_file()]
+    assert any("vLLM got" in each for each in files)
+    assert "private" not in "".join([*capsys.readouterr(), *files])
+
+
+def test_flags_overrule_the_prompts_temperature_and_turns(trials, tmp_path):
+    records = [{"turns": [str(n), "b", "c"], "temperature": 0.7} for n in range(8)]
+    (file := tmp_path / "prompts").write_text(json.dumps(records))
+    for flags, wanted in {(): (0.7, 2), ("--temperature", "1", "--turns", "2"): (1, 1)}.items():
+        main([*COMMAND, "--prompts", str(file), *flags])
+        assert {(each.temperature, len(each.later)) for each in trials.task.prompts} == {wanted}
 
 
 def test_other_flags_do_not_resume(trials):
@@ -113,6 +198,15 @@ def forked(function, *args, variables, log, timeout):
     """As processes.call, which has its own tests, but spared the import of vLLM for each trial."""
 
     def run():
+        from vllm_accel.tools.tune import trial
+
+        def steady(engine, *args, **kwargs):
+            """Real steps on a steady clock, so that no test depends on the machine's load."""
+            slowness = 1000 if "ACCEL" in "".join(variables.values()) else 1
+            drafting = 0.1 * bool(engine.vllm_config.speculative_config)
+            return [slowness + drafting for _ in steps(engine, *args, **kwargs)]
+
+        steps, trial.steps, trial.FEWEST_ROUNDS, trial.MOST_STEPS = trial.steps, steady, 2, 4
         inspect_models_in_process()
         return function(*args)
 
@@ -152,6 +246,27 @@ def test_in_the_real_engine(tiny, capsys):
     assert set(speculating["break_even"]) == {"1", "3"}
     assert json.loads(Path(found["stored"]).read_text())["winners"][0]["backend"] == "HOST_ATTN"
     assert "vllm serve" in found["command"]
+    assert [each["lookup"] for each in found["trials"]].count(True) == 1
+
+    def listed(*server):
+        with redirect_stdout(StringIO()) as out:
+            status = main(["results", "--json", *server])
+        return status, json.loads(out.getvalue())["results"]
+
+    def of_each_server():
+        server = [*tiny[1:4], "--dtype", "float32"]
+        found_here = listed(), listed(*server), listed(*server, "--dtype", "bfloat16")
+        file = Path(found["stored"])
+        file.write_text(file.read_text().replace('"torch": "', '"torch": "0'))
+        file.with_name("z.json").write_text("{")
+        return *found_here, listed()
+
+    unnamed, same, other, stale = isolated(of_each_server)
+    assert [(status, each["used"]) for status, [each] in (unnamed, same, other)] == [
+        *((0, True), (0, True), (1, False))
+    ]
+    assert "target dtype torch.float32, not torch.bfloat16" in other[1][0]["why"]
+    assert ["stale: torch was 0" in stale[1][0]["why"], "damaged" in stale[1][1]["why"]] == [1, 1]
 
 
 @pytest.mark.slow
@@ -185,3 +300,30 @@ def test_the_real_engine_takes_a_table_of_lengths(tmp_path):
     assert outcome.answers[:3] == target.answers
     assert outcome.acceptance_length == 1  # Three requests at once get no draft.
     assert set(outcome.step_seconds) == {1, 2, 3}
+
+
+@pytest.mark.slow
+def test_acceptance_is_measured_over_every_turn_at_its_temperature(tmp_path):
+    target = targets.tiny("llama")
+    config = drafts.draft(tmp_path / "draft", target).speculative_config()
+    texts = [" ".join(map(str, prompt)) for prompt in target.prompts]
+    flags = [*tiny_flags(tmp_path / "tokenizer"), "--speculative-config", json.dumps(config)]
+
+    def run():
+        from vllm_accel.tools import engines
+        from vllm_accel.tools.tune.acceptance import measure
+
+        inspect_models_in_process()
+        engine = engines.start(engines.arguments(str(target.path), flags))
+        greedy = engines.complete(engine, target.prompts, targets.NEW_TOKENS)
+        later = Turn(None, "5 6"), Turn("7 8 9", "10")
+        changes = {}, {"temperature": 2.0}, {"later": later}
+        return [
+            measure(engine, [Prompt(text, **each) for text in texts], targets.NEW_TOKENS, greedy)
+            for each in changes
+        ]
+
+    cold, hot, whole = isolated(run)
+    assert hot.length < 1.3 < cold.length
+    assert whole.longest_text == cold.longest_text + targets.NEW_TOKENS + 6
+    assert 1 < whole.length < cold.length  # The draft has learnt only the first answers.

@@ -1,23 +1,28 @@
 """Builds the engine's config, and reads from it what there is to time. Loads no weights."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from vllm_accel import settings
 from vllm_accel.causes import one_line
-from vllm_accel.compat.attention import Layer
+from vllm_accel.compat.attention import Kind, Layer, Role
 from vllm_accel.compat.configs import Fields, Model, Setup
 from vllm_accel.findings import Refused
+from vllm_accel.kernels.verify.tiles import LONGEST_UNSPLIT
+from vllm_accel.platforms import own_backends
 from vllm_accel.platforms.catalog import current_card
 from vllm_accel.selection import ranking
 from vllm_accel.selection.options import Candidate, Options
 from vllm_accel.spec_decode import methods
 from vllm_accel.spec_decode.methods import Source
+from vllm_accel.spec_decode.proposals import obstacles
 from vllm_accel.startup import backends, tuned
 from vllm_accel.startup.card import Card
 from vllm_accel.tools import engines
 from vllm_accel.tools import speculative as configs
-from vllm_accel.tools.serve_command import UsageError
-from vllm_accel.tools.tune.records import Candidates, Task, Unfit, label_of
+from vllm_accel.tools.serve_command import UsageError, from_config_file
+from vllm_accel.tools.tune.records import Candidates, Heads, Task, Unfit, label_of
 
 if TYPE_CHECKING:
     from vllm import EngineArgs
@@ -90,9 +95,8 @@ def _candidates(task: Task, speculative: Fields, draft_lengths: tuple[int, ...])
     arguments.speculative_config = speculative | {"num_speculative_tokens": draft_lengths[0]}
     config = engines.config(arguments)
 
-    concurrencies, input_len, answer_len = (
-        ON_THE_HOST if current_platform.device_type == "cpu" else ON_A_CARD
-    )
+    on_the_host = current_platform.device_type == "cpu"
+    concurrencies, input_len, answer_len = ON_THE_HOST if on_the_host else ON_A_CARD
     most, room = config.scheduler_config.max_num_seqs, config.model_config.max_model_len
     if max(task.concurrencies or [1]) > most:
         raise UsageError(
@@ -108,6 +112,11 @@ def _candidates(task: Task, speculative: Fields, draft_lengths: tuple[int, ...])
     setup, card, lengths = Setup.of(config), current_card(), (0, *draft_lengths)
     with set_current_vllm_config(config):
         found = {each: contenders(setup, card, each) for each in lengths}
+    windowless = (
+        settings.DRAFT_WINDOW.text() or obstacles.to_a_window(setup) or not card.has_windows()
+    )
+    names = (name for each in found.values() for b, drafts in each.items() for name in (b, *drafts))
+    ours = any(name in own_backends.TRITON for name in names)
     return Candidates(
         key=tuned.key(setup, card),
         folder=str(tuned.folder().absolute()),
@@ -118,7 +127,29 @@ def _candidates(task: Task, speculative: Fields, draft_lengths: tuple[int, ...])
         concurrencies=task.concurrencies or tuple(sorted({min(n, most) for n in concurrencies})),
         input_len=task.input_len or min(input_len, room // 2),
         answer_len=answer_len,
+        may_look_up=not (settings.DRAFT_LOOKUP.text() or obstacles.to_lookup(setup)),
+        windows=() if windowless else obstacles.SUGGESTED_WINDOWS,
+        from_file=tuple(from_config_file(task.flags)),
+        heads=tuple(dict.fromkeys(heads_of(setup))) if ours and not on_the_host else (),
     )
+
+
+def heads_of(setup: Setup) -> Iterator[Heads]:
+    """Those that our kernels may serve."""
+    draft = setup.speculation.draft if setup.speculation else None
+    models: dict[Role, Model | None] = {"target": setup.target, "draft": draft}
+    for role, model in models.items():
+        layer = Layer.foreseen(setup, role)
+        if model is None or layer.kind is Kind.SPARSE or not layer.head_size:
+            continue
+        on_a_rank = model.heads_on_a_rank(setup.parallel)
+        sizes = on_a_rank.queries, on_a_rank.kv, layer.head_size, 0
+        if layer.kind is not Kind.DENSE:
+            rope = model.text_fields.get("qk_rope_head_dim") or 0
+            sizes = sizes[0] * setup.parallel.decode_context, 1, layer.head_size - rope, rope
+        short = isinstance(model.window, int) and model.window <= LONGEST_UNSPLIT
+        for window in {0, model.window or 0} if short else {0}:
+            yield Heads(*sizes, window, setup.target.dtype, layer.fp8_cache)
 
 
 def contenders(setup: Setup, card: Card, draft_length: int) -> dict[str | None, list[str]]:

@@ -3,14 +3,18 @@
 import math
 import statistics
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby, pairwise
 
 from vllm_accel.tools.tune import agreement
 from vllm_accel.tools.tune.records import Outcome, Setting
 
 NOISE = 1.02
-"""A setting has to beat a plainer one by this much."""
+"""A setting has to beat a plainer one by this much, and by its margin."""
+STANDARD_ERRORS = 2
+IMPOSSIBLE = (
+    "its step took {:.2f} of a plain one, which does less, so something else loaded the machine"
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,14 @@ class Row:
     """Over the best setting without speculation."""
     break_even: dict[int, float] = field(default_factory=dict)
     """The acceptance length at which the speed-up would be 1."""
+    margin: float = 0.0
+    """The true score may be this share higher or lower."""
+    step_margin: float = 0.0
+    """The part of it that comes from timing, and so holds for the break-even."""
+
+    def stands_out(self, margin: float) -> bool:
+        """Whether it is faster or slower than the baseline by more than that."""
+        return abs(math.log(self.score)) > math.log1p(margin)
 
     @property
     def score(self) -> float:
@@ -57,24 +69,64 @@ def rows(outcomes: Mapping[Setting, Outcome]) -> list[Row]:
     def row(setting: Setting) -> Row:
         if setting in dropped:
             return Row(setting, dropped[setting])
-        steps, usual = sound[setting].step_seconds, sound[baseline].step_seconds
+        outcome, costs = sound[setting], cost(setting)
+        errors = {n: math.hypot(outcome.step_errors.get(n, 0), wander[n]) for n in fitting}
+        lowest = min(fitting, key=lambda n: costs[n] * (NOISE + STANDARD_ERRORS * errors[n]))
+        if setting.draft_length and costs[lowest] * (NOISE + STANDARD_ERRORS * errors[lowest]) < 1:
+            return Row(setting, IMPOSSIBLE.format(costs[lowest]))
+        # Lookup may spare a step its later draft passes, more often on these contexts than on text.
+        without = replace(setting, lookup=False, window=None, draft_backend=None)
+        if setting.lookup and without in sound:
+            costs = {n: max(costs[n], floor) for n, floor in cost(without).items()}
+        costs = {n: max(each, 1) if setting.draft_length else each for n, each in costs.items()}
+        timing = 0 if setting == baseline else statistics.fmean(errors.values())
         fixed = bool(setting.draft_length and not setting.schedule)
         return Row(
             setting,
-            acceptance_length=sound[setting].acceptance_length if fixed else None,
+            acceptance_length=outcome.acceptance_length if fixed else None,
             tokens_per_second=rates[setting],
-            speed_up={n: rates[setting][n] / rates[baseline][n] for n in fitting},
-            break_even={n: steps[n] / usual[n] for n in fitting if fixed},
+            speed_up={n: _accepted(setting, n, outcomes) / costs[n] for n in fitting},
+            break_even=costs if fixed else {},
+            margin=STANDARD_ERRORS * math.hypot(timing, outcome.acceptance_error),
+            step_margin=STANDARD_ERRORS * timing,
         )
 
+    def cost(setting: Setting) -> dict[int, float]:
+        """Of a step, in steps of the baseline as it was timed around this trial."""
+        steps, usual = sound[setting].step_seconds, sound[baseline].step_seconds
+        around = {n: [b[n] for b in sound[setting].baselines if n in b] for n in fitting}
+        return {n: steps[n] / statistics.geometric_mean(around[n] or [usual[n]]) for n in fitting}
+
+    wander = {n: _wander(n, sound.values(), sound[baseline].step_errors.get(n, 0)) for n in fitting}
     return [row(setting) for setting in outcomes]
 
 
+def _wander(concurrency: int, outcomes: Iterable[Outcome], least: float) -> float:
+    """The standard error of one trial against its two baselines, from how much those differ.
+
+    With a spread s for any one timing, two differ by s * sqrt(2), and a third differs from their
+    mean by s * sqrt(1.5). Few pairs may agree by chance, so they are trusted less.
+    """
+    pairs = ([b[concurrency] for b in each.baselines if concurrency in b] for each in outcomes)
+    squares = [math.log(pair[0] / pair[1]) ** 2 for pair in pairs if len(pair) == 2]
+    if not squares:
+        return least
+    return max(least, math.sqrt(0.75 * statistics.fmean(squares)) * (1 + 1 / len(squares)))
+
+
 def best(candidates: Iterable[Row]) -> Row | None:
-    """By mean speed-up over the concurrencies. Give the plainest first."""
-    sound = {each.setting: each for each in candidates if not each.dropped}
-    scores = {setting: each.score for setting, each in sound.items()}
-    return sound[_first_near_the_top(scores)] if sound else None
+    """The plainest that no other clearly beats in mean speed-up. Give the plainest first."""
+    sound = [each for each in candidates if not each.dropped]
+
+    def beats(one: Row, other: Row) -> bool:
+        # Two that speculate answered the same prompts, so chance in those favours neither.
+        alike = one.setting.draft_length and other.setting.draft_length
+        margin = one.step_margin if alike else one.margin
+        return one.score > other.score * max(NOISE, 1 + margin)
+
+    if plain := [row for row in sound if not row.setting.draft_length]:
+        sound = [row for row in sound if row in plain or all(beats(row, each) for each in plain)]
+    return next((row for row in sound if not any(beats(each, row) for each in sound)), None)
 
 
 def scheduled(like: Setting, ranked: Iterable[Row], max_num_seqs: int) -> Setting | None:
@@ -102,19 +154,30 @@ def scheduled(like: Setting, ranked: Iterable[Row], max_num_seqs: int) -> Settin
 
 def _shares_the_fault(setting: Setting, wrong: Setting) -> bool:
     """A fault in verifying says nothing against plain decoding, nor a table's against a length."""
-    if wrong.schedule or wrong.draft_backend or setting.backend != wrong.backend:
+    if (
+        wrong.schedule
+        or wrong.draft_backend
+        or wrong.has_options
+        or setting.backend != wrong.backend
+    ):
         return False
     return bool(setting.draft_length)
 
 
 def _rate(setting: Setting, concurrency: int, outcomes: Mapping[Setting, Outcome]) -> float:
-    """Under a table, acceptance is that of the trial with this concurrency's draft length."""
+    accepted = _accepted(setting, concurrency, outcomes)
+    return accepted * concurrency / outcomes[setting].step_seconds[concurrency]
+
+
+def _accepted(setting: Setting, concurrency: int, outcomes: Mapping[Setting, Outcome]) -> float:
+    """Under a table, it is that of the trial with this concurrency's draft length."""
+    if not setting.schedule:
+        return outcomes[setting].acceptance_length
     length = setting.length_at(concurrency)
     alike = Setting(setting.backend, length, setting.draft_backend)
     if alike not in outcomes:
         alike = Setting(setting.backend, length)
-    accepted = outcomes[alike].acceptance_length
-    return accepted * concurrency / outcomes[setting].step_seconds[concurrency]
+    return outcomes[alike].acceptance_length
 
 
 def _first_near_the_top(scores: Mapping[Setting, float]) -> Setting:

@@ -6,7 +6,7 @@ from vllm_accel import settings
 from vllm_accel.compat.configs import Fields
 from vllm_accel.spec_decode.tuned import Key
 from vllm_accel.tools.engines import SCHEDULE_KEY
-from vllm_accel.tools.prompt_files import Prompt
+from vllm_accel.tools.prompts import Prompt
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Task:
     input_len: int | None = None
     methods: tuple[str, ...] | None = None
     """Those without a draft of their own."""
+    tiles: bool = True
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Setting:
     """None leaves it to the rules."""
     schedule: tuple[tuple[int, int, int], ...] = ()
     """vLLM's table: from this batch size, to that one, so many draft tokens."""
+    lookup: bool = False
+    window: int | None = None
 
     def length_at(self, concurrency: int) -> int:
         spans = (length for low, high, length in self.schedule if low <= concurrency <= high)
@@ -40,10 +43,15 @@ class Setting:
 
     @property
     def drafting(self) -> str:
-        spans = [f"{length} up to {high}" for _, high, length in self.schedule[:-1]]
-        if spans:
-            return f"{', '.join(spans)}, then {self.schedule[-1][2]}"
-        return str(self.draft_length or "none")
+        parts = [f"{length} up to {high}" for _, high, length in self.schedule[:-1]]
+        parts.append(f"then {self.schedule[-1][2]}" if parts else str(self.draft_length or "none"))
+        parts += ["lookup"] * self.lookup + [f"window {self.window}"] * bool(self.window)
+        return ", ".join(parts)
+
+    @property
+    def has_options(self) -> bool:
+        """Whether it takes a variable that a server would not set by itself."""
+        return self.lookup or bool(self.window)
 
     @property
     def backends(self) -> str:
@@ -64,6 +72,32 @@ class Unfit:
 
 
 @dataclass(frozen=True)
+class Heads:
+    """One rank's share of a kind of attention layer, for the sweep of our kernels' tiles."""
+
+    queries: int
+    kv: int
+    size: int
+    rope: int
+    window: int
+    dtype: str
+    fp8: bool
+
+    def __str__(self) -> str:
+        window = f", window {self.window}" * bool(self.window)
+        return f"{self.queries} heads of {self.size} on {self.kv}{window}"
+
+
+@dataclass(frozen=True)
+class Swept:
+    heads: Heads
+    stored: str | None = None
+    speed_up: float | None = None
+    """Of the kernel alone, over its usual tiles."""
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
 class Candidates:
     """What is worth timing of one method, as the engine's own config says."""
 
@@ -78,6 +112,12 @@ class Candidates:
     concurrencies: tuple[int, ...]
     input_len: int
     answer_len: int
+    may_look_up: bool = False
+    windows: tuple[int, ...] = ()
+    from_file: tuple[str, ...] = ()
+    """What the --config file stands for."""
+    heads: tuple[Heads, ...] = ()
+    """Where our kernels contend on a card."""
 
     @property
     def label(self) -> str:
@@ -97,6 +137,8 @@ class Candidates:
         chosen = {
             settings.ATTENTION_BACKEND.name: self.contested(setting),
             settings.DRAFT_ATTENTION_BACKEND.name: setting.draft_backend,
+            settings.DRAFT_LOOKUP.name: "on" if setting.lookup else None,
+            settings.DRAFT_WINDOW.name: str(setting.window or ""),
         }
         return {name: value for name, value in chosen.items() if value}
 
@@ -116,3 +158,9 @@ class Outcome:
     answers: list[list[int]] = field(default_factory=list)
     near_ties: list[list[list[int]]] = field(default_factory=list)
     """Without speculation: for each token of each answer, those that rounding could have given."""
+    step_errors: dict[int, float] = field(default_factory=dict)
+    """Standard errors, each as a share of its figure."""
+    acceptance_error: float = 0.0
+    longest_text: int = 0
+    baselines: list[dict[int, float]] = field(default_factory=list)
+    """The steps of plain decoding, timed just before this trial and just after it."""

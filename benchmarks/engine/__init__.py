@@ -1,0 +1,1 @@
+"""Times whole engine steps on a card."""
