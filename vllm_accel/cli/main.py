@@ -2,13 +2,16 @@
 
 import argparse
 import importlib
+import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+
+from vllm_accel.tools import redaction
 
 # Each names a module here with `add_arguments(parser)` and `run(arguments) -> exit status`.
 # They import torch and vLLM only inside `run`, so that --help answers at once.
 # One that sets TAKES_VLLM_FLAGS gets the flags that it does not know in `arguments.vllm_flags`.
-COMMANDS = ("demo", "doctor", "check", "calibrate", "tune")
+COMMANDS = ("demo", "doctor", "check", "calibrate", "tune", "results", "selftest")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,9 +28,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run, passes_on=hasattr(module, "TAKES_VLLM_FLAGS"))
+    redaction.remember(sys.argv[1:] if argv is None else argv)
     arguments, unknown = parser.parse_known_args(argv)
     if unknown and not arguments.passes_on:
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+        parser.error(f"unrecognized arguments: {redaction.for_a_shell({}, unknown)}")
     arguments.vllm_flags = unknown
     try:
         return arguments.run(arguments)
