@@ -1,6 +1,6 @@
 """Prompts that ask for a given text again, with changes. They are model-written."""
 
-from vllm_accel.tools.prompt_files import Prompt
+from vllm_accel.tools.prompts import Prompt
 
 _TASKS = {
     "Fix the spelling mistakes in this text, and change nothing else.": (

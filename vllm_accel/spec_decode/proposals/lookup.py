@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vllm_accel.kernels.lookup.search import Search, match_of
 
-SHORTEST_MATCH = 3
+SHORTEST_MATCH = 2
 # As a logit, it leaves no probability at any temperature. The sampler's kernels take no -inf.
 _IMPOSSIBLE = -3e4
 

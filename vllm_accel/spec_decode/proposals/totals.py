@@ -28,8 +28,8 @@ def into_output(result: Any, totals: Totals) -> Any:
             setattr(result, name, into_output(getattr(result, name), totals))
     if type(result) is not ModelRunnerOutput:
         return result
-    counted = CountedOutput(**_fields(result))
-    vars(counted).update(getattr(result, "__dict__", {}), accel_totals=totals)
+    counted: Any = CountedOutput(**_fields(result))
+    counted.__dict__.update(getattr(result, "__dict__", {}), accel_totals=totals)
     return counted
 
 

@@ -6,4 +6,5 @@ from vllm_accel.spec_decode.draft import bundled
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DRAFT = bundled.FOLDER
 SPECULATIVE_TOKENS = 2
+LOOKUP_TOKENS = 5
 NGRAM: Fields = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 4}

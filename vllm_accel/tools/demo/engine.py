@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from vllm_accel.tools import demo, engines, workload
-from vllm_accel.tools.prompt_files import Prompt
+from vllm_accel.tools.prompts import Prompt
 
 MAX_MODEL_LEN = 4096
 
