@@ -16,6 +16,7 @@ import nox
 DEFAULT_LINE, *OLDER_LINES = LINES = ("0.35", "0.23", "0.18")
 BETWEEN_LINES = "0.30.0"  # the release that stands for all the others in `./dev test`
 PYTHON = "3.11"
+VENDORS_PYTHONS = ("3.12", "3.14")
 # One for each release line, shared by every task and clone, since each takes about 9 GB.
 ENVIRONMENTS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vllm-accel/envs")
 PYTEST = ("pytest", "--numprocesses=2", "--dist=loadfile", "--durations=15")
@@ -73,6 +74,18 @@ def draft(session: nox.Session) -> None:
 
 
 @nox.session
+def wheels(session: nox.Session) -> None:
+    """Build a pure-Python wheel, with its dependencies beside it: ./dev wheels [FOLDER]"""
+    folder = Path(session.invoked_from, *session.posargs[:1] or ["wheels"])
+    with TemporaryDirectory() as scratch:
+        session.run("uv", "build", "--quiet", "--wheel", "-Cwheel.cmake=false", "-o", scratch)
+        anywhere = "--only-binary=:all:", "--platform=any", "--abi=none", "--python-version=3.10"
+        pins = f"-crequirements/{DEFAULT_LINE}.txt"
+        download = sys.executable, "-m", "pip", "download", "--quiet", "--dest", folder
+        session.run(*download, *anywhere, pins, *Path(scratch).glob("*.whl"))
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """Check format, types and imports."""
     _enter(session, DEFAULT_LINE)
@@ -107,10 +120,29 @@ def test(session: nox.Session) -> None:
 
 @nox.session
 def vendors(session: nox.Session) -> None:
-    """Run the long surveys of the simulated platforms, on every line."""
+    """Run the tests that are too long for CI, most of them on the simulated platforms."""
     for line in LINES:
         _enter(session, line)
-        session.run(*PYTEST, "-m", "survey", *session.posargs)
+        chosen = "survey" if line == DEFAULT_LINE else "survey and every_line"
+        session.run(*PYTEST, "-m", chosen, *session.posargs)
+
+
+@nox.session
+def pythons(session: nox.Session) -> None:
+    """Run the quick tests on the Pythons of the vendors' images: ./dev pythons [VERSION...]"""
+    for version in session.posargs or VENDORS_PYTHONS:
+        with _scratch() as scratch:
+            python, folder = version, scratch / "environment"
+            if not shutil.which(f"python{version}") and shutil.which("micromamba"):
+                create = "micromamba", "create", "-qy", "-c", "conda-forge", "-p", scratch / "conda"
+                session.run(*create, f"python={version}")
+                python = f"{scratch}/conda/bin/python"
+            session.run("uv", "venv", "--quiet", "--python", python, folder)
+            wanted = "vllm", "--editable=.", "--group=test", f"--excludes={scratch}/excluded.txt"
+            pins = f"-cconstraints/host-{DEFAULT_LINE}.txt"
+            session.run("uv", "pip", "install", "--quiet", "--python", folder, pins, *wanted)
+            path = {"PATH": f"{folder}/bin{os.pathsep}{os.environ['PATH']}"}
+            session.run(f"{folder}/bin/python", "-m", *PYTEST, "-m", "not slow", env=path)
 
 
 @nox.session

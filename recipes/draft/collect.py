@@ -8,7 +8,8 @@ from typing import Any
 
 from vllm_accel.spec_decode.aux_layers import default_ids
 from vllm_accel.tools import workload
-from vllm_accel.tools.prompt_files import Prompt, PromptFileError, read_prompts
+from vllm_accel.tools.prompt_files import PromptFileError, read_prompts
+from vllm_accel.tools.prompts import Prompt
 
 OPENING_TOKENS, LONGEST_PROMPT = 12, 512
 

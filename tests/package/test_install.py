@@ -74,6 +74,7 @@ assert engines.greedy(llm, target.prompts) == target.answers
 """
 
 
+@pytest.mark.survey
 @pytest.mark.parametrize("compiler", ["c++", "no-such-compiler"])
 def test_an_install_from_a_git_url_serves_with_or_without_a_compiler(tmp_path, compiler):
     if not (ROOT / ".git").exists():

@@ -80,6 +80,12 @@ def test_a_release_between_the_lines_is_untested_but_no_problem(machine):
     assert "0.19.0+rocm721 is untested" in report.notes[0]
 
 
+@pytest.mark.parametrize(("changed", "status"), [("", 0), (" vllm=0.23.1", 1), (" vllm=0.30.0", 1)])
+def test_strict_fails_a_set_that_is_not_a_tested_one(machine, changed, status):
+    machine(OFFICIAL_IMAGES["rocm-0.23"] + changed)
+    assert (main(["doctor"]), main(["doctor", "--strict"])) == (0, status)
+
+
 def test_a_local_suffix_and_a_stale_plugin_version_are_no_problem(machine):
     versions = " vllm=0.25.1+empty vllm-ascend=0.19.1rc2.dev1265"
     report = machine(OFFICIAL_IMAGES["ascend-0.23"] + versions, "910b")

@@ -25,3 +25,4 @@ for module in (
 import_module("vllm.model_executor.layers.quantization").get_quantization_config("fp8")
 gc.freeze()
 gc.enable()
+gc.collect = lambda *_: 0  # An engine asks nine times as it starts, which takes a second.

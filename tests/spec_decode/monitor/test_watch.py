@@ -5,6 +5,7 @@ import logging
 import os
 import shlex
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from tests.simulated.cases import Case, as_a_new_process, engine_config
 from tests.support.engines import inspect_models_in_process
 from tests.support.isolated import isolated
 from tests.support.server import serve
-from tests.tools.support import SMOL, SMOL_DRAFT, TRUE_LAYERS, relabelled
+from tests.tools.support import SMOL, TRUE_LAYERS, relabelled
 from vllm_accel.spec_decode.tuned import Measured, Winner
 from vllm_accel.tools.workload import BUILT_IN
 
@@ -28,38 +29,55 @@ def verdict_in(metrics):
     return [each.labels["verdict"] for each in samples if each.value]
 
 
-def served(draft):
-    """The verdict before and after some traffic, and the watch's lines in the log."""
-    speculative = {"method": "eagle3", "model": str(draft), "num_speculative_tokens": 1}
-    flags = "--max-model-len", 256, "--speculative-config"
+def samples_of(metrics, name):
+    families = text_string_to_metric_families(metrics)
+    return [each for family in families for each in family.samples if each.name == name]
+
+
+def served(draft, tokens):
+    """/metrics before and after some chats, and the watch's lines in the log."""
+    speculative = {"method": "eagle3", "model": str(draft), "num_speculative_tokens": tokens}
+    flags = "--max-model-len", 256, "--speculative-config", json.dumps(speculative)
     untuned = {"VLLM_ACCEL_TUNING_DIR": os.devnull}  # whatever was measured on this machine
-    with serve(SMOL, *flags, json.dumps(speculative), env=untuned) as server:
-        before = verdict_in(server.get("/metrics"))
-        prompts, length = [prompt.text for prompt in BUILT_IN[:16]], 32
-        server.client.completions.create(
-            model=SMOL,
-            prompt=prompts,
-            max_tokens=length,
-            temperature=0,
-            extra_body={"min_tokens": length},
-        )
+    inspect_models_in_process()
+    with serve(SMOL, *flags, env=untuned, forked=True) as server:
+        before = server.get("/metrics")
+        chat(server)
         warnings = [line for line in server.log().splitlines() if "[watch.py" in line]
-        return before, verdict_in(server.get("/metrics")), warnings
+        return before, server.get("/metrics"), warnings
 
 
-@pytest.mark.slow
-def test_it_is_quiet_about_a_healthy_draft():
-    assert served(SMOL_DRAFT) == (["unknown"], ["healthy"], [])
+def chat(server, length=32):
+    def ask(prompt):
+        sizes = {"max_tokens": length, "extra_body": {"min_tokens": length}}
+        server.client.chat.completions.create(
+            model=SMOL, messages=prompt.messages, temperature=0, **sizes
+        )
+
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(ask, BUILT_IN[:16]))
 
 
 @pytest.mark.slow
 def test_it_warns_once_about_reversed_layers(tmp_path):
     draft = relabelled(tmp_path / "my draft", TRUE_LAYERS[::-1])
-    before, after, [warning] = served(draft)
-    assert (before, after) == (["unknown"], ["collapsed"])
+    before, after, [warning] = isolated(served, draft, 1)
+    assert (verdict_in(before), verdict_in(after)) == (["unknown"], ["collapsed"])
     assert "WARNING" in warning
     assert "(1) The draft's layer ids, 28, 18, 5 from its config, are not in ascending" in warning
     assert shlex.join(["vllm-accel", "calibrate", SMOL, "--draft", str(draft)]) in warning
+
+
+@pytest.mark.slow
+def test_wrong_layers_that_lose_time_are_not_healthy_on_an_untuned_server(tmp_path):
+    """tests/package/test_rollout.py has the right layers."""
+    _, metrics, warnings = isolated(served, relabelled(tmp_path / "draft", [1, 2, 3]), 2)
+    [length] = samples_of(metrics, "vllm:accel_acceptance_length")
+    [break_even] = samples_of(metrics, "vllm:accel_break_even")
+    assert 1.05 < length.value < break_even.value
+    assert verdict_in(metrics) == ["under_break_even"]
+    [warning] = warnings
+    assert (break_even.labels["basis"], "estimate" in warning) == ("estimated", True)
 
 
 def watched(case, accepted, break_even=None):
