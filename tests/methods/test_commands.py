@@ -55,15 +55,13 @@ def test_calibrate_finds_a_block_drafts_layers_and_layout(tmp_path, name, declar
     texts = map(list.__add__, tiny.reference["prompts"], tiny.reference["answers"])
     proposals = tiny.reference["proposals"]["normed"]
     right = [
-        proposals[str(text[:known])][:1] in ([text[known]], [])  # It is empty at a near tie.
+        proposals[str(text[:known])][:1] == [text[known]]
         for text in texts
         for known in range(1, len(text))
         if str(text[:known]) in proposals
     ]
-    ties = sum(not each for each in proposals.values())
-    assert (
-        sum(right) - ties <= round(found["candidates"][0]["acceptance"] * len(right)) <= sum(right)
-    )
+    [true] = (each for each in found["candidates"] if each["aux_layers"] == ids)
+    assert true["acceptance"] == pytest.approx(sum(right) / len(right))
     written = json.loads((tmp_path / "right/config.json").read_text())
     assert (list(block.layer_ids(written)), block.anchor_first(written, name)) == (ids, first)
 

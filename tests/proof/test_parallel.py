@@ -34,6 +34,7 @@ def test_hunyuan_with_an_unsharded_draft_under_mp(tmp_path):
 
 
 @pytest.mark.every_line
+@pytest.mark.survey
 def test_minimax_under_ray(tmp_path):
     backend = {"distributed_executor_backend": "ray"}
     prove(with_ray, "minimax-m2", "minimax", tmp_path, {"tokens": 3}, **backend)

@@ -164,7 +164,7 @@ def test_it_works_where_vllm_is_missing(tmp_path):
 @pytest.mark.slow
 @pytest.mark.every_line
 def test_each_patch_is_applied_or_retired_on_this_line():
-    status, report = run_doctor()
+    status, report = run_doctor(VLLM_ACCEL_DRAFT_LOOKUP="on")
     line = releases.line_of(version("vllm"))
     assert (report["problems"], report["notes"]) == ([], [])
     assert (status, report["pinned_set"]) == (0, f"host-{line}")
@@ -237,7 +237,8 @@ def test_a_parser_that_has_moved_is_a_problem(tmp_path):
 @pytest.mark.slow
 def test_a_worker_or_a_library_that_does_not_import_is_a_problem(tmp_path):
     worker, library = problems_without(tmp_path, r"vllm\.v1\.worker\.gpu_worker|ijson")
-    assert "`vllm-accel tune`: ModuleNotFoundError: No module named 'ijson'" in library
+    assert "`vllm-accel tune`" in library
+    assert "ModuleNotFoundError: No module named 'ijson'" in library
     assert "`vllm-accel check`" not in library
     assert "the worker of `vllm serve`" in worker
     assert "No module named 'vllm.v1.worker.gpu_worker'" in worker

@@ -86,3 +86,16 @@ def test_no_trial_outlives_a_killed_run(tmp_path):
         wait_until((tmp_path / "pid").exists)
         run.kill()
     wait_until(lambda: has_ended(int((tmp_path / "pid").read_text())))
+
+
+def leak(secret):
+    print("the key is", secret)
+    raise ValueError(f"{secret} is refused")
+
+
+def test_neither_the_failure_nor_the_log_holds_a_secret(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_private")
+    with pytest.raises(ProcessFailure, match=r"^\*\*\* is refused"):
+        call(leak, "hf_private", variables={}, log=tmp_path / "log", timeout=60)
+    assert "the key is ***" in (tmp_path / "log").read_text()
+    assert "hf_private" not in (tmp_path / "log").read_text()

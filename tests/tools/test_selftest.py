@@ -28,7 +28,7 @@ def shorten(replace=setattr):
     """The simulated AMD card runs its kernels in Triton's interpreter."""
     from vllm_accel.tools.selftest import checkpoints, serving
 
-    prompts = [checkpoints.prompts()[1][:9]]
+    prompts = [each[:9] for each in checkpoints.prompts()[::2]]
     replace(checkpoints, "prompts", lambda: prompts)
     replace(serving, "NEW_TOKENS", 10)
 

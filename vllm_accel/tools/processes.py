@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from vllm_accel.causes import first_line
+from vllm_accel.tools.files import write_atomically
 from vllm_accel.tools.redaction import hidden
 from vllm_accel.tools.serve_command import UsageError
 
@@ -76,6 +77,8 @@ class Remote:
             finally:
                 with suppress(ProcessLookupError):
                     os.killpg(self._process.pid, signal.SIGKILL)  # vLLM's workers hold the card
+        if self._log.is_file():  # It may be kept, and vLLM logs what it was given.
+            write_atomically(self._log, hidden(self._log.read_text(errors="replace")))
 
     def stream(self, method: str, *args: Any) -> Iterator[Any]:
         """What that generator method yields, as it comes."""

@@ -54,6 +54,7 @@ def parse(target: str | None, flags: Sequence[str]) -> argparse.Namespace:
 
     Whatever the flags say of speculation ends up in the dict `speculative_config`.
     """
+    redaction.remember(flags)
     parser, serve = _parsers()
     from_file = _read_config(serve, flags)
     try:

@@ -34,9 +34,19 @@ def ignore_layouts():
 
 
 def ignore_the_drafts_shape():
+    from vllm.v1.attention.backends import rocm_aiter_fa
+
     from vllm_accel.platforms.rocm import faults
 
     faults.FAULTS = [each for each in faults.FAULTS if "a draft w" not in each.effect]
+    gather = rocm_aiter_fa.cp_mha_gather_cache
+
+    def checked(key_cache, value_cache, key, **others):
+        """Upstream may go on silently, and attend to a head that nothing wrote."""
+        assert key.shape[1:] == key_cache.shape[2:], "the workspace has other heads"
+        gather(key_cache, value_cache, key, **others)
+
+    rocm_aiter_fa.cp_mha_gather_cache = checked
 
 
 def ignore_the_runner():
@@ -115,10 +125,7 @@ def test_a_draft_is_kept_from_a_workspace_that_is_sized_for_the_target(deploymen
     assert deployment.serve().backends == backends
     unguarded = deployment.serve(before=ignore_the_drafts_shape)
     assert unguarded.backends == (FA, FA)
-    if unguarded.error:
-        assert "in extend_forward" in unguarded.error
-    else:  # It has attended to a head that nothing wrote.
-        assert unguarded.proposals != deployment.serve().proposals
+    assert "in extend_forward" in unguarded.error
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,12 @@ def compare(vendor, arch):
 def test_the_record_agrees_with_the_platform(vendor):
     arch = ARCH[vendor][LINE]
     pairs = record.on_the_simulated_platform(vendor, arch, compare, arch)
-    for facts, on_the_simulated_platform, recorded in pairs:
-        assert recorded == on_the_simulated_platform, facts
+    assert pairs[0][1] == pairs[0][2]
+    for facts, (usable_there, there), (usable_on_record, on_record) in pairs[1:]:
+        assert (usable_on_record, on_record.keys()) == (usable_there, there.keys()), facts
+        for name, (reasons, automatic) in there.items():
+            # Of several objections to a combination, upstream gives only the first.
+            recorded, offered = on_record[name]
+            assert reasons <= recorded, (name, facts)
+            assert (bool(recorded), offered) == (bool(reasons), automatic), (name, facts)
     assert sum(bool(usable) for _, (usable, _), _ in pairs[1:]) > QUESTIONS / 2

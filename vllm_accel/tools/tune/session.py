@@ -194,8 +194,4 @@ class _Trials:
         chosen = candidates.variables(setting)
         chosen[settings.TUNING_DIR.name] = str(self.journal.for_trials)
         job = self.task, candidates, setting, *more
-        try:
-            return processes.call(function, *job, variables=chosen, log=log, timeout=self.timeout)
-        finally:
-            if log.exists():
-                write_atomically(log, hidden(log.read_text(errors="replace")))
+        return processes.call(function, *job, variables=chosen, log=log, timeout=self.timeout)
