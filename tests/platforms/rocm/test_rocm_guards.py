@@ -109,7 +109,7 @@ def test_later_releases_settle_on_one_layout_themselves(deployment):
             "fewer KV heads",
             Deployment("dense", "narrow", WORKSPACES),
             (FA, TRITON),
-            in_ci=["0.18", "0.35"],
+            in_ci=["0.35"],
         ),
         # TRITON_ATTN's buffers are too small for it on 0.23.
         *cases(
@@ -123,9 +123,10 @@ def test_later_releases_settle_on_one_layout_themselves(deployment):
 def test_a_draft_is_kept_from_a_workspace_that_is_sized_for_the_target(deployment, backends):
     assert_serves_rightly(deployment)
     assert deployment.serve().backends == backends
-    unguarded = deployment.serve(before=ignore_the_drafts_shape)
-    assert unguarded.backends == (FA, FA)
-    assert "in extend_forward" in unguarded.error
+    if deployment.serve().runner == 2:  # The first takes each draft pass for a decode.
+        unguarded = deployment.serve(before=ignore_the_drafts_shape)
+        assert unguarded.backends == (FA, FA)
+        assert "in extend_forward" in unguarded.error
 
 
 @pytest.mark.parametrize(
