@@ -39,6 +39,7 @@ def main(folder: Path) -> None:
     parser.add_argument("--runs", type=int, default=1, help="how often tune makes its choice")
     runs = parser.parse_args().runs
     os.environ[settings.ATTENTION_BACKEND.name] = "HOST_ATTN"
+    os.environ[settings.DRAFT_LOOKUP.name] = "off"  # The exhaustive run has none.
     os.environ[settings.TUNING_DIR.name] = str(folder)
     choices = [_tune() for _ in range(runs)]
 
