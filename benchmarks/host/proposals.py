@@ -8,7 +8,7 @@ The engines stay loaded and take turns on each prompt. A time includes reading t
 import argparse
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import chain, cycle, islice
 from pathlib import Path
@@ -32,6 +32,7 @@ ENGINES: dict[str, tuple[int, bool, dict[str, str]]] = {
     "ngram, K=5": (5, True, {}),
     "with a window, K=2": (2, False, {settings.DRAFT_WINDOW.name: str(WINDOW)}),
 }
+FOR_EDITS = tuple(name for name in ENGINES if "window" not in name)
 FOR_CHAT = ("plain", "Eagle3, K=2", "with lookup, K=2", "with lookup, K=3")
 FOR_LONG = ("Eagle3, K=2", "with a window, K=2")
 
@@ -40,6 +41,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("prompts", metavar="PROMPT_FILE", help="chat prompts, such as MT-Bench's")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="use every Nth of them")
+    tables = ["edits", "chat", "long"]
+    parser.add_argument("--only", nargs="+", choices=tables, default=tables)
     arguments = parser.parse_args()
 
     from transformers import AutoTokenizer
@@ -55,28 +58,29 @@ def main() -> None:
     long = [(filler + prompt)[-(LONG_CONTEXT - NEW_TOKENS // 2) :] for prompt in chosen]
     os.environ.update(OMP_NUM_THREADS=str(thread_count()), VLLM_ACCEL_PLATFORM="host")
 
-    with ExitStack() as stack:
-        log = Path(stack.enter_context(TemporaryDirectory()), "log")
-        loaded = {
-            name: stack.enter_context(Remote(log, Engine, length, (), ngram, variables=variables))
-            for name, (length, ngram, variables) in ENGINES.items()
-        }
-        for_edits = {name: each for name, each in loaded.items() if "window" not in name}
-        _compare("Edits, each to its own end", for_edits, edits, whole=False)
-        _compare("Chat", {name: loaded[name] for name in FOR_CHAT}, every[:: arguments.every])
-        _compare(f"{LONG_CONTEXT:,} tokens", {name: loaded[name] for name in FOR_LONG}, long)
+    if "edits" in arguments.only:
+        _compare("Edits, each to its own end", FOR_EDITS, edits, whole=False)
+    if "chat" in arguments.only:
+        _compare("Chat", FOR_CHAT, every[:: arguments.every])
+    if "long" in arguments.only:
+        _compare(f"{LONG_CONTEXT:,} tokens", FOR_LONG, long)
 
 
 def _compare(
-    title: str, engines: Mapping[str, Remote], prompts: Sequence[list[int]], whole: bool = True
+    title: str, names: Sequence[str], prompts: Sequence[list[int]], whole: bool = True
 ) -> None:
     totals: dict[str, Tally] = defaultdict(Tally)
-    for engine in engines.values():  # The first steps record graphs.
-        list(engine.stream("time", [max(prompts, key=len)], 8))
-    for prompt in prompts:
-        for name, engine in engines.items():
-            (tally,) = engine.stream("time", [prompt], NEW_TOKENS, whole)
-            totals[name] += tally
+    with ExitStack() as stack:
+        log, engines = Path(stack.enter_context(TemporaryDirectory()), "log"), {}
+        for name in names:
+            length, ngram, variables = ENGINES[name]
+            engine = Remote(log, Engine, length, (), ngram, variables=variables)
+            engines[name] = stack.enter_context(engine)
+            list(engine.stream("time", [max(prompts, key=len)], 8))  # It records its graphs.
+        for prompt in prompts:
+            for name, engine in engines.items():
+                (tally,) = engine.stream("time", [prompt], NEW_TOKENS, whole)
+                totals[name] += tally
     first = next(iter(totals.values())).tokens_per_second
     print(f"\n{title:<28}{'tokens a step':>14}{'tokens/s':>10}{'against the first':>19}")
     for name, tally in totals.items():
