@@ -133,7 +133,10 @@ def pythons(session: nox.Session) -> None:
     for version in session.posargs or VENDORS_PYTHONS:
         with _scratch() as scratch:
             python, folder = version, scratch / "environment"
-            if not shutil.which(f"python{version}") and shutil.which("micromamba"):
+            absent = subprocess.run(
+                ["uv", "python", "find", version], capture_output=True
+            ).returncode
+            if absent and shutil.which("micromamba"):  # Otherwise uv downloads it.
                 create = "micromamba", "create", "-qy", "-c", "conda-forge", "-p", scratch / "conda"
                 session.run(*create, f"python={version}")
                 python = f"{scratch}/conda/bin/python"
