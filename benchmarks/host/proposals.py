@@ -84,8 +84,8 @@ def _compare(
     first = next(iter(totals.values())).tokens_per_second
     print(f"\n{title:<28}{'tokens a step':>14}{'tokens/s':>10}{'against the first':>19}")
     for name, tally in totals.items():
-        length, rate = 1 + sum(tally.acceptance(ENGINES[name][0])), tally.tokens_per_second
-        print(f"{name:<28}{length:>14.2f}{rate:>10.1f}{rate / first:>18.2f}x", flush=True)
+        a_step, rate = 1 + sum(tally.acceptance(ENGINES[name][0])), tally.tokens_per_second
+        print(f"{name:<28}{a_step:>14.2f}{rate:>10.1f}{rate / first:>18.2f}x", flush=True)
 
 
 if __name__ == "__main__":
