@@ -247,7 +247,8 @@ def test_an_oversized_file_is_refused_without_being_read(tmp_path, file, start, 
         stream.truncate(size or None)
     ([problem], _), peak = peak_memory(verdict, tmp_path)
     assert cause in problem
-    assert peak < 1 << 20
+    # Python's parser goes as deep as it may before it gives up: on 3.14, as far as the C stack.
+    assert peak < (8 if start.startswith(b"[") else 1) << 20
 
 
 def test_dummy_weights_and_absent_ones_are_not_held_against_it(tmp_path):
