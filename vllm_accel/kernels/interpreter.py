@@ -1,9 +1,10 @@
 """Makes Triton's interpreter compute in bfloat16 and fp8 as a card does.
 
-As shipped (3.6 to 3.8) it multiplies the bit patterns of bfloat16 matrices as integers, truncates
+As shipped (3.6 to 3.8) it computes with the bit patterns of bfloat16 values as integers, truncates
 where a card rounds, and turns an fp8 NaN into a number. None of that raises an error.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -55,6 +56,46 @@ def mend_interpreter() -> None:
     as_argument, interpreter._implicit_cvt = interpreter._implicit_cvt, argument
     interpreter._convert_float = convert_with_torch
     builder.create_dot = dot_in_float32
+    _compute_bfloat16_in_float32()
     # A quarter of its time goes on overflow checks, whose results only debug mode looks at.
     running = interpreter.interpreter_builder
     running.options = replace(running.options, sanitize_overflow=running.options.debug)
+
+
+def _compute_bfloat16_in_float32() -> None:
+    """And round each result, as a card does. Triton itself widens for the other reductions."""
+    from triton.runtime import interpreter
+
+    builder = interpreter.InterpreterBuilder
+    cast, total = builder.cast_impl, interpreter.ReduceOps.sum
+
+    def is_bfloat16(value: Any) -> bool:
+        return isinstance(value, interpreter.TensorHandle) and value.dtype.scalar.is_bf16()
+
+    def widened(operation: Callable[..., Any]) -> Callable[..., Any]:
+        def compute(self: Any, *args: Any) -> Any:
+            if not is_bfloat16(args[0]):
+                return operation(self, *args)
+            wide = (cast(self, x, tl.float32) if is_bfloat16(x) else x for x in args)
+            result = operation(self, *wide)
+            if result.data.dtype == bool:
+                return interpreter.TensorHandle(result.data, tl.int1)
+            return cast(self, result, tl.bfloat16)
+
+        return compute
+
+    def cast_by_way_of_float32(self: Any, value: Any, target: Any) -> Any:
+        if target.scalar.is_bf16():
+            value = cast(self, value, tl.float32)
+        return cast(self, value, target)
+
+    def sum_in_float32(self: Any, values: Any) -> Any:
+        if not is_bfloat16(values.handle):
+            return total(self, values)
+        return total(self, values.to(tl.float32)).to(tl.bfloat16)
+
+    for name in ("unary_op", "binary_op", "create_fma"):
+        setattr(builder, name, widened(getattr(builder, name)))
+    builder.cast_impl = cast_by_way_of_float32
+    builder.get_bf16 = lambda self, value: cast(self, self.get_fp32(value), tl.bfloat16)
+    interpreter.ReduceOps.sum = sum_in_float32
