@@ -46,6 +46,8 @@ class NpuIsCpu(TorchFunctionMode):
             return args[0]
         if func is torch.Tensor.is_pinned:  # torch would start the real driver to ask.
             return True
+        if func is torch.mm and (dtype := kwargs.pop("out_dtype", None)):  # The CPU lacks it.
+            args = [each.to(dtype) for each in args]
         if func is torch.Tensor.to:
             args = [_mapped(each) for each in args]
             if self.keeps_float32 and args[0].dtype is torch.float32:

@@ -11,6 +11,7 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from vllm_accel.kernels.interpreter import mend_interpreter
+from vllm_accel.platforms.host.interpreter import launch_as_on_a_card
 
 # A card has 20 and 40. The interpreter runs a program for each, one after the other.
 CORES = {"num_aicore": 1, "num_vectorcore": 2}
@@ -18,13 +19,13 @@ CORES = {"num_aicore": 1, "num_vectorcore": 2}
 
 def install():
     mend_interpreter()
+    launch_as_on_a_card()
     _type_comparisons()
     tl.get_element, tl.extract_slice, tl.insert_slice = _get_element, _extract_slice, _insert_slice
     # A block's size need not be a power of two.
     TritonSemantic.arange, tl.core.validate_block_shape = _arange, math.prod
     utils = SimpleNamespace(get_device_properties=lambda device: CORES)
     triton.runtime.driver.set_active(SimpleNamespace(utils=utils))
-    triton.runtime.Autotuner._bench = lambda *args, **kwargs: [0.0]  # The first config wins.
     sys.modules["torch_npu._inductor"] = torch_npu._inductor = ModuleType("torch_npu._inductor")
 
 

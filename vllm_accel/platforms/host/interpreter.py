@@ -29,7 +29,7 @@ def prepare() -> None:
     from vllm_accel.kernels.interpreter import mend_interpreter
 
     mend_interpreter()
-    _launch_as_on_a_card()
+    launch_as_on_a_card()
     # vLLM's launchers size their tiles by this on every platform but ROCm and XPU.
     torch.cuda.get_device_capability = lambda *_: (0, 0)
 
@@ -52,7 +52,7 @@ def prepare() -> None:
 
 
 @functools.cache
-def _launch_as_on_a_card() -> None:
+def launch_as_on_a_card() -> None:
     """What the kernels of recurrent layers expect of a launch."""
     from triton.runtime.autotuner import Autotuner
     from triton.runtime.interpreter import GridExecutor
