@@ -164,7 +164,8 @@ class Caches:
         write(keys, slots, as_stored(key, keys, cache_dtype, k_scale))
         write(values, slots, as_stored(value, values, cache_dtype, v_scale))
 
-    def concat_and_cache_mla(latent, rotary, cache, slots, cache_dtype, scale):
+    def concat_and_cache_mla(latent, rotary, cache, slots, cache_dtype, scale, skip_scale=False):
+        scale = 1 if skip_scale else scale
         write(cache, slots, as_stored(torch.cat([latent, rotary], -1), cache, cache_dtype, scale))
 
     def gather_and_maybe_dequant_cache(
