@@ -38,7 +38,7 @@ def build(name, folder):
     torch.manual_seed(0)
     config, drafter = TARGETS[PAIRS[name][0]], PAIRS[name][1]
     target = drafters.random_model(
-        config, 20 if drafter in ("dflash", "dspark") else 1
+        config, 20 if drafter in ("dflash", "distilled_dflash", "dspark") else 1
     ).requires_grad_(False)
     drafters.save(folder / "target", config, drafters.weights_of(target))
     write_tokenizer(folder / "target")

@@ -291,6 +291,15 @@ class BlockDraft(nn.Module):
         save(folder / "draft", self.config, self.state_dict())
 
 
+class DistilledBlockDraft(BlockDraft):
+    """Learns the target's whole distribution, so that no other layers can score better."""
+
+    def loss(self, text):
+        anchors = torch.arange(text.start, len(text.tokens) - 1)
+        wanted = self.borrowed[1](text.final[anchors]).softmax(-1)
+        return cross_entropy(self.logits(text, anchors, LENGTH)[:, 0], wanted)
+
+
 _BLOCK_LAYERS = {**COMMON, **GQA, "model_type": "qwen3", "num_hidden_layers": 2}
 
 
@@ -309,11 +318,15 @@ def draft_model(_, config):
     return DraftModel(config)
 
 
-def dflash(target, _):
+def dflash(target, _, kind=BlockDraft):
     """As z-lab saves it. Its ids name outputs, here out of order and with the last layer's."""
     own = {"target_layer_ids": [5, 1, 7], "mask_token_id": MASK}
     config = {"architectures": ["DFlashDraftModel"], "block_size": LENGTH + 1, "dflash_config": own}
-    return BlockDraft(target, [6, 2, 8], _BLOCK_LAYERS | config)
+    return kind(target, [6, 2, 8], _BLOCK_LAYERS | config)
+
+
+def distilled_dflash(target, config):
+    return dflash(target, config, DistilledBlockDraft)
 
 
 def windowed_dflash(target, _):

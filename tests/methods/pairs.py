@@ -72,6 +72,7 @@ PAIRS = {
     "parallel eagle3": ("llama", "parallel_eagle3"),
     "draft_model": ("llama", "draft_model"),
     "dflash": ("glm4", "dflash"),
+    "dflash, distilled": ("glm4", "distilled_dflash"),
     "dflash on Llama": ("llama", "dflash"),
     "dflash, windowed": ("llama", "windowed_dflash"),
     "dspark": ("gpt2", "dspark"),

@@ -40,7 +40,9 @@ def calibrated(command):
     ("name", "declared", "ids", "layout"),
     [
         ("dspark", (0, 4), [0, 4], "anchor-first"),
-        pytest.param("dflash", (5, 1, 7), [6, 2, 8], "fill-in", marks=pytest.mark.survey),
+        pytest.param(
+            "dflash, distilled", (5, 1, 7), [6, 2, 8], "fill-in", marks=pytest.mark.survey
+        ),
     ],
 )
 def test_calibrate_finds_a_block_drafts_layers_and_layout(tmp_path, name, declared, ids, layout):
@@ -63,7 +65,8 @@ def test_calibrate_finds_a_block_drafts_layers_and_layout(tmp_path, name, declar
     [true] = (each for each in found["candidates"] if each["aux_layers"] == ids)
     assert true["acceptance"] == pytest.approx(sum(right) / len(right))
     written = json.loads((tmp_path / "right/config.json").read_text())
-    assert (list(block.layer_ids(written)), block.anchor_first(written, name)) == (ids, first)
+    method = name.partition(",")[0]
+    assert (list(block.layer_ids(written)), block.anchor_first(written, method)) == (ids, first)
 
 
 @pytest.mark.survey
