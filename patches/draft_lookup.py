@@ -47,4 +47,4 @@ def _then_attach(load: Callable[..., None], worker: Any, *args: Any, **kwargs: A
 
     load(*args, **kwargs)
     card = current_card()
-    runners.attach(worker.model_runner, card.lookup_search(), card.synchronous)
+    runners.attach(worker, card.lookup_search(), card.synchronous)

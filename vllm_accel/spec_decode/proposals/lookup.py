@@ -63,6 +63,10 @@ class Lookup:
         self._counts += (by_source[:, None] * figures).sum(dim=2)
         self._on_the_host.copy_(self._counts, non_blocking=True)
 
+    @torch.inference_mode()
+    def reset_counts(self) -> None:
+        self._on_the_host.copy_(self._counts.zero_())
+
     def totals(self) -> list[list[int]]:
         """For drafts, then copies: proposals, their tokens, accepted first tokens, accepted tokens.
 

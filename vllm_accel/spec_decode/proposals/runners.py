@@ -19,8 +19,9 @@ _LARGEST_ON_THE_DEVICE = 1 << 30
 Call = Callable[..., Any]
 
 
-def attach(runner: Any, search: Search, synchronous: bool) -> None:
+def attach(worker: Any, search: Search, synchronous: bool) -> None:
     """After the draft has loaded. `synchronous` is for a device that can be read at no cost."""
+    runner = worker.model_runner
     second = getattr(runner, "speculator", None)
     if not (second or getattr(runner, "drafter", None)):
         return  # an earlier pipeline stage
@@ -35,7 +36,14 @@ def attach(runner: Any, search: Search, synchronous: bool) -> None:
     def with_totals(sample: Call, _: object, args: Any, kwargs: Any) -> Any:
         return totals.into_output(sample(*args, **kwargs), lookup.totals())
 
+    def uncounted(warm_up: Call, _: object, args: Any, kwargs: Any) -> Any:
+        times = warm_up(*args, **kwargs)  # The second runner's made-up requests are no dummy runs.
+        lookup.reset_counts()
+        return times
+
     runner.sample_tokens = wrapt.FunctionWrapper(runner.sample_tokens, with_totals)
+    warm_up = worker.compile_or_warm_up_model
+    worker.compile_or_warm_up_model = wrapt.FunctionWrapper(warm_up, uncounted)
 
 
 def _to_the_second(runner: Any, lookup: Lookup, synchronous: bool) -> None:
