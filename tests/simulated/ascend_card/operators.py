@@ -9,7 +9,7 @@ from types import ModuleType
 import torch
 from triton.runtime.interpreter import InterpretedFunction
 
-from tests.simulated.ascend_card import attention, experts, layers
+from tests.simulated.ascend_card import attention, drafting, experts, layers
 
 # vllm-ascend's own kernels cannot load without CANN. These are as in its csrc/torch_binding.cpp.
 SCHEMAS = [
@@ -28,6 +28,10 @@ SCHEMAS = [
     " int drop_pad_mode=0, int expert_tokens_num_type=0, bool expert_tokens_num_flag=False,"
     " int quant_mode=0, int[2] active_expert_range=[], int row_idx_type=0)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
+    "npu_copy_and_expand_eagle_inputs(Tensor target_token_ids, Tensor target_positions,"
+    " Tensor next_token_ids, Tensor query_start_loc, Tensor query_end_loc, int padding_token_id,"
+    " int parallel_drafting_token_id, int num_padding_slots_per_request, bool shift_input_ids,"
+    " int total_draft_tokens) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     # DeepSeek-V4 looks these up as its cache is planned. Any call is an error.
     "npu_sparse_attn_sharedkv() -> ()",
     "npu_sparse_attn_sharedkv_metadata() -> ()",
@@ -63,6 +67,7 @@ REFERENCES = {
         "npu_add_rms_norm_bias": layers.add_rms_norm_bias,
         "moe_gating_top_k": experts.gating_top_k,
         "npu_moe_init_routing_custom": experts.init_routing,
+        "npu_copy_and_expand_eagle_inputs": drafting.copy_and_expand_inputs,
     },
 }
 # Every other Triton kernel runs in the interpreter.

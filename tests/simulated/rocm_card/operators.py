@@ -188,11 +188,11 @@ class Experts:
         assert expert_map is scatter is None
         sorted_ids.fill_(ids.numel())
         count.zero_()
-        for expert in range(experts):
+        for expert in (each for each in range(experts) if each in ids):
             for block in (ids.flatten() == expert).nonzero().flatten().split(size):
                 sorted_ids[int(count) :][: len(block)] = block
                 owners[int(count) // size] = expert
-                count += size * bool(len(block))
+                count += size
 
 
 class Rocm:
