@@ -1,5 +1,7 @@
 """Eagle3 in vLLM's real engine on the simulated card, with the backends that we choose."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.platforms.rocm.deployments import (
@@ -10,6 +12,7 @@ from tests.platforms.rocm.deployments import (
     ROCM,
     TRITON,
     TRITON_MLA,
+    UNCHUNKED_ON_0_23,
     UNIFIED,
     Deployment,
     assert_serves_rightly,
@@ -73,9 +76,9 @@ DENSE, OTHERS = by_line(1, 2, 2), by_line(1, 1, 2)
         ),
         *cases(
             "Mamba, AITER",
-            Deployment("hybrid", env=AITER),
+            Deployment("hybrid", env=AITER, args=UNCHUNKED_ON_0_23),
             OTHERS,
-            (FA, UNIFIED),
+            (UNIFIED, UNIFIED),  # Beside Mamba, only a backend with all the default's block sizes.
             lines=["0.23", "0.35"],
         ),
         *cases(
@@ -89,3 +92,15 @@ DENSE, OTHERS = by_line(1, 2, 2), by_line(1, 1, 2)
 def test_a_cards_runner_serves_eagle3_with_our_backends(deployment, runner, backends):
     assert_serves_rightly(deployment)
     assert (deployment.serve().runner, deployment.serve().backends) == (runner, backends)
+
+
+@pytest.mark.parametrize(
+    "deployment",
+    cases("0.23", Deployment("dense", "narrow", {"VLLM_USE_V2_MODEL_RUNNER": "0"}), lines=["0.23"]),
+)
+def test_a_chunk_of_a_prompt_ends_in_a_wrong_token_for_the_draft_as_in_stock(deployment):
+    whole = replace(deployment, args=UNCHUNKED_ON_0_23)
+    assert_serves_rightly(whole)
+    assert deployment.serve().answers == whole.serve().answers
+    assert deployment.serve().proposals == deployment.serve(stock=True).proposals
+    assert deployment.serve().proposals != whole.serve().proposals

@@ -12,6 +12,7 @@ from tests.platforms.rocm.deployments import (
     FA,
     ROCM,
     TRITON,
+    UNCHUNKED_ON_0_23,
     UNIFIED,
     Deployment,
     assert_serves_rightly,
@@ -107,14 +108,14 @@ def test_later_releases_settle_on_one_layout_themselves(deployment):
     [
         *cases(
             "fewer KV heads",
-            Deployment("dense", "narrow", WORKSPACES),
+            Deployment("dense", "narrow", WORKSPACES, UNCHUNKED_ON_0_23),
             (FA, TRITON),
             in_ci=["0.35"],
         ),
         # TRITON_ATTN's buffers are too small for it on 0.23.
         *cases(
             "wider heads",
-            Deployment("dense", "wide", WORKSPACES),
+            Deployment("dense", "wide", WORKSPACES, UNCHUNKED_ON_0_23),
             (FA, by_line(None, UNIFIED, TRITON)),
             lines=["0.23", "0.35"],
         ),
