@@ -190,7 +190,8 @@ def proposals(plan: Plan, setup: Setup, card: Card) -> Plan:
             ignored = f"{settings.DRAFT_LOOKUP.name} is ignored: {why}."
             plan = plan.finding(warning("lookup-unavailable", ignored))
     window, why = settings.DRAFT_WINDOW.value(), obstacles.to_a_window(setup)
-    why = why or (None if card.has_windows() else f"{card.device.name} has no windowed attention")
+    if not (why or card.has_windows()):
+        why = f"{card.device.name} has no windowed attention for a draft in this release"
     if window and why:
         ignored = f"{settings.DRAFT_WINDOW.name} is ignored: {why}."
         return plan.finding(warning("window-unavailable", ignored))

@@ -138,7 +138,9 @@ def windowed(target, config, start):
 
 
 @pytest.mark.parametrize("run", runners(on_host, on_ascend))
-def test_a_windowed_draft_proposes_as_plain_torch_and_keeps_the_caches_one_group(run, eagle3):
+def test_a_windowed_draft_proposes_as_plain_torch_and_keeps_the_caches_one_group(
+    run, eagle3, capsys
+):
     target, env = tiny("llama"), {"VLLM_ACCEL_DRAFT_WINDOW": str(WINDOW)}
     if run is on_rocm:  # Before 0.35, ROCM_ATTN's window is one token short.
         env["VLLM_ACCEL_DRAFT_ATTENTION_BACKEND"] = "TRITON_ATTN"
@@ -156,8 +158,10 @@ def test_a_windowed_draft_proposes_as_plain_torch_and_keeps_the_caches_one_group
             yield model.propose(known, states, count).argmax(1).tolist()
 
     found = [draft[:count] for _, draft in served.proposals]
-    assert found == list(by_torch(window))
-    assert found != list(by_torch(1000))
+    ignored = (run, LINE) == (on_ascend, "0.18")
+    assert ("VLLM_ACCEL_DRAFT_WINDOW is ignored" in capsys.readouterr().out) == ignored
+    assert found == list(by_torch(1000 if ignored else window))
+    assert found != list(by_torch(window if ignored else 1000))
 
 
 def sampled(target, config, start, certain):

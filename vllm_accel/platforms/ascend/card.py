@@ -18,6 +18,8 @@ from vllm_accel.startup.plan import Plan
 WITHOUT_A_RELAY = Span(fixed="0.23")
 RELAYS_ONLY_A_MODELS_OWN_STATES = Span("0.23", "0.24")
 WITH_THE_FIRST_RUNNER = Span(fixed="0.35")
+# Its attention heeds a window only in steps of plain decoding, which a draft never takes.
+WITHOUT_DRAFT_WINDOWS = Span(fixed="0.19")
 OWN_CAPTURE = {"Qwen4ExpForCausalLM": Span("0.35")}
 
 
@@ -38,7 +40,7 @@ class AscendCard(Card):
             yield from quarot.of_other_drafts(setup.speculation)
 
     def has_windows(self) -> bool:
-        return self.device.arch != "310P"
+        return self.device.arch != "310P" and vllm_release() not in WITHOUT_DRAFT_WINDOWS
 
     def captures_itself(self, architecture: str) -> bool:
         return architecture in OWN_CAPTURE and vllm_release() in OWN_CAPTURE[architecture]
