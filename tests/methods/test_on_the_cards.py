@@ -8,6 +8,7 @@ from tests.methods.test_in_the_engine import LOOKUP, case, proposals_of
 from tests.platforms.ascend import serving as ascend_serving
 from tests.simulated import ascend
 from tests.simulated.rocm_card import engine as rocm
+from tests.support.line import LINE
 
 pytestmark = pytest.mark.slow
 
@@ -16,11 +17,11 @@ def on_rocm(tiny, config):
     return rocm.on_card(serve, tiny, config, enforce_eager=True)
 
 
-def on_ascend(tiny, config):
+def on_ascend(tiny, config, stock=False):
     def start(*args, **engine_args):
         return ascend_serving.start(*args, **engine_args)[0]
 
-    return ascend.on_card(serve, tiny, config, start)
+    return ascend.on_card(serve, tiny, config, start, stock=stock)
 
 
 @pytest.mark.parametrize("card", [on_rocm, on_ascend])
@@ -42,6 +43,10 @@ def test_a_draft_gives_transformers_tokens_and_proposes_as_plain_torch(card, nam
     # After a rejection, vllm-ascend's later steps read too much: see platforms/ascend.
     count = 1 if card is on_ascend and method in ("mtp", "eagle", "draft_model") else LENGTH
     wanted = proposals_of(tiny.reference)
+    if (card, method, LINE) == (on_ascend, "draft_model", "0.18"):
+        # One first token in 13 is not plain torch's, without the plugin too.
+        stock = on_ascend(tiny, tiny.speculative_config(method), stock=True)
+        count, wanted = LENGTH, {str(known): draft for known, draft in stock.proposals}
     for known, draft in served.proposals:
         right = wanted[str(known)][:count]
         assert draft[: len(right)] == right

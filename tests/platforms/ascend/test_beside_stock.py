@@ -39,7 +39,8 @@ SERVED = [
     case("MLA", "deepseek-v3"),
     case("MLA, an MLA draft", "deepseek-v3", "mla-v3", on=NEWER),
     # vllm-ascend's windows are one token wider than transformers'.
-    case("windows", "windows", as_transformers=()),
+    # 0.18 decodes them in a layout that the simulated card lacks.
+    case("windows", "windows", on=NEWER, as_transformers=()),
     case("windows, a draft", "windows", "llama", in_ci=EVERY_LINE, as_transformers=()),
     case("hybrid", "lfm2", on=["0.35"]),
     case("blocks of 16, corrected", "llama", "llama", block_size=16),

@@ -9,6 +9,7 @@ from tests.platforms.rocm.deployments import AITER, EVERY_LINE, Deployment, by_l
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
 
 MAMBAS_DRAFT = by_line(None, "dense", "dense")  # Stock 0.18 has no Eagle3 for it.
+MAMBAS_PROMPTS = by_line({"max_num_batched_tokens": 64}, {}, {})  # Unchunked: see the last test.
 MLAS_DRAFT = by_line(None, None, "mla")  # Before, stock verifies wrongly: see the guards' tests.
 
 
@@ -25,7 +26,7 @@ def both(name, target, draft="dense", lines=EVERY_LINE, in_ci=(), **args):
     [
         *both("no draft", "dense", None),
         *both("windows", "windows", in_ci=EVERY_LINE),
-        *both("Mamba", "hybrid", MAMBAS_DRAFT),
+        *both("Mamba", "hybrid", MAMBAS_DRAFT, **MAMBAS_PROMPTS),
         *both("MLA", "mla", MLAS_DRAFT),
         *both("MiniMax-M3", "minimax-m3", "wide", lines=["0.35"]),
         *both("fp8", "dense", kv_cache_dtype="fp8"),
@@ -56,3 +57,13 @@ def test_upstreams_window_is_one_token_short(deployment):
     longer = {"attention_backend": "ROCM_ATTN", "hf_overrides": {"sliding_window": 8 + 1}}
     stock = replace(deployment, args=longer).serve(stock=True)
     assert stock.answers == deployment.checkpoints[0].answers
+
+
+@pytest.mark.parametrize(
+    "deployment", cases("ROCM_AITER_FA", Deployment("hybrid", None, AITER), lines=["0.18"])
+)
+def test_upstream_misreads_a_hybrids_cache_in_a_chunked_prefill(deployment):
+    """Its gather takes blocks for contiguous, and beside Mamba they are not."""
+    stock, ours = deployment.serve(stock=True), deployment.serve()
+    assert stock.answers
+    assert ours.answers == stock.answers != deployment.checkpoints[0].answers

@@ -62,7 +62,8 @@ def read(cache, blocks, length, scale=None, cache_dtype="fp8"):
     values = cache[blocks[tokens // cache.shape[1]].long(), tokens % cache.shape[1]]
     if values.dtype == torch.uint8:
         values = values.view(fp8(cache_dtype))
-    return values.float() * (scale.flatten()[0] if values.element_size() == 1 else 1)
+    # A kernel reads a scale by its address, and 0.18 may give a view of it with no rows.
+    return values.float() * (scale.as_strided((), ()) if values.element_size() == 1 else 1)
 
 
 def write(cache, slots, values):

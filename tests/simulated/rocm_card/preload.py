@@ -7,6 +7,8 @@ from importlib import import_module
 gc.disable()  # Nothing here is garbage, and looking for some takes a quarter of the time.
 sys.modules.update(flashinfer=None, cutlass=None)  # PyPI's vLLM brings them, and AMD's does not.
 sys.modules["vllm._moe_C"] = None  # On 0.18 it loads without a driver, and takes our names.
+sys.modules["vllm.vllm_flash_attn._vllm_fa2_C"] = None  # Likewise. AMD's vLLM has neither.
+sys.modules["vllm.vllm_flash_attn._vllm_fa3_C"] = None
 import_module("tests.simulated.preload")
 import_module("tests.simulated.rocm_card.device").install()
 import_module("tests.simulated.rocm_card.operators").install()
