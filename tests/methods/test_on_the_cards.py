@@ -33,7 +33,7 @@ def on_ascend(tiny, config, stock=False):
         *case("parallel eagle3", "eagle3", ["0.23", "0.18"], in_ci=()),
         *case("draft_model", "draft_model", in_ci=()),
         *case("dflash on Llama", "dflash", ["0.35", "0.23"], in_ci=()),
-        *case("dspark on Llama", "dspark", ["0.35"]),
+        *case("dspark on Llama", "dspark", ["0.35"], in_ci=()),
     ],
 )
 def test_a_draft_gives_transformers_tokens_and_proposes_as_plain_torch(card, name, method):

@@ -22,6 +22,7 @@ def library(name):
 
 
 @pytest.mark.slow
+@pytest.mark.survey
 def test_no_kernel_reads_out_of_bounds_or_is_undefined(tmp_path):
     options = {
         "ACCEL_SANITIZE": "ON",

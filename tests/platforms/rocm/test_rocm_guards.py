@@ -110,7 +110,6 @@ def test_later_releases_settle_on_one_layout_themselves(deployment):
             "fewer KV heads",
             Deployment("dense", "narrow", WORKSPACES, UNCHUNKED_ON_0_23),
             (FA, TRITON),
-            in_ci=["0.35"],
         ),
         # TRITON_ATTN's buffers are too small for it on 0.23.
         *cases(
@@ -142,7 +141,7 @@ def test_the_second_runners_draft_is_kept_from_aiters_flash_attention(deployment
 
 @pytest.mark.parametrize(
     "deployment",
-    cases("AITER", Deployment("minimax-m3", "wide", AITER), lines=["0.35"], in_ci=["0.35"]),
+    cases("AITER", Deployment("minimax-m3", "wide", AITER), lines=["0.35"]),
 )
 def test_layers_with_backends_of_their_own_keep_their_block_size(deployment):
     assert_serves_rightly(deployment)

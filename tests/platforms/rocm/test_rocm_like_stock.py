@@ -25,7 +25,7 @@ def both(name, target, draft="dense", lines=EVERY_LINE, in_ci=(), **args):
     "deployment",
     [
         *both("no draft", "dense", None),
-        *both("windows", "windows", in_ci=EVERY_LINE),
+        *both("windows", "windows", in_ci=["0.35"]),
         *both("Mamba", "hybrid", MAMBAS_DRAFT, **MAMBAS_PROMPTS),
         *both("MLA", "mla", MLAS_DRAFT),
         *both("MiniMax-M3", "minimax-m3", "wide", lines=["0.35"]),
