@@ -2,11 +2,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from vllm_accel import methods
 from vllm_accel.compat.configs import Speculation
 from vllm_accel.log import get_logger
 from vllm_accel.patching import Edits, Patch, probes
 from vllm_accel.releases import LINES
-from vllm_accel.spec_decode import methods
 
 logger = get_logger(__name__)
 
@@ -31,7 +31,7 @@ class AcceptanceWatch(Patch):
         edits.wrap(module.StatLoggerManager, "__init__", _then_watch)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.of(speculation).source is not None
+        return methods.used_by(speculation).source is not None
 
 
 def _then_watch(
@@ -43,11 +43,11 @@ def _then_watch(
     try:
         from importlib.metadata import version
 
-        from vllm_accel.spec_decode.monitor.metrics import Metrics
-        from vllm_accel.spec_decode.monitor.watch import Watch
-        from vllm_accel.startup import policy
-        from vllm_accel.startup.plan import Plan
-        from vllm_accel.startup.seams import plan_of
+        from vllm_accel.plan import policy
+        from vllm_accel.plan.hooks import plan_of
+        from vllm_accel.plan.plan import Plan
+        from vllm_accel.runtime.watch.metrics import Metrics
+        from vllm_accel.runtime.watch.watch import Watch
 
         exporter = next(each for each in manager.stat_loggers if hasattr(each, "_gauge_cls"))
         plan, engines = plan_of(vllm_config) or Plan(), manager.engine_indexes

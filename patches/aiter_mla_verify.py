@@ -2,8 +2,8 @@ from types import ModuleType
 from typing import Any
 
 from vllm_accel.compat.configs import Speculation
+from vllm_accel.methods.eagle import fields
 from vllm_accel.patching import Edits, Patch, probes
-from vllm_accel.spec_decode.draft import fields
 
 
 class AiterMLAVerify(Patch):
@@ -29,7 +29,7 @@ class AiterMLAVerify(Patch):
         edits.wrap(builder, "_build_decode", _with_real_offsets)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return speculation.target.mla or fields.is_latent(speculation.draft_fields)
+        return speculation.target.mla or fields.is_mla(speculation.draft_fields)
 
 
 def _with_real_offsets(build: Any, builder: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,10 +2,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from vllm_accel import methods
 from vllm_accel.compat.configs import Speculation
+from vllm_accel.methods.eagle import fields
 from vllm_accel.patching import Edits, Misfit, Patch, probes
-from vllm_accel.spec_decode import methods
-from vllm_accel.spec_decode.draft import fields
 
 DEFAULT_GETTER = "get_eagle3_default_aux_hidden_state_layers"
 CONFIG_READER = "_get_eagle3_aux_layers_from_config"
@@ -45,6 +45,6 @@ def _declared_ids(speculation: Speculation | None) -> tuple[int, ...]:
 
 def _default_to_draft_ids(get_model: Callable[..., Any], *, vllm_config: Any, **kwargs: Any) -> Any:
     model = get_model(vllm_config=vllm_config, **kwargs)
-    if ids := _declared_ids(Speculation.of(vllm_config.speculative_config)):
+    if ids := _declared_ids(Speculation.from_config(vllm_config.speculative_config)):
         setattr(model, DEFAULT_GETTER, lambda: ids)
     return model

@@ -2,10 +2,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from vllm_accel import methods
 from vllm_accel.compat.configs import Speculation
+from vllm_accel.methods.eagle import fields
 from vllm_accel.patching import Edits, Patch, probes
-from vllm_accel.spec_decode import methods
-from vllm_accel.spec_decode.draft import fields
 
 SHARE = "_maybe_share_lm_head"
 
@@ -33,15 +33,15 @@ class AscendDraftHead(Patch):
         edits.wrap(module.AscendEagleProposer, SHARE, _lend_first)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.of(speculation).has_eagle3_draft and fields.has_whole_vocabulary(
+        return methods.used_by(speculation).has_eagle3_draft and fields.has_whole_vocabulary(
             speculation.draft_fields
         )
 
 
 def _lend_first(share: Callable[[Any, Any], None], proposer: Any, target: Any) -> None:
     """First, because the vendor's method may go on to wrap the draft for its graphs."""
-    from vllm_accel.spec_decode.capture.decoder import language_model_of
-    from vllm_accel.startup.seams import plan_of
+    from vllm_accel.plan.hooks import plan_of
+    from vllm_accel.runtime.capture.decoder import language_model_of
 
     plan = plan_of(proposer.vllm_config)
     if plan and plan.draft_lacks_head:

@@ -3,10 +3,10 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+from vllm_accel import methods
 from vllm_accel.compat.configs import Speculation
+from vllm_accel.methods.eagle import fields
 from vllm_accel.patching import Edits, Misfit, Patch, probes
-from vllm_accel.spec_decode import methods
-from vllm_accel.spec_decode.draft import fields
 
 SET_UP = "initialize_attn_backend"
 SLOTS = "slot_mapping_group"
@@ -27,7 +27,7 @@ class AscendDraftRope(Patch):
     optional = True
 
     def needed(self, module: ModuleType) -> bool:
-        if fields.LATENT[0] not in probes.names_used(module.AscendEagleProposer._propose):
+        if fields.MLA[0] not in probes.names_used(module.AscendEagleProposer._propose):
             return False  # It cannot draft with MLA.
         from vllm_ascend.attention.mla_v1 import AscendMLAMetadataBuilder
 
@@ -40,12 +40,12 @@ class AscendDraftRope(Patch):
         edits.wrap(proposer, SET_UP, _separate_steps)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.uses_aux_states(speculation) and fields.is_latent(speculation.draft_fields)
+        return methods.uses_aux_states(speculation) and fields.is_mla(speculation.draft_fields)
 
 
 def _separate_steps(set_up: Callable[..., None], proposer: Any, *args: Any, **kwargs: Any) -> None:
     set_up(proposer, *args, **kwargs)
-    speculation = Speculation.of(proposer.speculative_config)
+    speculation = Speculation.from_config(proposer.speculative_config)
     if not (speculation and AscendDraftRope().required_by(speculation)):
         return
     import torch

@@ -2,11 +2,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from vllm_accel import methods
 from vllm_accel.compat.configs import Setup, Speculation
+from vllm_accel.methods.eagle import fields
 from vllm_accel.patching import Edits, Patch, probes
 from vllm_accel.releases import LINES
-from vllm_accel.spec_decode import methods
-from vllm_accel.spec_decode.draft import fields
 
 
 class AscendDraftRotation(Patch):
@@ -28,7 +28,8 @@ class AscendDraftRotation(Patch):
 
     def required_by(self, speculation: Speculation) -> bool:
         return (
-            methods.of(speculation).has_eagle3_draft and speculation.target.quantization == "ascend"
+            methods.used_by(speculation).has_eagle3_draft
+            and speculation.target.quantization == "ascend"
         )
 
 
@@ -43,7 +44,7 @@ def _rotating(load: Callable[..., None], loader: Any, model: Any, model_config: 
     # A quantised draft comes from ModelSlim too, which has rotated it with its target.
     if not fields.is_built_as_draft(draft) or model_config.quantization:
         return load(loader, model, model_config)
-    target = Setup.of(get_current_vllm_config()).target.name
+    target = Setup.from_config(get_current_vllm_config()).target.name
     if (file := quarot.rotation_file(target)) is None:
         return load(loader, model, model_config)
     own = model.load_weights

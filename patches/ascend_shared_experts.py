@@ -2,9 +2,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from vllm_accel import methods
 from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Misfit, Patch, probes
-from vllm_accel.spec_decode import methods
 
 WRAPPER = "SharedExpertMLP"
 
@@ -33,7 +33,7 @@ class AscendSharedExperts(Patch):
         edits.wrap(executor, "__init__", _take_whole)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.of(speculation).has_draft and speculation.target.experts > 0
+        return methods.used_by(speculation).has_draft and speculation.target.experts > 0
 
 
 class _InOneStep:

@@ -3,12 +3,12 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from vllm_accel import methods
 from vllm_accel.compat.configs import Speculation
+from vllm_accel.methods import aux_layers, targets
 from vllm_accel.patching import Edits, Patch, probes
 from vllm_accel.platforms.catalog import current_card
 from vllm_accel.releases import LINES
-from vllm_accel.spec_decode import aux_layers, methods
-from vllm_accel.spec_decode.capture import targets
 
 
 class AuxCapture(Patch):
@@ -46,19 +46,19 @@ def _then_attach(
 ) -> Any:
     model = initialize(vllm_config, **kwargs)
     speculative = vllm_config.speculative_config
-    if (speculation := Speculation.of(speculative)) is None:
+    if (speculation := Speculation.from_config(speculative)) is None:
         return model
-    from vllm_accel.startup import seams
+    from vllm_accel.plan import hooks
 
-    seams.model_built(vllm_config, speculation, current_card())
+    hooks.model_built(vllm_config, speculation, current_card())
     takes_states = methods.uses_aux_states(speculation)
-    if not (takes_states or methods.of(speculation) in methods.EAGLES):
+    if not (takes_states or methods.used_by(speculation) in methods.EAGLES):
         return model
     # Drafts come this way too, and so does the language model inside a multimodal target. The
     # model's own type does not tell: Grok's class builds an instance of another.
     asked = kwargs.get("model_config") or vllm_config.model_config
     if (kwargs.get("model_class") or class_of(asked)) is class_of(speculative.target_model_config):
-        from vllm_accel.spec_decode.capture import embeddings, interface
+        from vllm_accel.runtime.capture import embeddings, interface
 
         if takes_states:
             interface.attach(model, vllm_config)

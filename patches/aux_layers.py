@@ -2,12 +2,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from vllm_accel import settings
+from vllm_accel import methods, settings
 from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Patch
 from vllm_accel.platforms.catalog import current_card
 from vllm_accel.releases import LINES
-from vllm_accel.spec_decode import methods
 
 
 class AuxLayers(Patch):
@@ -31,9 +30,9 @@ class AuxLayers(Patch):
 
 
 def _then_settle(verify: Callable[[Any], None], vllm_config: Any) -> None:
-    from vllm_accel.startup import seams
+    from vllm_accel.plan import hooks
 
-    seams.before_defaults(vllm_config)  # gpt-oss is about to choose graph sizes for itself.
+    hooks.before_defaults(vllm_config)  # gpt-oss is about to choose graph sizes for itself.
     verify(vllm_config)
     if vllm_config.speculative_config is not None and vllm_config.model_config is not None:
-        seams.engine_begun(vllm_config, current_card())
+        hooks.engine_begun(vllm_config, current_card())

@@ -2,9 +2,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from vllm_accel import methods
 from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Patch, probes
-from vllm_accel.spec_decode import methods
 
 
 class AuxPipeline(Patch):

@@ -35,7 +35,7 @@ class CompileCacheKey(Patch):
 
 
 def _in_effect(speculative: Any) -> list[str]:
-    speculation = Speculation.of(speculative)
+    speculation = Speculation.from_config(speculative)
     return registry().in_effect(speculation) if speculation else []
 
 

@@ -2,11 +2,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from vllm_accel import methods
 from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Patch
 from vllm_accel.platforms.catalog import current_card
 from vllm_accel.releases import LINES
-from vllm_accel.spec_decode import methods
 
 
 class ConfigGuard(Patch):
@@ -25,12 +25,12 @@ class ConfigGuard(Patch):
         edits.wrap(module.SpeculativeConfig, "__post_init__", _then_confirm)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.of(speculation).takes_aux_states
+        return methods.used_by(speculation).takes_aux_states
 
 
 def _then_confirm(post_init: Callable[[Any], Any], speculative: Any) -> Any:
-    from vllm_accel.startup import seams
+    from vllm_accel.plan import hooks
 
     result = post_init(speculative)
-    seams.speculation_configured(speculative, current_card())
+    hooks.speculation_configured(speculative, current_card())
     return result

@@ -2,11 +2,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from vllm_accel import methods
 from vllm_accel.compat.configs import Speculation
+from vllm_accel.methods.eagle import fields
 from vllm_accel.patching import Edits, Patch, probes
 from vllm_accel.releases import LINES
-from vllm_accel.spec_decode import methods
-from vllm_accel.spec_decode.draft import fields
 
 
 class DraftActivation(Patch):
@@ -27,7 +27,9 @@ class DraftActivation(Patch):
         edits.wrap(module.BaseModelLoader, "load_model", _with_its_activation)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.of(speculation).has_eagle3_draft and _has_another(speculation.draft_fields)
+        return methods.used_by(speculation).has_eagle3_draft and _has_another(
+            speculation.draft_fields
+        )
 
 
 def _has_another(config: Any) -> bool:
@@ -40,7 +42,7 @@ def _with_its_activation(
     config = model_config.hf_config
     if not _has_another(vars(config)):
         return load(loader, vllm_config, model_config, *a, **kw)
-    from vllm_accel.spec_decode.draft.activation import Gated
+    from vllm_accel.runtime.activation import Gated
 
     name, config.hidden_act = config.hidden_act, "silu"
     try:

@@ -1,12 +1,11 @@
 from types import ModuleType
 from typing import Any
 
-from vllm_accel import settings
+from vllm_accel import methods, settings
 from vllm_accel.compat.attention import role_being_built
 from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Misfit, Patch, probes
 from vllm_accel.releases import LINES
-from vllm_accel.spec_decode import methods
 
 
 class DraftBackend(Patch):
@@ -29,7 +28,9 @@ class DraftBackend(Patch):
         edits.replace(module, "_cached_get_attn_backend", _PerModelCache(cached))
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.of(speculation).has_draft or bool(settings.DRAFT_ATTENTION_BACKEND.text())
+        return methods.used_by(speculation).has_draft or bool(
+            settings.DRAFT_ATTENTION_BACKEND.text()
+        )
 
 
 class _PerModelCache:

@@ -3,12 +3,11 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from vllm_accel import settings
+from vllm_accel import methods, settings
 from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Patch
 from vllm_accel.platforms.catalog import current_card
 from vllm_accel.releases import LINES
-from vllm_accel.spec_decode import methods
 
 
 class DraftLookup(Patch):
@@ -29,13 +28,13 @@ class DraftLookup(Patch):
         edits.wrap(module.WorkerWrapperBase, "init_device", _then_wait_for_the_draft)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.of(speculation).has_draft and settings.DRAFT_LOOKUP.value() == "on"
+        return methods.used_by(speculation).has_draft and settings.DRAFT_LOOKUP.value() == "on"
 
 
 def _then_wait_for_the_draft(initialize: Callable[[Any], None], wrapper: Any) -> None:
     initialize(wrapper)
     if settings.DRAFT_LOOKUP.value() == "on":
-        from vllm_accel.startup.seams import plan_of
+        from vllm_accel.plan.hooks import plan_of
 
         worker = wrapper.worker
         if (plan := plan_of(worker.vllm_config)) and plan.lookup:
@@ -43,7 +42,7 @@ def _then_wait_for_the_draft(initialize: Callable[[Any], None], wrapper: Any) ->
 
 
 def _then_attach(load: Callable[..., None], worker: Any, *args: Any, **kwargs: Any) -> None:
-    from vllm_accel.spec_decode.proposals import runners
+    from vllm_accel.runtime.lookup import runners
 
     load(*args, **kwargs)
     card = current_card()

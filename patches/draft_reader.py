@@ -4,10 +4,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from vllm_accel import methods
 from vllm_accel.compat.configs import DraftArguments, Speculation
 from vllm_accel.patching import Edits, Patch, probes
 from vllm_accel.releases import LINES
-from vllm_accel.spec_decode import methods
 
 
 class DraftReader(Patch):
@@ -34,7 +34,7 @@ class DraftReader(Patch):
         edits.wrap(PretrainedConfig, "_dict_from_json_file", _or_the_translation)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.of(speculation) in methods.TRAINED
+        return methods.used_by(speculation) in methods.TRAINED
 
 
 def _with_the_draft_read(
@@ -42,14 +42,14 @@ def _with_the_draft_read(
 ) -> Any:
     proceed = partial(create, engine_args, target_model_config, *args, **kw)
     names = [each.name for each in methods.TRAINED]
-    if (draft := DraftArguments.of(engine_args, target_model_config, names)) is None:
+    if (draft := DraftArguments.from_arguments(engine_args, target_model_config, names)) is None:
         return proceed()
-    from vllm_accel.startup import seams
+    from vllm_accel.plan import hooks
 
-    return seams.before_the_draft_is_opened(engine_args, draft, target_model_config, proceed)
+    return hooks.before_the_draft_is_opened(engine_args, draft, target_model_config, proceed)
 
 
 def _or_the_translation(parse: Callable[..., Any], cls: type, json_file: Any) -> Any:
-    from vllm_accel.spec_decode.draft import translation
+    from vllm_accel.methods import translation
 
     return translation.of(Path(json_file)) or parse(cls, json_file)

@@ -2,11 +2,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from vllm_accel import methods
 from vllm_accel.compat.configs import Speculation
+from vllm_accel.methods.eagle import fields, layout
 from vllm_accel.patching import Edits, Patch, probes
 from vllm_accel.releases import LINES
-from vllm_accel.spec_decode import methods
-from vllm_accel.spec_decode.draft import fields, layout
 
 
 class DraftTensorNames(Patch):
@@ -28,7 +28,7 @@ class DraftTensorNames(Patch):
         edits.wrap(module.DefaultModelLoader, "get_all_weights", _unwrapped)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.of(speculation).has_eagle3_draft
+        return methods.used_by(speculation).has_eagle3_draft
 
 
 def _unwrapped(get: Callable[..., Any], loader: Any, model_config: Any, *a: Any, **kw: Any) -> Any:

@@ -2,12 +2,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from vllm_accel import settings
+from vllm_accel import methods, settings
 from vllm_accel.compat.attention import role_being_built
 from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Patch, probes
 from vllm_accel.releases import LINES
-from vllm_accel.spec_decode import methods
 
 
 class DraftWindow(Patch):
@@ -32,7 +31,7 @@ class DraftWindow(Patch):
         edits.wrap(module.Attention, "__init__", _with_the_window)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.of(speculation).has_draft and settings.DRAFT_WINDOW.value() is not None
+        return methods.used_by(speculation).has_draft and settings.DRAFT_WINDOW.value() is not None
 
 
 def _with_the_window(
@@ -51,7 +50,7 @@ def _with_the_window(
 def _planned_window() -> int | None:
     from vllm.config import get_current_vllm_config
 
-    from vllm_accel.startup.seams import plan_of
+    from vllm_accel.plan.hooks import plan_of
 
     plan = plan_of(get_current_vllm_config()) if role_being_built() == "draft" else None
     return plan.draft_window if plan else None

@@ -2,9 +2,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from vllm_accel import methods
 from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Patch, probes
-from vllm_accel.spec_decode import methods
 
 SWITCH = "use_aux_hidden_state_outputs"
 
@@ -35,7 +35,7 @@ class DraftWithoutAux(Patch):
 
 
 def _declines_states(speculation: Speculation) -> bool:
-    method = methods.of(speculation)
+    method = methods.used_by(speculation)
     return method.has_eagle3_draft and not methods.uses_aux_states(speculation)
 
 
@@ -43,6 +43,6 @@ def _then_ask_the_draft(
     initialize: Callable[..., None], runner: Any, *args: Any, **kw: Any
 ) -> None:
     initialize(runner, *args, **kw)
-    speculation = Speculation.of(runner.speculative_config)
+    speculation = Speculation.from_config(runner.speculative_config)
     if speculation and _declines_states(speculation):
         setattr(runner, SWITCH, False)

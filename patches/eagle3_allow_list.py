@@ -4,10 +4,10 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
+from vllm_accel import methods
 from vllm_accel.compat.configs import Speculation
+from vllm_accel.methods import targets
 from vllm_accel.patching import Edits, Misfit, Patch, probes
-from vllm_accel.spec_decode import methods
-from vllm_accel.spec_decode.capture import targets
 
 LISTED_TYPE = "llama"
 
@@ -56,14 +56,14 @@ def _listed_types(validator: FunctionType) -> tuple[str, ...]:
 def _wrongly_refused(listed: tuple[str, ...], speculation: Speculation) -> bool:
     target = speculation.target
     return (
-        methods.of(speculation).takes_aux_states
+        methods.used_by(speculation).takes_aux_states
         and not any(name in target.text_fields["model_type"] for name in listed)
         and targets.refusal(target.architecture) is None
     )
 
 
 def _verify(listed: tuple[str, ...], verify: Callable[[Any], Any], speculative: Any) -> Any:
-    speculation = Speculation.of(speculative)
+    speculation = Speculation.from_config(speculative)
     if not (speculation and _wrongly_refused(listed, speculation)):
         return verify(speculative)
     config = speculative.target_model_config.hf_text_config

@@ -3,11 +3,10 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from vllm_accel import settings
+from vllm_accel import methods, settings
 from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Patch, probes
 from vllm_accel.releases import LINES
-from vllm_accel.spec_decode import methods
 
 
 class LookupStats(Patch):
@@ -31,14 +30,14 @@ class LookupStats(Patch):
     def apply(self, module: ModuleType, edits: Edits) -> None:
         from vllm.v1.metrics.stats import SchedulerStats
 
-        from vllm_accel.spec_decode.proposals.totals import CountedStats
+        from vllm_accel.runtime.lookup.totals import CountedStats
 
         probes.expect_parameters(SchedulerStats, "spec_decoding_stats")
         edits.put(SchedulerStats.__annotations__, "spec_decoding_stats", CountedStats | None)
         edits.wrap(module.EngineCore, "__init__", _then_relay)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.of(speculation).has_draft and settings.DRAFT_LOOKUP.value() == "on"
+        return methods.used_by(speculation).has_draft and settings.DRAFT_LOOKUP.value() == "on"
 
 
 def _then_relay(initialize: Callable[..., None], core: Any, *args: Any, **kwargs: Any) -> None:
@@ -48,7 +47,7 @@ def _then_relay(initialize: Callable[..., None], core: Any, *args: Any, **kwargs
 
 
 def _with_totals(update: Callable[..., Any], scheduled: Any, output: Any, *rest: Any) -> Any:
-    from vllm_accel.spec_decode.proposals import totals
+    from vllm_accel.runtime.lookup import totals
 
     by_client = update(scheduled, output, *rest)
     for each in by_client.values():

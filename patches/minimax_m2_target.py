@@ -1,8 +1,8 @@
 from types import ModuleType
 
+from vllm_accel import methods
 from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Patch
-from vllm_accel.spec_decode import methods
 
 
 class MiniMaxM2Target(Patch):
@@ -23,7 +23,7 @@ class MiniMaxM2Target(Patch):
         return not supports_eagle3(module.MiniMaxM2ForCausalLM)
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
-        from vllm_accel.spec_decode.capture.states import OffersAuxStates
+        from vllm_accel.runtime.capture.states import OffersAuxStates
 
         model_class = module.MiniMaxM2ForCausalLM
         edits.replace(model_class, "__bases__", (*model_class.__bases__, OffersAuxStates))

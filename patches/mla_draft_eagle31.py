@@ -1,8 +1,9 @@
 from types import ModuleType
 
 from vllm_accel.compat.configs import Speculation
+from vllm_accel.methods.eagle import fields
 from vllm_accel.patching import Edits, Patch
-from vllm_accel.spec_decode.draft import eagle31, fields
+from vllm_accel.runtime import eagle31
 
 
 class MLADraftEagle31(Patch):
@@ -21,4 +22,4 @@ class MLADraftEagle31(Patch):
         eagle31.add_to(module.Eagle3DeepseekV2ForCausalLM, edits)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return eagle31.used_by(speculation) and fields.is_latent(speculation.draft_fields)
+        return eagle31.used_by(speculation) and fields.is_mla(speculation.draft_fields)

@@ -3,8 +3,8 @@ from types import ModuleType
 from typing import Any
 
 from vllm_accel.compat.configs import Speculation
+from vllm_accel.methods.eagle import fields
 from vllm_accel.patching import Edits, Patch, probes
-from vllm_accel.spec_decode.draft import fields
 
 ATTENTION = "DeepseekV2MLAAttention"
 
@@ -30,11 +30,11 @@ class MLADraftRope(Patch):
 
     def required_by(self, speculation: Speculation) -> bool:
         rope = speculation.draft_fields.get("rope_parameters") or {}
-        return fields.is_latent(speculation.draft_fields) and rope.get("rope_type") == "default"
+        return fields.is_mla(speculation.draft_fields) and rope.get("rope_type") == "default"
 
 
 def _with_own_rope(attention: Callable[..., Any], **kwargs: Any) -> Any:
-    speculation = Speculation.of(kwargs["vllm_config"].speculative_config)
+    speculation = Speculation.from_config(kwargs["vllm_config"].speculative_config)
     if rope := speculation and speculation.draft_fields.get("rope_parameters"):
         kwargs["config"].rope_parameters = dict(rope)  # vLLM made this config for the one layer.
     return attention(**kwargs)

@@ -1,8 +1,8 @@
 from types import ModuleType
 
 from vllm_accel.compat.configs import Speculation
+from vllm_accel.methods.eagle import fields
 from vllm_accel.patching import Edits, Patch
-from vllm_accel.spec_decode.draft import fields
 
 
 class TritonMLAGraphs(Patch):
@@ -30,4 +30,4 @@ class TritonMLAGraphs(Patch):
         edits.replace(module.TritonMLAMetadataBuilder, "_cudagraph_support", single_tokens)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return speculation.target.mla or fields.is_latent(speculation.draft_fields)
+        return speculation.target.mla or fields.is_mla(speculation.draft_fields)

@@ -3,8 +3,8 @@ from types import ModuleType
 from typing import Any
 
 from vllm_accel.compat.configs import Speculation
+from vllm_accel.methods.eagle import fields
 from vllm_accel.patching import Edits, Patch, probes
-from vllm_accel.spec_decode.draft import fields
 
 
 class TritonMLALengths(Patch):
@@ -35,7 +35,7 @@ class TritonMLALengths(Patch):
         edits.wrap(builder, "build", _with_true_lengths)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return speculation.target.mla or fields.is_latent(speculation.draft_fields)
+        return speculation.target.mla or fields.is_mla(speculation.draft_fields)
 
 
 def _with_true_lengths(

@@ -2,11 +2,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from vllm_accel import methods
 from vllm_accel.compat.configs import Speculation
+from vllm_accel.methods.eagle import fields
 from vllm_accel.patching import Edits, Patch, probes
 from vllm_accel.releases import LINES
-from vllm_accel.spec_decode import methods
-from vllm_accel.spec_decode.draft import fields
 
 MAP = "draft_id_to_target_id"
 
@@ -31,7 +31,7 @@ class WholeVocabularyMap(Patch):
 
     def required_by(self, speculation: Speculation) -> bool:
         draft = speculation.draft_fields
-        return methods.of(speculation).has_eagle3_draft and fields.has_whole_vocabulary(draft)
+        return methods.used_by(speculation).has_eagle3_draft and fields.has_whole_vocabulary(draft)
 
 
 def _then_make_room(notice: Callable[[Any, str], None], model: Any, name: str) -> None:

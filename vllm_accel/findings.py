@@ -1,4 +1,4 @@
-"""What a stage of start-up has to tell the user. `startup/policy.py` acts on it."""
+"""What a stage of start-up has to tell the user. `plan/policy.py` acts on it."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -18,7 +18,7 @@ class Finding:
     """Stays the same from one release to the next."""
     message: str
     """The cause with its numbers, and the way out."""
-    provisional: bool = False
+    unconfirmed: bool = False
     """A refusal that rests on a prediction. A server leaves the last word to the real thing."""
 
 

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from benchmarks.tuning.models import DRAFT, vllm_accel_json
-from vllm_accel.spec_decode.draft.fields import IDS_KEY
+from vllm_accel.methods.eagle.fields import IDS_KEY
 
 
 def main() -> int:

@@ -6,7 +6,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-from vllm_accel.spec_decode.aux_layers import default_ids
+from vllm_accel.methods.aux_layers import default_ids
 from vllm_accel.tools import workload
 from vllm_accel.tools.prompt_files import PromptFileError, read_prompts
 from vllm_accel.tools.prompts import Prompt

@@ -20,7 +20,7 @@ from speculators.proposals.greedy import GreedyTokenProposalConfig
 from speculators.train.data import CollateFn
 from transformers import AutoModelForCausalLM, LlamaConfig, get_linear_schedule_with_warmup
 
-from vllm_accel.spec_decode.aux_layers import default_ids
+from vllm_accel.methods.aux_layers import default_ids
 
 DRAFT_VOCABULARY, BATCH_TOKENS, UNROLLED_STEPS, LEARNING_RATE = 4096, 256, 2, 1e-3
 FINAL_NORMS = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f")

@@ -6,7 +6,7 @@ The published ones keep their flags and variables. Their checkpoints are stand-i
 import json
 from dataclasses import dataclass, field
 
-from tests.spec_decode.draft import published, sparse
+from tests.methods.eagle import published, sparse
 from tests.support.line import LINE
 from tests.tools.check.models import KIMI_K2, LLAMA_8B
 

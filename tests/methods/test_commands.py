@@ -13,7 +13,7 @@ from tests.support.isolated import isolated
 from tests.tools.support import tiny_flags
 from tests.tools.tune.test_tune import forked
 from vllm_accel.cli.main import main
-from vllm_accel.spec_decode.draft import block
+from vllm_accel.methods.block import config as block
 from vllm_accel.tools import processes
 
 pytestmark = pytest.mark.slow

@@ -6,18 +6,19 @@ from dataclasses import replace
 import pytest
 
 from tests.methods.deployments import DRAFTS, WIDTH, block_tensors
-from tests.spec_decode.draft import published, sparse
-from tests.startup import made_up
+from tests.methods.eagle import published, sparse
+from tests.plan import made_up
+from vllm_accel import methods
 from vllm_accel.checkpoint.sources import Folder
+from vllm_accel.methods import mtp, reader
+from vllm_accel.methods.aux_layers import AuxLayers
+from vllm_accel.methods.block import config as block
+from vllm_accel.plan import planner, tuned
+from vllm_accel.plan.plan import Plan
 from vllm_accel.platforms import catalog
 from vllm_accel.platforms.rocm.card import RocmCard
-from vllm_accel.spec_decode import methods
-from vllm_accel.spec_decode.aux_layers import AuxLayers
-from vllm_accel.spec_decode.draft import block, mtp, reader
-from vllm_accel.spec_decode.monitor.advice import advice
-from vllm_accel.spec_decode.monitor.verdict import Tally, Verdict
-from vllm_accel.startup import stages, tuned
-from vllm_accel.startup.plan import Plan
+from vllm_accel.runtime.watch.advice import advice
+from vllm_accel.runtime.watch.verdict import Tally, Verdict
 
 MI300X = RocmCard(catalog.find("mi300x"))
 DFLASH, DSPARK = DRAFTS["blocks"], DRAFTS["markov"]
@@ -29,7 +30,7 @@ def planned(folder, config, changes=None, target=None):
     published.write(folder, config)
     sparse.save(folder / "model.safetensors", tensors)
     found = reader.read(str(folder))
-    return stages.draft_of_another_method(Plan(), found, found.method, target or made_up.model())
+    return planner.draft_of_another_method(Plan(), found, found.method, target or made_up.model())
 
 
 def speculating(method, **fields):
@@ -54,7 +55,7 @@ def test_each_trainers_ids_become_inputs_in_the_drafts_order(config, ids):
 def test_a_draft_that_names_no_layers_gets_z_labs():
     """Those that z-lab publishes for Qwen3-8B are outputs 1, 9, 17, 25 and 33."""
     drafted = replace(speculating("dflash", num_hidden_layers=5), target=made_up.model(depth=36))
-    layers = stages.aux_layers(Plan(dialect="z-lab"), made_up.setup(drafted)).aux_layers
+    layers = planner.aux_layers(Plan(dialect="z-lab"), made_up.setup(drafted)).aux_layers
     assert (layers.ids, layers.guessed) == ((2, 10, 18, 26, 34), True)
 
 
@@ -120,9 +121,9 @@ def test_a_corrected_config_says_what_was_measured(saved, first):
 def test_a_dense_draft_does_not_inherit_sparse_mlas_cache_type():
     drafted = replace(speculating("dspark"), may_set_cache_dtype=True)
     sparse_mla = replace(made_up.setup(drafted), cache_dtype="fp8_ds_mla")
-    assert stages.pairing(Plan(), sparse_mla, MI300X).draft_cache_dtype == "auto"
+    assert planner.pairing(Plan(), sparse_mla, MI300X).draft_cache_dtype == "auto"
     chosen = replace(sparse_mla, speculation=replace(drafted, cache_dtype="fp8"))
-    assert stages.pairing(Plan(), chosen, MI300X).draft_cache_dtype is None
+    assert planner.pairing(Plan(), chosen, MI300X).draft_cache_dtype is None
 
 
 def head_findings(folder, names, quantisation=None, kind="deepseek_mtp", others=()):
@@ -135,7 +136,7 @@ def head_findings(folder, names, quantisation=None, kind="deepseek_mtp", others=
     draft = made_up.model("SomeMTP", fields={"model_type": kind})
     head = mtp.read(Folder.at("target", folder), target.depth)
     found = mtp.findings(head, made_up.speculation(target, method="mtp", draft=draft))
-    return [(each.id, each.provisional) for each in found]
+    return [(each.id, each.unconfirmed) for each in found]
 
 
 BODY = ["model.layers.31.mlp.up_proj.weight", "model.layers.31.mlp.up_proj.weight_scale"]
@@ -169,7 +170,7 @@ def test_a_head_that_is_dspark_names_that_method(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("config", "provisional"),
+    ("config", "unconfirmed"),
     [
         ({"quant_method": "compressed-tensors", "ignore": ["lm_head", "re:.*gate$"]}, False),
         ({"quant_method": "gptq", "bits": 4}, True),
@@ -181,9 +182,9 @@ def test_a_head_that_is_dspark_names_that_method(tmp_path):
         ({"quant_method": "unheard-of"}, None),
     ],
 )
-def test_a_plain_head_in_a_quantised_target_must_be_declared(tmp_path, config, provisional):
+def test_a_plain_head_in_a_quantised_target_must_be_declared(tmp_path, config, unconfirmed):
     found = head_findings(tmp_path, [*BODY, "mtp.layers.0.mlp.up_proj.weight"], config)
-    assert found == ([] if provisional is None else [("mtp-head-unquantised", provisional)])
+    assert found == ([] if unconfirmed is None else [("mtp-head-unquantised", unconfirmed)])
 
 
 def judged(method, rate):

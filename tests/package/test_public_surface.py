@@ -10,12 +10,12 @@ import pytest
 from tests.support.generated import ROOT, assert_generated_section
 from vllm_accel import settings
 from vllm_accel.cli.main import main
+from vllm_accel.methods.aux_layers import AuxLayers
 from vllm_accel.patching.registry import registry
+from vllm_accel.plan.plan import Plan
 from vllm_accel.platforms import own_backends
+from vllm_accel.runtime.watch.verdict import Verdict
 from vllm_accel.selection.ranking import Choice
-from vllm_accel.spec_decode.aux_layers import AuxLayers
-from vllm_accel.spec_decode.monitor.verdict import Verdict
-from vllm_accel.startup.plan import Plan
 from vllm_accel.tools.calibrate.search import Candidate
 from vllm_accel.tools.check.report import Capacity, Memory, Report, Usable
 from vllm_accel.tools.doctor import examine
@@ -77,7 +77,7 @@ def test_variables():
 
 def test_the_metric():
     assert not lost("unknown healthy under_break_even collapsed", (v.value for v in Verdict))
-    source = (ROOT / "vllm_accel/spec_decode/monitor/metrics.py").read_text()
+    source = (ROOT / "vllm_accel/runtime/watch/metrics.py").read_text()
     assert not lost(METRICS, re.findall(r'"vllm:accel_(\w+)"', source))
 
 

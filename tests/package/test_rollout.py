@@ -15,9 +15,9 @@ import pytest
 import yaml
 
 from tests.package.test_install import SERVE_A_TINY_MODEL
+from tests.runtime.watch.test_watch import chat, samples_of, verdict_in
 from tests.simulated.cases import platform_name
 from tests.simulated.rocm import on_rocm
-from tests.spec_decode.monitor.test_watch import chat, samples_of, verdict_in
 from tests.support import drafts, targets
 from tests.support.cache import built_once
 from tests.support.engines import inspect_models_in_process
@@ -27,8 +27,8 @@ from tests.support.server import serve
 from tests.tools.support import SMOL, SMOL_DRAFT, tiny_flags
 from tests.tools.tune.test_tune import forked
 from vllm_accel.cli.main import main
-from vllm_accel.spec_decode.monitor.metrics import COUNTERS
-from vllm_accel.startup.plan import Plan
+from vllm_accel.plan.plan import Plan
+from vllm_accel.runtime.watch.metrics import COUNTERS
 from vllm_accel.tools import processes
 
 pytestmark = pytest.mark.slow

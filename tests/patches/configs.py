@@ -4,7 +4,7 @@ import json
 
 from tests.support import engines
 from tests.support.drafts import STYLES
-from vllm_accel.spec_decode.draft.fields import IDS_KEY
+from vllm_accel.methods.eagle.fields import IDS_KEY
 
 STOCK = {"VLLM_ACCEL_DISABLE_PATCHES": "all"}
 

@@ -8,7 +8,7 @@ from tests.patches.configs import STOCK, draft_ids, eagle3, engine_config, refus
 from tests.support.isolated import isolated
 from tests.support.line import LINE
 from tests.support.targets import tiny
-from vllm_accel.spec_decode.draft.fields import IDS_KEY
+from vllm_accel.methods.eagle.fields import IDS_KEY
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
 TOO_DEEP = [2, 30, 58]

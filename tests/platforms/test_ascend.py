@@ -14,12 +14,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.methods.eagle import published
 from tests.patches.configs import engine_config, patch_states
 from tests.platforms import recipes
 from tests.simulated.ascend import CHIPS, on_ascend
 from tests.simulated.cases import Case, platform_name, run_cases, run_on_stock
 from tests.simulated.machine import once
-from tests.spec_decode.draft import published
 from tests.support import drafts
 from tests.support.generated import assert_generated_section, markdown_table
 from tests.support.line import LINE

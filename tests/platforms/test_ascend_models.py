@@ -95,7 +95,8 @@ def loaded(config):
 
 def replaced_layers():
     """Each layer that we must hook and the vendor has changed, and what it then returns."""
-    from vllm_accel.spec_decode.capture import conventions, support_matrix
+    from vllm_accel.methods import support_matrix
+    from vllm_accel.runtime.capture import conventions
 
     found = {}
     for record in support_matrix.installed().architectures.values():
@@ -127,7 +128,7 @@ def vendors_classes():
     from vllm import ModelRegistry
     from vllm.platforms import current_platform
 
-    from vllm_accel.spec_decode.capture import support_matrix
+    from vllm_accel.methods import support_matrix
 
     found = {}
     for name, record in support_matrix.installed().architectures.items():
@@ -144,7 +145,7 @@ def work(target, drafts):
     from vllm import distributed
     from vllm.config import set_current_vllm_config
 
-    from vllm_accel.startup.seams import plan_of
+    from vllm_accel.plan.hooks import plan_of
 
     def configured(name):
         return engine_config(target, drafts[name], dtype="float16", enforce_eager=True)

@@ -10,8 +10,8 @@ from filelock import FileLock
 
 import tests.conftest  # noqa: F401  (keeps vLLM to loopback and one thread)
 from tests.support.cache import cache_folder
+from vllm_accel.methods import support_matrix
 from vllm_accel.releases import line_of
-from vllm_accel.spec_decode.capture import support_matrix
 
 
 def main():
@@ -52,7 +52,7 @@ def main():
 
 def _store(line, name, record, registered):
     """After each architecture, so that a run can be stopped and taken up again."""
-    from vllm_accel.spec_decode.capture.pipeline import RUNNER_RELAYS
+    from vllm_accel.runtime.capture.pipeline import RUNNER_RELAYS
 
     with FileLock(cache_folder() / "support_matrix.lock"):
         lines = json.loads(support_matrix.FILE.read_text())["lines"]

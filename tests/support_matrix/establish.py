@@ -15,7 +15,8 @@ READABLE = "vllm.model_executor.models."
 
 def forget_the_matrix():
     """Lets any target start. Its states are wrong until `believe` is called."""
-    from vllm_accel.spec_decode.capture import conventions, support_matrix
+    from vllm_accel.methods import support_matrix
+    from vllm_accel.runtime.capture import conventions
 
     class AnyLayer:
         def get(self, layer, default):
@@ -27,7 +28,7 @@ def forget_the_matrix():
 
 
 def believe(layers):
-    from vllm_accel.spec_decode.capture import conventions
+    from vllm_accel.runtime.capture import conventions
 
     conventions.established = lambda: layers
 
@@ -37,7 +38,7 @@ def conventions_of(model, decoder, prefill, states):
 
     `prefill` runs a prompt and returns the model's output. `states` are transformers' or None.
     """
-    from vllm_accel.spec_decode.capture.conventions import identity
+    from vllm_accel.runtime.capture.conventions import identity
 
     if decoder is None or not all(type(x).__module__.startswith(READABLE) for x in decoder.layers):
         return {}
@@ -95,7 +96,7 @@ def _first_tensor(output):
 
 def _readings(output, tokens):
     """What each convention that fits its form makes of a layer's output."""
-    from vllm_accel.spec_decode.capture.conventions import CONVENTIONS
+    from vllm_accel.runtime.capture.conventions import CONVENTIONS
 
     if isinstance(output, torch.Tensor):
         names = ["whole"]

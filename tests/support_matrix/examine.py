@@ -15,7 +15,7 @@ from pathlib import Path
 
 from tests.support import engines
 from tests.support_matrix import recipes, trial
-from vllm_accel.spec_decode.capture.support_matrix import Record, Status
+from vllm_accel.methods.support_matrix import Record, Status
 
 TIME_LIMIT_SECONDS = 150
 COULD_NOT_RUN = "it did not run on the host"

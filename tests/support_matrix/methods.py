@@ -11,10 +11,9 @@ from filelock import FileLock
 
 import tests.conftest  # noqa: F401  (keeps vLLM to loopback and one thread)
 from tests.support.cache import cache_folder
+from vllm_accel.methods import mtp, support_matrix
+from vllm_accel.methods.support_matrix import Status
 from vllm_accel.releases import LINES
-from vllm_accel.spec_decode.capture import support_matrix
-from vllm_accel.spec_decode.capture.support_matrix import Status
-from vllm_accel.spec_decode.draft import mtp
 
 FILE = Path(__file__).with_name("methods.json")
 LINE = LINES[0]

@@ -4,8 +4,8 @@ from collections import Counter
 
 from tests.support.generated import markdown_table
 from tests.support_matrix import methods
+from vllm_accel.methods.support_matrix import Status, releases
 from vllm_accel.releases import LINES
-from vllm_accel.spec_decode.capture.support_matrix import Status, releases
 
 RAN = (Status.VERIFIED, Status.RUNS)
 

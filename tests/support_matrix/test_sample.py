@@ -6,7 +6,7 @@ from tests.patches.configs import STOCK, refusal
 from tests.support.isolated import isolated
 from tests.support.line import LINE
 from tests.support_matrix import checkpoints, methods, recipes, trial
-from vllm_accel.spec_decode.capture import support_matrix
+from vllm_accel.methods import support_matrix
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
 
@@ -70,7 +70,7 @@ def test_it_fails_on_stock(tmp_path, architecture, failure):
 @pytest.mark.skipif(LINE == "0.18", reason="its list of model types refuses first")
 def test_a_refused_target_stops_before_weights_load(tmp_path):
     def serve():
-        from vllm_accel.spec_decode.capture.support_matrix import Record, Status
+        from vllm_accel.methods.support_matrix import Record, Status
 
         # Its layers can be read, so only the support matrix's word stops it.
         support_matrix.installed().architectures["MixtralForCausalLM"] = Record(

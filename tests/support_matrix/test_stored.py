@@ -6,20 +6,20 @@ from importlib.metadata import version
 
 import pytest
 
-from tests.startup import made_up
+from tests.plan import made_up
 from tests.support.generated import assert_generated_section
 from tests.support.isolated import isolated
 from tests.support_matrix import methods, table
 from vllm_accel.compat import version as version_module
 from vllm_accel.compat.configs import Parallel
+from vllm_accel.methods import support_matrix, targets
+from vllm_accel.methods.support_matrix import Status
+from vllm_accel.plan import planner
+from vllm_accel.plan.plan import Plan
 from vllm_accel.platforms.ascend.card import AscendCard
 from vllm_accel.platforms.catalog import find
 from vllm_accel.platforms.rocm.card import RocmCard
 from vllm_accel.releases import LINES, pinned_set
-from vllm_accel.spec_decode.capture import support_matrix, targets
-from vllm_accel.spec_decode.capture.support_matrix import Status
-from vllm_accel.startup import stages
-from vllm_accel.startup.plan import Plan
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def test_no_text_architecture_is_left_out():
 
 
 def stored_and_installed_layers():
-    from vllm_accel.spec_decode.capture.conventions import identity
+    from vllm_accel.runtime.capture.conventions import identity
 
     records = support_matrix.installed().architectures.values()
     stored = {layer for record in records for layer in record.layers}
@@ -70,7 +70,7 @@ def test_each_stored_digest_is_that_of_the_installed_layer():
 
 
 def test_a_layer_that_returns_something_else_loses_its_convention(monkeypatch):
-    from vllm_accel.spec_decode.capture import conventions
+    from vllm_accel.runtime.capture import conventions
 
     class Layer:
         def forward(self, states, residual):
@@ -139,4 +139,4 @@ def test_where_states_cross_pipeline_stages(on, monkeypatch, release, architectu
     monkeypatch.setattr(version_module, "vllm_version", lambda: release)
     card = AscendCard(find("910b")) if ascend else RocmCard(find("mi300x"))
     speculation = made_up.speculation(made_up.model(architecture), parallel=Parallel(pipeline=2))
-    assert (stages.target_support(Plan(), speculation, card).findings == ()) == works
+    assert (planner.target_support(Plan(), speculation, card).findings == ()) == works

@@ -11,7 +11,7 @@ import torch
 from tests.support import engines
 from tests.support_matrix import checkpoints, establish, recipes, reference
 from tests.support_matrix.recipes import DEPTH
-from vllm_accel.spec_decode.capture.support_matrix import Status
+from vllm_accel.methods.support_matrix import Status
 
 IDS = (0, DEPTH // 2, DEPTH)
 PROMPT = [17, 201, 45, 99, 3, 150, 62, 230, 8, 121, 77]
@@ -52,10 +52,10 @@ def choose_variant(architecture):
 def examine(architecture, folder, anew=False, recurs=False):
     """The fields of its Record. With `anew`, no stored convention is believed."""
     from vllm_accel.compat.worker import draft_model
-    from vllm_accel.spec_decode.aux_layers import AuxLayerError
-    from vllm_accel.spec_decode.capture import pipeline
-    from vllm_accel.spec_decode.capture.decoder import find_decoder
-    from vllm_accel.spec_decode.capture.states import own_capture
+    from vllm_accel.methods.aux_layers import AuxLayerError
+    from vllm_accel.runtime.capture import pipeline
+    from vllm_accel.runtime.capture.decoder import find_decoder
+    from vllm_accel.runtime.capture.states import own_capture
 
     original = checkpoints.write_target(architecture, folder / "target")
     width = recipes.FIELDS.get(architecture, {}).get("hidden_size", recipes.WIDTH)

@@ -103,8 +103,8 @@ def plant(case):
     import triton.language as tl
 
     from vllm_accel.kernels.verify import programs
+    from vllm_accel.methods import aux_layers
     from vllm_accel.platforms.host.attention import HostAttentionImpl
-    from vllm_accel.spec_decode import aux_layers
 
     build, choose = HostAttentionImpl.__init__, aux_layers.choose
 

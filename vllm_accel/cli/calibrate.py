@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not find_spec("vllm"):
         return measuring.fail("vLLM is not installed. `vllm-accel doctor` says what to install.", 1)
     from vllm_accel.causes import first_line
-    from vllm_accel.spec_decode.methods import EAGLE3
+    from vllm_accel.methods import EAGLE3
     from vllm_accel.tools.prompt_files import PromptFileError
     from vllm_accel.tools.serve_command import UsageError
 
@@ -72,7 +72,7 @@ def _measure(arguments: argparse.Namespace) -> "Calibration":
 
 
 def _write(arguments: argparse.Namespace, found: "Calibration") -> int:
-    from vllm_accel.spec_decode import aux_layers
+    from vllm_accel.methods import aux_layers
     from vllm_accel.tools.calibrate import corrected
 
     try:

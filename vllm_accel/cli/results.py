@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
         command = pasted.read(arguments.vllm_flags) if arguments.vllm_flags else None
         os.environ.update(variables.of_this_machine(command.variables) if command else {})
         with redirect_stdout(sys.stderr):  # vLLM logs there
-            from vllm_accel.startup.tuned import folder
+            from vllm_accel.plan.tuned import folder
             from vllm_accel.tools.tune import listing
 
             server = listing.key_of(command, arguments.draft) if command else None

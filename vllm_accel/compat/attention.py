@@ -39,14 +39,14 @@ class Layer:
     options: Mapping[str, object] = field(default_factory=dict)
     """All that it tells vLLM's selector, for upstream's own validation."""
     draft_tag: str = "eagle_head"
-    """What vLLM will call the model that it builds, where this is a foreseen draft's layer."""
+    """What vLLM will call the model that it builds, where this is a predicted draft's layer."""
 
     @property
     def fp8_cache(self) -> bool:
         return self.cache_dtype.startswith("fp8")
 
     @classmethod
-    def of(cls, role: Role, flag: str | None, shape: Any, heads: int | None) -> "Layer":
+    def from_selector(cls, role: Role, flag: str | None, shape: Any, heads: int | None) -> "Layer":
         """`shape` is an AttentionSelectorConfig."""
         return cls(
             kind=Kind.SPARSE if shape.use_sparse else Kind.MLA if shape.use_mla else Kind.DENSE,
@@ -65,10 +65,10 @@ class Layer:
     @classmethod
     def being_built(cls, flag: Any, shape: Any, heads: int | None) -> "Layer":
         """From the arguments of `Platform.get_attn_backend_cls`."""
-        return cls.of(role_being_built(), name_of(flag), shape, heads)
+        return cls.from_selector(role_being_built(), name_of(flag), shape, heads)
 
     @classmethod
-    def foreseen(cls, setup: Setup, role: Role, draft_window: int | None = None) -> "Layer":
+    def predicted(cls, setup: Setup, role: Role, draft_window: int | None = None) -> "Layer":
         """What a typical layer of that model will ask, as far as the configs tell."""
         import torch
         from vllm import envs
@@ -107,7 +107,7 @@ class Layer:
         }
         known = {name: options[name] for name in options.keys() & AttentionSelectorConfig._fields}
         heads = model.heads and model.heads // setup.parallel.tensor
-        layer = cls.of(role, flag, AttentionSelectorConfig(**known), heads)
+        layer = cls.from_selector(role, flag, AttentionSelectorConfig(**known), heads)
         return replace(layer, draft_tag=tag)
 
     def arguments(self) -> tuple[Any, Any, int | None]:

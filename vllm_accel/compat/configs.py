@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from packaging.version import Version
+
 from vllm_accel.compat.version import Span, vllm_release
 
 _CAUSAL_BY_ONE_SWITCH = Span(fixed="0.24")
@@ -56,7 +58,7 @@ class Model:
         return Heads(queries, max(self.kv_heads // parallel.tensor, 1), self.head_size)
 
     @classmethod
-    def of(cls, model: Any) -> "Model":
+    def from_config(cls, model: Any) -> "Model":
         text = model.hf_text_config
         return cls(
             name=model.model,
@@ -92,7 +94,7 @@ class Parallel:
     expert: bool = False
 
     @classmethod
-    def of(cls, parallel: Any) -> "Parallel":
+    def from_config(cls, parallel: Any) -> "Parallel":
         return cls(
             parallel.tensor_parallel_size,
             parallel.pipeline_parallel_size,
@@ -150,7 +152,7 @@ class Speculation:
         return self.draft.fields if self.draft else {}
 
     @classmethod
-    def of(cls, speculative: Any) -> "Speculation | None":
+    def from_config(cls, speculative: Any) -> "Speculation | None":
         """None without speculation, and for a config that belongs to no engine."""
         if speculative is None or speculative.target_model_config is None:
             return None
@@ -159,10 +161,10 @@ class Speculation:
         return cls(
             method=speculative.method,
             tokens=speculative.num_speculative_tokens,
-            target=Model.of(target),
+            target=Model.from_config(target),
             # A method without a model has the target's config there.
-            draft=Model.of(draft) if draft and draft is not target else None,
-            parallel=Parallel.of(parallel) if parallel else Parallel(),
+            draft=Model.from_config(draft) if draft and draft is not target else None,
+            parallel=Parallel.from_config(parallel) if parallel else Parallel(),
             backend=name_of(getattr(speculative, "attention_backend", None)),
             cache_dtype=getattr(speculative, "kv_cache_dtype", None),
             scheduled=bool(getattr(speculative, "num_speculative_tokens_per_batch_size", None)),
@@ -191,7 +193,7 @@ class TokenBudget:
         return self.slots * self.requests
 
     @classmethod
-    def of(cls, config: Any) -> "TokenBudget | None":
+    def from_config(cls, config: Any) -> "TokenBudget | None":
         slots, speculative = "max_num_new_slots_for_drafting", config.speculative_config
         reserve = getattr(type(config), "_set_max_num_scheduled_tokens", None)
         if not (speculative and reserve and slots in reserve.__code__.co_names):
@@ -232,14 +234,18 @@ class Setup:
     budget: TokenBudget | None = None
     additional: Fields = field(default_factory=dict)
     """The vendor's settings in --additional-config."""
-    second_runner: bool = False
+    runner_v2: bool = False
     """Whether a draft would run in vLLM's second GPU model runner."""
     sharded_sampling: bool = False
     watermarked: bool = False
+    release: Version | None = None
+    """The release of vLLM, or None if its version cannot be read."""
+    missing_fixes: frozenset[str] = frozenset()
+    """The names of the fixes that this release needs, and that are declined or disabled."""
 
     @classmethod
-    def of(cls, config: Any) -> "Setup":
-        speculation = Speculation.of(config.speculative_config)
+    def from_config(cls, config: Any) -> "Setup":
+        speculation = Speculation.from_config(config.speculative_config)
         cache, transfer = config.cache_config, config.kv_transfer_config
         connector = transfer is not None and transfer.is_kv_transfer_instance
         uniform = config.scheduler_config.disable_hybrid_kv_cache_manager
@@ -249,9 +255,9 @@ class Setup:
         apart = speculation is None or (speculation.blocks and not speculation.draft_in_target)
         return cls(
             # While the draft loads, `model_config` may be the draft's.
-            target=speculation.target if speculation else Model.of(config.model_config),
+            target=speculation.target if speculation else Model.from_config(config.model_config),
             speculation=speculation,
-            parallel=Parallel.of(config.parallel_config),
+            parallel=Parallel.from_config(config.parallel_config),
             backend=backend,
             draft_inherits_backend=bool(backend and not apart and _draft_inherits(config)),
             cache_dtype=str(cache.cache_dtype),
@@ -262,13 +268,14 @@ class Setup:
             dummy_weights=config.load_config.load_format == "dummy",
             full_graphs=graphs is not None and graphs.has_full_cudagraphs(),
             graph_mode=graphs.name if graphs and not config.model_config.enforce_eager else "NONE",
-            budget=TokenBudget.of(config),
+            budget=TokenBudget.from_config(config),
             additional=dict(additional) if isinstance(additional, dict) else {},
-            second_runner=bool(speculation and _second_runner(config)),
+            runner_v2=bool(speculation and _uses_runner_v2(config)),
             sharded_sampling=bool(
                 getattr(config.parallel_config, "enable_batch_sharded_sampling", False)
             ),
             watermarked=getattr(config, "watermark_config", None) is not None,
+            release=vllm_release(),
         )
 
 
@@ -284,7 +291,7 @@ class DraftArguments:
     parallel: bool = False
 
     @classmethod
-    def of(
+    def from_arguments(
         cls, arguments: Any, target: Any = None, methods: Collection[str] = ()
     ) -> "DraftArguments | None":
         """With the target's config, it also finds a draft in a subfolder of the target: the one
@@ -326,7 +333,7 @@ def amend_draft(speculative: Any, changes: Fields) -> None:
         setattr(speculative.draft_model_config.hf_config, name, value)
 
 
-def count_draft_as_latent(config: Any) -> None:
+def count_draft_as_mla(config: Any) -> None:
     """vLLM tells an MLA draft by its `model_type`, and does not list kimi_k2."""
     draft = config.speculative_config.draft_model_config
     if not draft.is_deepseek_mla:
@@ -357,10 +364,10 @@ def draft_load_format(config: Any) -> str:
 
 def _draft_inherits(config: Any) -> bool:
     """The first model runner withholds the flag from a draft that could have named its own."""
-    return not hasattr(config.speculative_config, "attention_backend") or _second_runner(config)
+    return not hasattr(config.speculative_config, "attention_backend") or _uses_runner_v2(config)
 
 
-def _second_runner(config: Any) -> bool:
+def _uses_runner_v2(config: Any) -> bool:
     from vllm import envs
 
     return getattr(config, "use_v2_model_runner", getattr(envs, "VLLM_USE_V2_MODEL_RUNNER", True))

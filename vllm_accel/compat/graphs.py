@@ -29,7 +29,7 @@ class DecodeGraphs:
         return self.requests * self.query_length
 
     @classmethod
-    def of(cls, config: Any) -> "DecodeGraphs | None":
+    def from_config(cls, config: Any) -> "DecodeGraphs | None":
         """Once vLLM has filled in the sizes. None without full graphs."""
         compilation, scheduler = config.compilation_config, config.scheduler_config
         mode, sizes = compilation.cudagraph_mode, compilation.cudagraph_capture_sizes

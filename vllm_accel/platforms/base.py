@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from vllm_accel.compat.attention import Layer
-from vllm_accel.startup.card import Card
+from vllm_accel.plan.card import Card
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -25,18 +25,18 @@ class AccelPlatform:
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
-        from vllm_accel.startup import seams
+        from vllm_accel.plan import hooks
 
-        seams.before_defaults(vllm_config)
+        hooks.before_defaults(vllm_config)
         super().apply_config_platform_defaults(vllm_config)  # type: ignore[misc]
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        from vllm_accel.startup import seams
+        from vllm_accel.plan import hooks
 
-        seams.graphs_sized(vllm_config)
+        hooks.graphs_sized(vllm_config)
         cls.adjust_config(vllm_config)
-        seams.engine_configured(vllm_config, cls.accel_card())
+        hooks.engine_configured(vllm_config, cls.accel_card())
 
     @classmethod
     def get_attn_backend_cls(
@@ -45,7 +45,7 @@ class AccelPlatform:
         attn_selector_config: "AttentionSelectorConfig",
         num_heads: int | None = None,
     ) -> str:
-        from vllm_accel.startup import seams
+        from vllm_accel.plan import hooks
 
         layer = Layer.being_built(selected_backend, attn_selector_config, num_heads)
-        return seams.backend_for(layer, cls.accel_card())
+        return hooks.backend_for(layer, cls.accel_card())

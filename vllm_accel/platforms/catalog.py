@@ -5,12 +5,12 @@ import importlib
 import re
 from typing import TYPE_CHECKING
 
+from vllm_accel.plan.device import Device
 from vllm_accel.platforms.ascend import chips as ascend
 from vllm_accel.platforms.rocm import chips as rocm
-from vllm_accel.startup.device import Device
 
 if TYPE_CHECKING:
-    from vllm_accel.startup.card import Card
+    from vllm_accel.plan.card import Card
 
 # A name that several cards share, such as an architecture's, means the first of them.
 DEVICES = (*rocm.DEVICES, *ascend.DEVICES)
@@ -48,10 +48,10 @@ def current_card() -> "Card":
     """Under a platform that is not ours, it has no backends to choose from."""
     from vllm.platforms import current_platform
 
+    from vllm_accel.plan import policy
+    from vllm_accel.plan.card import Card
     from vllm_accel.platforms.ascend.card import AscendCard
     from vllm_accel.platforms.rocm.card import RocmCard
-    from vllm_accel.startup import policy
-    from vllm_accel.startup.card import Card
 
     if (run := policy.dry_run()) and run.absent:
         return run.absent

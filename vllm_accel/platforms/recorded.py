@@ -12,9 +12,9 @@ from typing import Any
 from vllm_accel import releases
 from vllm_accel.compat.attention import Layer
 from vllm_accel.compat.version import vllm_version
+from vllm_accel.plan.card import Backends
+from vllm_accel.plan.device import Device
 from vllm_accel.selection.options import BlockSizes, Candidate
-from vllm_accel.startup.card import Backends
-from vllm_accel.startup.device import Device
 
 FORMAT = 2
 Facts = Mapping[str, object]

@@ -46,7 +46,7 @@ def confirm_platform() -> None:
     name = f"{active.__module__}.{active.__name__}"
     if choice in CLASSES and name != CLASSES[choice]:
         from vllm_accel.findings import refusal
-        from vllm_accel.startup import policy
+        from vllm_accel.plan import policy
 
         cause = _obstacle(choice) or f"vLLM chose {name}."
         message = f"{settings.PLATFORM.name} is {choice}, but {cause}"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from vllm_accel.compat.configs import Fields
-from vllm_accel.spec_decode.methods import EAGLE3, Method
+from vllm_accel.methods import EAGLE3, Method
 from vllm_accel.tools import serve_command
 from vllm_accel.tools.serve_command import UsageError
 

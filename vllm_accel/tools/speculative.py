@@ -3,13 +3,13 @@
 from contextlib import suppress
 from typing import Any
 
+from vllm_accel import methods
 from vllm_accel.checkpoint import CheckpointError, json_files
 from vllm_accel.checkpoint.hubs import Access, locate
 from vllm_accel.compat.configs import Fields
-from vllm_accel.spec_decode import methods
-from vllm_accel.spec_decode.draft import block, bundled, mtp, reader
-from vllm_accel.spec_decode.draft.description import Draft
-from vllm_accel.spec_decode.methods import Method
+from vllm_accel.methods import Method, bundled, mtp, reader
+from vllm_accel.methods.block import config as block
+from vllm_accel.methods.draft import Draft
 from vllm_accel.tools.serve_command import UsageError
 
 LONGEST_BLOCK = 15  # Ascend verifies no more.
@@ -35,7 +35,7 @@ def completed(arguments: Any, draft: str | None) -> tuple[Fields, int]:
     """The method and the model, and a usual draft length. The user's own method stands."""
     given = arguments.speculative_config or {}
     name, method = draft or given.get("model"), given.get("method")
-    looks_up = methods.named(method or name).source is methods.Source.LOOKUP
+    looks_up = methods.named(method or name).source is methods.Source.TEXT
     if not isinstance(name, str) or looks_up:
         method = method or name
         return {"method": method} if method else {}, methods.named(method).usual_length

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.startup import made_up
+from tests.plan import made_up
 from tests.support import drafts, engines, targets
 from tests.support.isolated import isolated
 from tests.tools.support import IDS, SMOL, TRUE_LAYERS, relabelled
@@ -41,7 +41,7 @@ def test_smollm2s_draft_comes_back_from_no_ids_to_its_true_layers(tmp_path):
 
 
 def correct(draft, ids, output):
-    from vllm_accel.spec_decode.draft.reader import read
+    from vllm_accel.methods.reader import read
 
     target = made_up.model(hidden_size=targets.WIDTH, vocab_size=targets.VOCABULARY)
     config = corrected.config(read(str(draft)), ids, target)

@@ -4,8 +4,8 @@ import json
 import random
 from dataclasses import dataclass, field
 
-from tests.spec_decode.draft import published, sparse
-from tests.spec_decode.draft.published import IDS
+from tests.methods.eagle import published, sparse
+from tests.methods.eagle.published import IDS
 from tests.support.line import LINE
 from tests.tools.check.models import KIMI_K2, LLAMA_8B, MLA_DRAFT, draft_for
 

@@ -1,6 +1,6 @@
 """Targets at their published sizes, as configs."""
 
-from tests.spec_decode.draft.sparse import draft_config
+from tests.methods.eagle.sparse import draft_config
 
 LLAMA_8B = {
     **draft_config(architectures=["LlamaForCausalLM"], num_hidden_layers=32),

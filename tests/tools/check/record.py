@@ -112,7 +112,7 @@ class Machine:
         facts |= {"use_mla": not dense, "use_sparse": facts["kind"] == "sparse"}
         facts["dtype"] = getattr(torch, facts["dtype"])
         shape = {name: facts[name] for name in facts.keys() & AttentionSelectorConfig._fields}
-        return Layer.of(facts["role"], None, AttentionSelectorConfig(**shape), 16)
+        return Layer.from_selector(facts["role"], None, AttentionSelectorConfig(**shape), 16)
 
     def block_sizes(self, name, facts):
         from vllm.utils.import_utils import resolve_obj_by_qualname

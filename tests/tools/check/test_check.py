@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.spec_decode.draft import published, sparse
-from tests.spec_decode.draft.published import IDS
+from tests.methods.eagle import published, sparse
+from tests.methods.eagle.published import IDS
 from tests.support.isolated import isolated
 from tests.support.line import LINE
 from tests.support.targets import tiny

@@ -9,14 +9,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.spec_decode.draft import published, sparse
+from tests.methods.eagle import published, sparse
 from tests.support.isolated import isolated
 from tests.support.line import LINE
 from tests.tools.check.hub import COMMIT, Hub
 from tests.tools.check.models import LLAMA_8B, draft_for
 from tests.tools.check.running import check
 from vllm_accel.checkpoint.hubs import Access
-from vllm_accel.spec_decode.draft.reader import read
+from vllm_accel.methods.reader import read
 
 pytestmark = [
     pytest.mark.slow,

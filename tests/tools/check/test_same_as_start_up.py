@@ -59,8 +59,8 @@ def start_up(vendor, root, all_configurations):
     from vllm_accel.causes import one_line
     from vllm_accel.compat.configs import Setup
     from vllm_accel.findings import Refused
+    from vllm_accel.plan.hooks import plan_of
     from vllm_accel.platforms.catalog import current_card
-    from vllm_accel.startup.seams import plan_of
     from vllm_accel.tools import serve_command
     from vllm_accel.tools.check.report import Report
 
@@ -70,7 +70,7 @@ def start_up(vendor, root, all_configurations):
         config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
         sinks = dict.fromkeys(("has_sink", "has_sliding_window"), each.target == "sinks")
         layers = {"target": sinks, "draft": {}}
-        roles = layers if Setup.of(config).speculation.draft else ["target"]
+        roles = layers if Setup.from_config(config).speculation.draft else ["target"]
         classes = {role: cases.backend_of(config, role, **layers[role]) for role in roles}
         names = {path: name for name, path in current_card().backends.paths().items()}
         built = {role: names[f"{c.__module__}.{c.__name__}"] for role, c in classes.items()}

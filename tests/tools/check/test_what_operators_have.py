@@ -5,8 +5,8 @@ import shlex
 
 import pytest
 
+from tests.methods.eagle import published, sparse
 from tests.methods.pairs import pair
-from tests.spec_decode.draft import published, sparse
 from tests.support import drafts, engines
 from tests.support.isolated import isolated
 from tests.support.line import LINE

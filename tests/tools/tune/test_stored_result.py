@@ -14,10 +14,10 @@ from tests.simulated.cases import Case, run_cases
 from tests.simulated.rocm import on_rocm
 from tests.support.engines import inspect_models_in_process
 from tests.support.line import LINE
+from vllm_accel.plan.tuned_results import Key, Measured, UnusableResult, Winner, load
 from vllm_accel.releases import pinned_set
 from vllm_accel.selection.options import Candidate, Options, RequestedBackend
 from vllm_accel.selection.ranking import choose, contenders
-from vllm_accel.spec_decode.tuned import Key, Measured, UnusableResult, Winner, load
 
 KEY = Key({"device": "MI300X"}, {"vllm": "0.35.0"})
 WINNER = Winner(3, "ACCEL_VERIFY", None, ((1, 1.2), (5, 1.6)))
@@ -44,7 +44,7 @@ def test_our_own_version_does_not_make_a_result_stale(tmp_path, backend):
 
 
 def test_a_change_to_our_kernels_outdates_only_the_results_that_chose_them(tmp_path, monkeypatch):
-    monkeypatch.setattr("vllm_accel.spec_decode.tuned.KERNELS", 99)
+    monkeypatch.setattr("vllm_accel.plan.tuned_results.KERNELS", 99)
     (tmp_path / KEY.file_name).write_text(AS_RELEASED % "TRITON_ATTN")
     assert load(tmp_path, KEY).nearest(3).backend == "TRITON_ATTN"
     (tmp_path / KEY.file_name).write_text(AS_RELEASED % "ACCEL_VERIFY")
@@ -136,8 +136,8 @@ def with_a_stored_result():
     from vllm.config import set_current_vllm_config
 
     from vllm_accel.compat.configs import Setup
+    from vllm_accel.plan import tuned
     from vllm_accel.platforms.catalog import current_card
-    from vllm_accel.startup import tuned
     from vllm_accel.tools.tune import candidates
 
     inspect_models_in_process()
@@ -145,12 +145,14 @@ def with_a_stored_result():
         env = {"VLLM_ACCEL_TUNING_DIR": folder}
         with cases.as_a_new_process(AITER):
             config = cases.engine_config(Case(), Path(folder))
-            setup, card = Setup.of(config), current_card()
+            setup, card = Setup.from_config(config), current_card()
             with set_current_vllm_config(config):
                 found = {length: candidates.contenders(setup, card, length) for length in (0, 3)}
         with cases.as_a_new_process({}):
             key = tuned.key(setup, card)
-            setups = [Setup.of(cases.engine_config(each, Path(folder))) for each in STORED_FOR]
+            setups = [
+                Setup.from_config(cases.engine_config(each, Path(folder))) for each in STORED_FOR
+            ]
             found["files"] = [tuned.key(each, card).file_name for each in setups]
         file = Path(folder, key.file_name)
         file.write_text(replace(STORED, key=key).to_json())

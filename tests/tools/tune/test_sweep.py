@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from vllm_accel.spec_decode.tuned import Key
+from vllm_accel.plan.tuned_results import Key
 from vllm_accel.tools.tune import agreement, ranking, sweep
 from vllm_accel.tools.tune.records import Candidates, Outcome, Setting
 

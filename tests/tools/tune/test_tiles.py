@@ -59,7 +59,7 @@ def sweep_and_serve(folder, target):
     tiles.CHOICES = {"tokens": (32, 128), "resident": (8,)}
     common.interpreting, self_test._LONG_CONTEXT, self_test._BATCH_SIZES = lambda: False, 140, (2,)
     llm = engines.start(target)
-    [heads] = set(candidates.heads_of(Setup.of(llm.llm_engine.vllm_config)))
+    [heads] = set(candidates.heads_of(Setup.from_config(llm.llm_engine.vllm_config)))
     file, gain = tiles.sweep(heads, (1,), str(folder))
     [groups] = llm.collective_rpc(lambda worker: worker.model_runner.attn_groups)
     builder, saved = groups[0][0].get_metadata_builder(0), Path(file).read_text()

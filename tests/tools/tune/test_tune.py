@@ -19,7 +19,7 @@ from tests.support.isolated import isolated
 from tests.tools.support import tiny_flags
 from tests.tools.tune.test_sweep import CANDIDATES, card
 from vllm_accel.cli.main import main
-from vllm_accel.spec_decode import tuned
+from vllm_accel.plan import tuned_results as tuned
 from vllm_accel.tools import processes
 from vllm_accel.tools.processes import ProcessFailure
 from vllm_accel.tools.prompts import Prompt, Turn

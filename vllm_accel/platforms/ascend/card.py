@@ -3,17 +3,17 @@
 import os
 from collections.abc import Iterable
 
+from vllm_accel import methods
 from vllm_accel.causes import one_line
 from vllm_accel.compat.configs import Model, Setup, Speculation
 from vllm_accel.compat.version import Span, vllm_release
 from vllm_accel.findings import Finding
+from vllm_accel.methods import targets
+from vllm_accel.plan.card import Card
+from vllm_accel.plan.device import Device
+from vllm_accel.plan.plan import Plan
 from vllm_accel.platforms.ascend import chips, limits, quarot
 from vllm_accel.platforms.recorded import RecordedBackends
-from vllm_accel.spec_decode import methods
-from vllm_accel.spec_decode.capture import targets
-from vllm_accel.startup.card import Card
-from vllm_accel.startup.device import Device
-from vllm_accel.startup.plan import Plan
 
 WITHOUT_A_RELAY = Span(fixed="0.23")
 RELAYS_ONLY_A_MODELS_OWN_STATES = Span("0.23", "0.24")
@@ -33,7 +33,7 @@ class AscendCard(Card):
     def limits(self, setup: Setup, plan: Plan) -> Iterable[Finding]:
         target = plan.backends.get("target")
         yield from limits.findings(self.device.arch, setup, target.backend if target else None)
-        method = methods.of(setup.speculation)
+        method = methods.used_by(setup.speculation)
         if setup.speculation and method.has_eagle3_draft:
             yield from quarot.findings(setup.speculation, plan.draft_lacks_head)
         elif setup.speculation and method.source is methods.Source.DRAFT:

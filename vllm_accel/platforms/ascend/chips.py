@@ -5,7 +5,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from vllm_accel.startup.device import Device, family
+from vllm_accel.plan.device import Device, family
 
 TUTORIALS = (
     "https://github.com/vllm-project/vllm-ascend/tree/v0.23.0.post1/docs/source/tutorials/models"

@@ -3,13 +3,12 @@
 import os
 from collections.abc import Iterator
 
-from vllm_accel import releases
+from vllm_accel import methods, releases
 from vllm_accel.compat.attention import Kind, Layer, Role
 from vllm_accel.compat.configs import Model, Setup, Speculation
 from vllm_accel.compat.version import Span, vllm_release, vllm_version
 from vllm_accel.findings import Finding, refusal, warning
-from vllm_accel.spec_decode import methods
-from vllm_accel.spec_decode.draft import fields
+from vllm_accel.methods.eagle import fields
 
 ISSUES = "https://github.com/vllm-project/vllm-ascend/issues"
 # vllm-ascend's attention builders assert that a request has at most 16 query tokens.
@@ -24,9 +23,9 @@ SHARD_TOKENS = {("Step3p5ForCausalLM", "0.35")}
 
 def findings(arch: str, setup: Setup, backend: str | None) -> Iterator[Finding]:
     """`backend` is the target's."""
-    speculation, has_draft = setup.speculation, methods.of(setup.speculation).has_draft
+    speculation, has_draft = setup.speculation, methods.used_by(setup.speculation).has_draft
     roles: tuple[Role, ...] = ("target", "draft") if has_draft else ("target",)
-    layers = [Layer.foreseen(setup, role) for role in roles if speculation or arch == "310P"]
+    layers = [Layer.predicted(setup, role) for role in roles if speculation or arch == "310P"]
     if arch == "310P":
         yield from _of_a_310p(layers)
     if speculation is None:
@@ -45,11 +44,11 @@ def findings(arch: str, setup: Setup, backend: str | None) -> Iterator[Finding]:
             "ascend-adaptive-verification",
             "vllm-ascend's MLA backend has no graphs for requests of varying length, which "
             "adaptive verification needs. Leave out enable_adaptive_verification.",
-            provisional=True,
+            unconfirmed=True,
         )
-    eagle3 = methods.of(speculation).has_eagle3_draft
+    eagle3 = methods.used_by(speculation).has_eagle3_draft
     only_llama = vllm_release() in Span(fixed="0.19") and first_runner()
-    if eagle3 and fields.is_latent(speculation.draft_fields) and only_llama:
+    if eagle3 and fields.is_mla(speculation.draft_fields) and only_llama:
         yield refusal(
             "ascend-mla-draft",
             "The draft uses MLA, but vllm-ascend 0.18 drafts only with a Llama-style class, and "
@@ -114,7 +113,7 @@ def _of_the_cache(speculation: Speculation, draft: Model) -> Iterator[Finding]:
             f"On a rank, the hybrid target's keys are {targets} wide and the draft's are {drafts}, "
             "and this vllm-ascend cannot keep their caches in pages of one size. Use vllm-ascend "
             "0.35, or a draft with the target's KV heads.",
-            provisional=True,
+            unconfirmed=True,
         )
 
 
@@ -141,8 +140,8 @@ def _of_flashcomm(setup: Setup, speculation: Speculation) -> Iterator[Finding]:
 
 def _of_parallelism(speculation: Speculation) -> Iterator[Finding]:
     parallel, draft, release = speculation.parallel, speculation.draft, vllm_release()
-    eagle3, context = methods.of(speculation).has_eagle3_draft, parallel.decode_context
-    dense = eagle3 and not fields.is_latent(speculation.draft_fields)
+    eagle3, context = methods.used_by(speculation).has_eagle3_draft, parallel.decode_context
+    dense = eagle3 and not fields.is_mla(speculation.draft_fields)
     if context > 1 and dense and draft and release in SPLITS_CONTEXT_BY_THE_DRAFTS_HEADS:
         copies = (speculation.draft_tensor_parallel or parallel.tensor) // draft.kv_heads
         if context > copies or (draft.heads or 0) // draft.kv_heads % context:
@@ -170,7 +169,7 @@ def _of_parallelism(speculation: Speculation) -> Iterator[Finding]:
             f"Under tensor and expert parallelism, vllm-ascend's layers for {target} pass on only "
             "one rank's tokens, which gives the draft no aux states. Leave out "
             "--enable-expert-parallel.",
-            provisional=True,
+            unconfirmed=True,
         )
 
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 from vllm_ascend.platform import NPUPlatform
 
 from vllm_accel.compat.attention import Kind, Layer, offer_to_flag, role_being_built
-from vllm_accel.compat.configs import Speculation, count_draft_as_latent
+from vllm_accel.compat.configs import Speculation, count_draft_as_mla
+from vllm_accel.methods.eagle import fields
+from vllm_accel.plan import policy
+from vllm_accel.plan.card import Backends
 from vllm_accel.platforms.ascend import chips
 from vllm_accel.platforms.ascend.card import AscendCard
 from vllm_accel.platforms.base import AccelPlatform
 from vllm_accel.selection.options import Candidate
-from vllm_accel.spec_decode.draft import fields
-from vllm_accel.startup import policy
-from vllm_accel.startup.card import Backends
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -41,10 +41,10 @@ class AscendPlatform(AccelPlatform, NPUPlatform):
     @classmethod
     def adjust_config(cls, vllm_config: "VllmConfig") -> None:
         flag = vllm_config.attention_config.backend
-        speculation = Speculation.of(vllm_config.speculative_config)
+        speculation = Speculation.from_config(vllm_config.speculative_config)
         split = speculation and speculation.parallel.decode_context > 1 and policy.applies()
-        if speculation and split and fields.is_latent(speculation.draft_fields):
-            count_draft_as_latent(vllm_config)  # or vllm-ascend holds it to the rule for GQA
+        if speculation and split and fields.is_mla(speculation.draft_fields):
+            count_draft_as_mla(vllm_config)  # or vllm-ascend holds it to the rule for GQA
         super().adjust_config(vllm_config)
         if flag and cls.accel_card().honours(flag.name) and policy.applies():
             vllm_config.attention_config.backend = flag  # vllm-ascend has just cleared it
@@ -80,8 +80,8 @@ class AscendBackends(Backends):
         from vllm.compilation.backends import set_model_tag
 
         # vllm-ascend's choice depends on which model vLLM says that it is building.
-        foreseen = layer.role != role_being_built()
-        with set_model_tag(layer.draft_tag) if foreseen else nullcontext():
+        predicted = layer.role != role_being_built()
+        with set_model_tag(layer.draft_tag) if predicted else nullcontext():
             return NPUPlatform.get_attn_backend_cls(*layer.arguments())
 
     def _objections(self, name: str, layer: Layer) -> tuple[str, ...]:

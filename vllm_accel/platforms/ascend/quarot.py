@@ -12,8 +12,8 @@ from vllm_accel.checkpoint import CheckpointError, json_files, tensors
 from vllm_accel.checkpoint.sources import Folder
 from vllm_accel.compat.configs import Speculation
 from vllm_accel.findings import Finding, note, refusal, warning
-from vllm_accel.spec_decode.draft import fields, layout
-from vllm_accel.spec_decode.draft.reader import EMBEDDINGS, MODELSLIM
+from vllm_accel.methods.eagle import fields, layout
+from vllm_accel.methods.reader import EMBEDDINGS, MODELSLIM
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,7 +35,7 @@ def findings(speculation: Speculation, lacks_head: bool) -> Iterator[Finding]:
     if rotation_file(speculation.target.name) is None:
         return
     draft = speculation.draft_fields
-    llama = fields.architecture(draft) not in (*fields.LATENT, fields.QWEN3)
+    llama = fields.architecture(draft) not in (*fields.MLA, fields.QWEN3)
     obstacles = {
         "takes the target's final state": not fields.uses_aux_states(draft),
         "has no lm_head of its own": lacks_head,

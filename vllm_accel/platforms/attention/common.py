@@ -13,8 +13,8 @@ from vllm_accel.kernels.verify import stored_tiles
 from vllm_accel.kernels.verify.launch import Card, Scratch
 from vllm_accel.kernels.verify.problems import Shape
 from vllm_accel.log import get_logger
+from vllm_accel.plan import tuned
 from vllm_accel.platforms.attention.self_test import SelfTestError, self_test
-from vllm_accel.startup import tuned
 
 logger = get_logger(__name__)
 
@@ -51,7 +51,7 @@ class VaryingQueries:
     @classmethod
     def get_varlen_cudagraph_max_query_len(cls, vllm_config: Any, kv_cache_spec: Any) -> int | None:
         """Under context parallelism, vLLM sends every longer query down the prefill path."""
-        speculation = Speculation.of(vllm_config.speculative_config)
+        speculation = Speculation.from_config(vllm_config.speculative_config)
         whole = speculation and speculation.parallel.decode_context == 1
         return speculation.tokens + 1 if speculation and whole else 1
 
@@ -82,7 +82,7 @@ def start(builder: Any, shapes: Collection[Shape]) -> Scratch | None:
         return None
     device = torch.device(builder.device)
     max_requests = builder.vllm_config.scheduler_config.max_num_seqs
-    speculation = Speculation.of(builder.vllm_config.speculative_config)
+    speculation = Speculation.from_config(builder.vllm_config.speculative_config)
     if speculation and not speculation.draft_causal:
         shapes = [*shapes, *(replace(each, causal=False) for each in shapes)]
 

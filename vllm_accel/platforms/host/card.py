@@ -3,10 +3,10 @@
 from collections.abc import Collection
 
 from vllm_accel.compat.attention import Kind, Layer
+from vllm_accel.plan.card import Backends, Card
+from vllm_accel.plan.device import Device
 from vllm_accel.platforms import own_backends
 from vllm_accel.selection.options import Candidate
-from vllm_accel.startup.card import Backends, Card
-from vllm_accel.startup.device import Device
 
 PLAIN_CACHES = ("auto", "float16", "bfloat16")
 QUANTISED = "it cannot keep a KV cache in {}, so leave out --kv-cache-dtype"

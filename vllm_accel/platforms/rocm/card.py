@@ -6,18 +6,17 @@ from typing import TYPE_CHECKING
 
 from packaging.version import Version
 
-from vllm_accel import releases
+from vllm_accel import methods, releases
 from vllm_accel.compat.attention import Layer
 from vllm_accel.compat.configs import Setup
 from vllm_accel.compat.version import Span, vllm_release
+from vllm_accel.plan.card import Card
+from vllm_accel.plan.device import Device
 from vllm_accel.platforms import own_backends
 from vllm_accel.platforms.recorded import RecordedBackends
 from vllm_accel.platforms.rocm import cache_layout, speed
 from vllm_accel.platforms.rocm.faults import READ, Aiter, Conditions, known_faults
 from vllm_accel.selection.options import Candidate
-from vllm_accel.spec_decode import methods
-from vllm_accel.startup.card import Card
-from vllm_accel.startup.device import Device
 
 UNIFIED_SWITCH = "VLLM_ROCM_USE_AITER_UNIFIED_ATTENTION"
 SWITCHES = (
@@ -79,10 +78,10 @@ class RocmCard(Card):
             else None,
             shuffled_cache=envs.VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT,
         )
-        method = methods.of(setup.speculation)
+        method = methods.used_by(setup.speculation)
         draft = setup.speculation and setup.speculation.draft
         # A lookup that finds nothing leaves a plain decode step, until vLLM verifies every slot.
-        looks_up = method.source is methods.Source.LOOKUP
+        looks_up = method.source is methods.Source.TEXT
         return Conditions(
             self.device.arch,
             vllm_release(),
@@ -95,7 +94,7 @@ class RocmCard(Card):
             method.has_draft and cache_layout.must_agree(setup, vllm_release()),
             method,
             bool(setup.speculation and setup.speculation.adaptive),
-            setup.second_runner,
+            setup.runner_v2,
         )
 
 

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from vllm_accel.startup.device import Device, family
+from vllm_accel.plan.device import Device, family
 
 SPECIFICATIONS = "https://rocm.docs.amd.com/en/7.13.0-preview/reference/gpu-specs.html"
 VLLM_ROCM = "https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/platforms/rocm.py"

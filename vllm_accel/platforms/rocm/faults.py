@@ -8,7 +8,7 @@ from packaging.version import Version
 from vllm_accel.compat.attention import Layer
 from vllm_accel.compat.configs import Heads
 from vllm_accel.compat.version import EVERY_RELEASE, Span
-from vllm_accel.spec_decode.methods import EAGLE3, Method
+from vllm_accel.methods import EAGLE3, Method
 
 VLLM = "https://github.com/vllm-project/vllm"
 AITER = "https://github.com/ROCm/aiter"
@@ -50,7 +50,7 @@ class Conditions:
     """Whether the two models' backends must agree on a layout."""
     method: Method = EAGLE3
     adaptive: bool = False
-    second_runner: bool = False
+    runner_v2: bool = False
 
 
 @dataclass(frozen=True)
@@ -140,9 +140,7 @@ FAULTS = (
         AITER_FA,
         "stops on an assertion in a draft's second step under the second model runner",
         f"{VLLM}/pull/44936",
-        lambda given, layer: (
-            layer.role == "draft" and given.second_runner and given.verify_length > 2
-        ),
+        lambda given, layer: layer.role == "draft" and given.runner_v2 and given.verify_length > 2,
         vllm=Span("0.20", "0.24"),
         fatal=True,
     ),

@@ -10,12 +10,12 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_accel.compat.attention import Layer, block_sizes, offer_to_flag
 from vllm_accel.compat.version import installed_version
+from vllm_accel.plan.card import Backends
 from vllm_accel.platforms import own_backends
 from vllm_accel.platforms.base import AccelPlatform
 from vllm_accel.platforms.rocm import chips
 from vllm_accel.platforms.rocm.card import RocmCard
 from vllm_accel.selection.options import BlockSizes, Candidate
-from vllm_accel.startup.card import Backends
 
 # They pass their own validation, and fail in the first step: vllm-project/recipes, pull 740.
 NOT_BUILT = {

@@ -2,8 +2,8 @@
 
 from vllm_accel.compat.attention import Layer
 from vllm_accel.compat.version import EVERY_RELEASE, Span
+from vllm_accel.methods import Source
 from vllm_accel.platforms.rocm.faults import Conditions
-from vllm_accel.spec_decode.methods import Source
 
 VERIFY_THROUGH_PREFILL = {"ROCM_ATTN": EVERY_RELEASE, "TRITON_MLA": Span(fixed="0.35")}
 # A draft's later steps have one token, and lose ROCM_ATTN's decode kernel if it moves. Without

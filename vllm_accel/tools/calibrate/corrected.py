@@ -12,8 +12,8 @@ from vllm_accel.checkpoint.hubs import Repository
 from vllm_accel.checkpoint.json_files import CONFIG
 from vllm_accel.checkpoint.sources import Folder, Source
 from vllm_accel.compat.configs import Fields, Model
-from vllm_accel.spec_decode.draft import fields, fit
-from vllm_accel.spec_decode.draft.description import Draft
+from vllm_accel.methods.draft import Draft
+from vllm_accel.methods.eagle import fields, fit
 from vllm_accel.tools.serve_command import UsageError
 
 

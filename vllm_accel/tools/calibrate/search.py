@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from vllm_accel.spec_decode import aux_layers
+from vllm_accel.methods import aux_layers
 from vllm_accel.tools.calibrate import scores
 from vllm_accel.tools.calibrate.scores import FEWEST_TEXTS, Score
 

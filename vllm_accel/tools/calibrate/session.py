@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from vllm_accel import settings
+from vllm_accel import methods, settings
 from vllm_accel.checkpoint.hubs import Access, locate
 from vllm_accel.checkpoint.sources import Source
 from vllm_accel.compat.configs import Fields, Model
+from vllm_accel.methods import Method, aux_layers, bundled
+from vllm_accel.methods.block import config as block
+from vllm_accel.methods.draft import Draft
+from vllm_accel.methods.eagle import fields
+from vllm_accel.methods.reader import read
 from vllm_accel.platforms.catalog import current_card
-from vllm_accel.spec_decode import aux_layers, methods
-from vllm_accel.spec_decode.draft import block, bundled, fields
-from vllm_accel.spec_decode.draft.description import Draft
-from vllm_accel.spec_decode.draft.reader import read
-from vllm_accel.spec_decode.methods import Method
 from vllm_accel.tools import engines, workload
 from vllm_accel.tools.calibrate import corrected, search
 from vllm_accel.tools.calibrate.scores import FEWEST_TEXTS, Score
@@ -77,7 +77,7 @@ def calibrate(
     draft = read(draft_name, access)
     method = draft.method if draft.method and draft.method.drafts_blocks else methods.EAGLE3
     speculative = engines.speculative(arguments, draft_name, method)
-    model = Model.of(arguments.create_model_config())
+    model = Model.from_config(arguments.create_model_config())
     depth = model.depth
     declared, served, count = _as_it_stands(draft, method, model)
     origins, served = search.starting_points(declared, count, depth), chosen or served

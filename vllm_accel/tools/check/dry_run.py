@@ -14,10 +14,10 @@ from vllm_accel.compat.configs import Model
 from vllm_accel.compat.version import vllm_version
 from vllm_accel.findings import Finding, refusal
 from vllm_accel.patching import Edits
+from vllm_accel.plan import hooks, policy
+from vllm_accel.plan.card import Card
+from vllm_accel.plan.plan import Plan
 from vllm_accel.platforms.recorded import RecordedBackends
-from vllm_accel.startup import policy, seams
-from vllm_accel.startup.card import Card
-from vllm_accel.startup.plan import Plan
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, ParallelConfig, VllmConfig
@@ -49,7 +49,7 @@ def start(arguments: Namespace, absent: Card | None) -> Outcome:
         except Exception as error:  # vLLM's validators raise many kinds.
             cause = f"vLLM refuses this: {one_line(error)[:LONGEST_CAUSE]}"
             return Outcome(run.plan, error=refusal("vllm-refuses", cause))
-    lacking = _lacking(asked, absent, Model.of(config.model_config)) if absent else ()
+    lacking = _lacking(asked, absent, Model.from_config(config.model_config)) if absent else ()
     return Outcome(run.plan.finding(*lacking), config)
 
 
@@ -70,13 +70,13 @@ def _in_place_of_this_machine(absent: Card | None) -> Iterator[list[str]]:
         for module in (model, parallel):
             edits.replace(module, "current_platform", platform)
         memory_gib = absent.sizes_batches_by_memory and absent.device.memory_gib
-        hooks = {
+        answers = {
             "get_device_total_memory": lambda *_: (memory_gib or 0) << 30,
-            "apply_config_platform_defaults": seams.before_defaults,
+            "apply_config_platform_defaults": hooks.before_defaults,
             "verify_quantization": asked.append,
             "check_and_update_config": partial(_without_the_vendor, absent),
         }
-        for name, answer in (abilities | hooks).items():
+        for name, answer in (abilities | answers).items():
             edits.put(vars(current_platform), name, answer)
         if absent.pipelines_drafts():
             edits.wrap(model.ModelConfig, "verify_with_parallel_config", _a_draft_on_one_stage)
@@ -88,8 +88,8 @@ def _in_place_of_this_machine(absent: Card | None) -> Iterator[list[str]]:
 
 
 def _without_the_vendor(absent: Card, config: "VllmConfig") -> None:
-    seams.graphs_sized(config)
-    seams.engine_configured(config, absent)
+    hooks.graphs_sized(config)
+    hooks.engine_configured(config, absent)
 
 
 def _a_draft_on_one_stage(

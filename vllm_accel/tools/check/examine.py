@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 from unittest import mock
 
-from vllm_accel import settings
+from vllm_accel import methods, settings
 from vllm_accel.checkpoint import CheckpointError, Uninspectable, json_files, tensors
 from vllm_accel.checkpoint.formats import TensorInfo
 from vllm_accel.checkpoint.hubs import Access, locate
@@ -20,13 +20,12 @@ from vllm_accel.compat.attention import offer_to_flag
 from vllm_accel.compat.configs import DraftArguments, Model
 from vllm_accel.compat.version import vllm_version
 from vllm_accel.findings import Finding, Severity, note, warning
+from vllm_accel.methods.reader import PLAIN_LOAD_FORMATS
+from vllm_accel.plan import planner
+from vllm_accel.plan.card import Card
+from vllm_accel.plan.device import Device
+from vllm_accel.plan.plan import Plan
 from vllm_accel.platforms import catalog
-from vllm_accel.spec_decode import methods
-from vllm_accel.spec_decode.draft.reader import PLAIN_LOAD_FORMATS
-from vllm_accel.startup import stages
-from vllm_accel.startup.card import Card
-from vllm_accel.startup.device import Device
-from vllm_accel.startup.plan import Plan
 from vllm_accel.tools import serve_command, speculative, variables
 from vllm_accel.tools.check import footprint
 from vllm_accel.tools.check.report import Report, Usable
@@ -97,7 +96,7 @@ def _report(
         if config and not drafting:
             from vllm_accel.tools.check import usable
 
-            head = speculative.has_mtp_head(arguments, Model.of(config.model_config).depth)
+            head = speculative.has_mtp_head(arguments, Model.from_config(config.model_config).depth)
             offered = tuple(usable.survey(arguments, config, absent, head))
     name = (question.device or catalog.current_card().device).name
     plan = replace(plan, device=name, vllm=vllm_version()).finding(*estimate.findings)
@@ -137,7 +136,7 @@ def _with_configs_alone(plan: Plan) -> tuple[Plan, tuple[str, ...]]:
     """Weights that are not here yet are no problem, but the user hears what that leaves open."""
 
     def is_open(finding: Finding) -> bool:
-        certain = finding.severity is Severity.REFUSAL and not finding.provisional
+        certain = finding.severity is Severity.REFUSAL and not finding.unconfirmed
         return finding.id in UNCHECKED and not certain
 
     findings = (note(f.id, f.message) if is_open(f) else f for f in plan.findings)
@@ -163,9 +162,9 @@ def _plan_and_estimate(
             headers = tensors.read_headers(source)
     except CheckpointError as error:
         if config_is_read and isinstance(error, Uninspectable):
-            findings.append(stages.unread("target-tensors-unread", error))
+            findings.append(planner.unread("target-tensors-unread", error))
         else:
-            findings.append(finding := stages.unread("target-unreadable", error))
+            findings.append(finding := planner.unread("target-unreadable", error))
             if not config_is_read and finding.severity is Severity.REFUSAL:
                 plan = Plan().finding(finding, *_of_the_draft_alone(arguments))
                 return plan, footprint.Estimate(), None
@@ -195,12 +194,12 @@ def _plan_and_estimate(
 
 def _of_the_draft_alone(arguments: Namespace) -> Iterator[Finding]:
     """Start-up never reaches the draft of a target that it cannot read."""
-    from vllm_accel.startup import seams
+    from vllm_accel.plan import hooks
 
-    named = DraftArguments.of(arguments)
+    named = DraftArguments.from_arguments(arguments)
     if named and methods.asked_for(named).has_eagle3_draft:
-        found = seams.read_draft(named, serving=False)
-        yield from stages.draft(Plan(), found, None, ()).findings
+        found = hooks.read_draft(named, serving=False)
+        yield from planner.draft(Plan(), found, None, ()).findings
 
 
 def _expect_plain_config(source: Source) -> None:

@@ -11,8 +11,8 @@ from vllm_accel.checkpoint.sources import Source
 from vllm_accel.compat.attention import Kind, Layer, Role
 from vllm_accel.compat.configs import Setup
 from vllm_accel.findings import Finding, note, refusal
-from vllm_accel.startup.device import Device
-from vllm_accel.startup.plan import Plan
+from vllm_accel.plan.device import Device
+from vllm_accel.plan.plan import Plan
 from vllm_accel.tools.check import memory, recurrent, weights
 from vllm_accel.tools.check.memory import GIB, Cache, Deployment, Weights
 from vllm_accel.tools.check.report import Capacity, Memory
@@ -42,7 +42,7 @@ def estimate(
 ) -> Estimate:
     model = config.model_config
     loaded = weights.from_headers(headers, model) if headers else weights.from_config(source, model)
-    speculation = Setup.of(config).speculation
+    speculation = Setup.from_config(config).speculation
     draft_bytes: float | None = plan.draft_bytes
     if speculation and speculation.draft_in_target:
         draft_bytes = weights.of_the_head(headers, model, loaded)
@@ -85,7 +85,7 @@ def _deployment(config: "VllmConfig", target: Weights, draft_bytes: float | None
         offloaded=config.offload_config.uva.cpu_offload_gb * GIB,
         cache_bytes=config.cache_config.kv_cache_memory_bytes,
     )
-    speculation = Setup.of(config).speculation
+    speculation = Setup.from_config(config).speculation
     if model.is_hybrid or model.is_attention_free:
         length = speculation.tokens if speculation else 0
         found = replace(found, state=recurrent.state(config), draft_length=length)
@@ -155,7 +155,7 @@ def _judge(planned: Deployment, limit: float | None, basis: str) -> Estimate:
 
 
 def _cache(config: "VllmConfig", role: Role, model: "ModelConfig") -> Cache:
-    layer, text = Layer.foreseen(Setup.of(config), role), model.hf_text_config
+    layer, text = Layer.predicted(Setup.from_config(config), role), model.hf_text_config
     depth = model.get_total_num_hidden_layers()
     window = getattr(text, "attention_chunk_size", None) or model.get_sliding_window() or 0
     kinds = getattr(text, "layer_types", None) or [_WINDOWED[0] if window else "full"] * depth

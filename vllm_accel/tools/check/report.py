@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 
 from vllm_accel.findings import Severity
-from vllm_accel.startup.plan import Plan
+from vllm_accel.plan.plan import Plan
 from vllm_accel.tools.redaction import hidden
 
 

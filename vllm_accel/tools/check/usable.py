@@ -5,16 +5,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, get_args
 
+from vllm_accel import methods
 from vllm_accel.compat.configs import Setup, Speculation
 from vllm_accel.compat.version import vllm_version
 from vllm_accel.findings import Finding, Severity
+from vllm_accel.methods import Method, Source, targets
+from vllm_accel.plan import planner
+from vllm_accel.plan.card import Card
+from vllm_accel.plan.plan import Plan
 from vllm_accel.platforms import catalog
-from vllm_accel.spec_decode import methods
-from vllm_accel.spec_decode.capture import targets
-from vllm_accel.spec_decode.methods import Method, Source
-from vllm_accel.startup import stages
-from vllm_accel.startup.card import Card
-from vllm_accel.startup.plan import Plan
 from vllm_accel.tools.check import dry_run
 from vllm_accel.tools.check.report import Usable
 
@@ -38,7 +37,7 @@ def survey(
             yield Usable(method.name, False, f"vLLM {vllm_version()} does not have it.")
         elif method.source is Source.HEAD and has_head is False:
             yield Usable(method.name, False, "The checkpoint has no MTP head.")
-        elif method.source in (Source.HEAD, Source.LOOKUP):
+        elif method.source in (Source.HEAD, Source.TEXT):
             given = {"method": method.name, "num_speculative_tokens": method.usual_length}
             tried = dry_run.start(
                 Namespace(**vars(arguments) | {"speculative_config": given}), absent
@@ -52,7 +51,7 @@ def _with_any_draft(method: Method, config: "VllmConfig", card: Card) -> Usable:
     """By the stages that need nothing of a draft but its method."""
     from vllm.config import set_current_vllm_config
 
-    setup = Setup.of(config)
+    setup = Setup.from_config(config)
     architecture = setup.target.architecture
     uncaptured = method.takes_aux_states and not card.captures_itself(architecture)
     if uncaptured and (why := targets.refusal(architecture)):
@@ -61,9 +60,9 @@ def _with_any_draft(method: Method, config: "VllmConfig", card: Card) -> Usable:
     speculation = Speculation(*drafting, None, None, False, blocks=method.drafts_blocks)
     setup = replace(setup, speculation=speculation)
     with set_current_vllm_config(config):
-        plan = stages.backends(Plan(), setup, card)
+        plan = planner.backends(Plan(), setup, card)
     # Without the backends' findings, since those of a made-up draft prove nothing.
-    return _judged(method, stages.limits(replace(plan, findings=()), setup, card), ())
+    return _judged(method, planner.limits(replace(plan, findings=()), setup, card), ())
 
 
 def _judged(method: Method, plan: Plan, errors: Iterable[Finding]) -> Usable:

@@ -1,7 +1,7 @@
 """A real model with and without Eagle3, on whatever this machine has."""
 
 from vllm_accel.compat.configs import Fields
-from vllm_accel.spec_decode.draft import bundled
+from vllm_accel.methods import bundled
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DRAFT = bundled.FOLDER

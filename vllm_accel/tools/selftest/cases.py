@@ -5,10 +5,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
-from vllm_accel import settings
+from vllm_accel import methods, settings
 from vllm_accel.causes import first_line
-from vllm_accel.spec_decode import methods
-from vllm_accel.spec_decode.methods import Method, Source
+from vllm_accel.methods import Method, Source
 from vllm_accel.tools import engines, serve_command
 from vllm_accel.tools.selftest.checkpoints import DRAFT_TOKENS
 
@@ -67,8 +66,8 @@ def survey(root: Path, flags: Sequence[str], eager: bool) -> Machine:
     """In a process of its own, since it loads vLLM."""
     from vllm.platforms import current_platform
 
+    from vllm_accel.plan import tuned
     from vllm_accel.platforms.catalog import current_card
-    from vllm_accel.startup import tuned
 
     found = [Case("plain decoding")]
     for target, method in (("dense", methods.EAGLE3), ("mla", methods.MTP)):
@@ -99,7 +98,7 @@ def _on_each_backend(case: Case, root: Path, flags: Sequence[str], eager: bool) 
     try:
         config = engines.config(case.arguments(root, flags))
         with set_current_vllm_config(config):
-            found = contenders(Setup.of(config), current_card(), DRAFT_TOKENS)
+            found = contenders(Setup.from_config(config), current_card(), DRAFT_TOKENS)
     except Refused as error:
         yield replace(case, skipped=first_line(error))
         return

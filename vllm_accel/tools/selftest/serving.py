@@ -32,14 +32,14 @@ class Served:
 
 
 def serve(case: Case, root: Path, flags: Sequence[str]) -> Served:
-    from vllm_accel.startup import seams
+    from vllm_accel.plan import hooks
 
     engine, prompts = engines.start(case.arguments(root, flags)), checkpoints.prompts()
     states = None
     if case.eager and case.method and case.method.takes_aux_states:
         states = _states(engine, prompts[0])
     answers = engines.complete(engine, prompts, NEW_TOKENS, ignore_eos=True)
-    plan = seams.plan_of(engine.vllm_config)
+    plan = hooks.plan_of(engine.vllm_config)
     choices, findings = (plan.backends.values(), plan.findings) if plan else ((), ())
     declined = (f.message for f in findings if f.id in ("lookup-unavailable", "window-unavailable"))
     return Served(

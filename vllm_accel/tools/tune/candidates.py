@@ -4,21 +4,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from vllm_accel import settings
+from vllm_accel import methods, settings
 from vllm_accel.causes import one_line
 from vllm_accel.compat.attention import Kind, Layer, Role
 from vllm_accel.compat.configs import Fields, Model, Setup
 from vllm_accel.findings import Refused
 from vllm_accel.kernels.verify.tiles import LONGEST_UNSPLIT
+from vllm_accel.methods import Source
+from vllm_accel.plan import backends, obstacles, tuned
+from vllm_accel.plan.card import Card
 from vllm_accel.platforms import own_backends
 from vllm_accel.platforms.catalog import current_card
 from vllm_accel.selection import ranking
 from vllm_accel.selection.options import Candidate, Options
-from vllm_accel.spec_decode import methods
-from vllm_accel.spec_decode.methods import Source
-from vllm_accel.spec_decode.proposals import obstacles
-from vllm_accel.startup import backends, tuned
-from vllm_accel.startup.card import Card
 from vllm_accel.tools import engines
 from vllm_accel.tools import speculative as configs
 from vllm_accel.tools.serve_command import UsageError, from_config_file
@@ -57,7 +55,7 @@ def _methods(task: Task) -> list[tuple[Fields, tuple[int, ...]]]:
     arguments = engines.arguments(task.target, task.flags)
     given = arguments.speculative_config or {}
     named, drafts = methods.named(given.get("method")), task.drafts
-    if not drafts and named.source is not Source.LOOKUP and isinstance(given.get("model"), str):
+    if not drafts and named.source is not Source.TEXT and isinstance(given.get("model"), str):
         drafts = (given["model"],)
     if drafts and (len(drafts) > 1 or named.source not in (Source.DRAFT, Source.MODEL)):
         given.pop("method", None)  # Each checkpoint tells its own.
@@ -66,7 +64,7 @@ def _methods(task: Task) -> list[tuple[Fields, tuple[int, ...]]]:
     if others is None and "method" in given:
         others = () if drafts else (given["method"],)
     elif others is None:
-        depth = Model.of(arguments.create_model_config()).depth
+        depth = Model.from_config(arguments.create_model_config()).depth
         head = (methods.MTP.name,) if configs.has_mtp_head(arguments, depth) else ()
         others = (*head, methods.NGRAM.name) if head or len(drafts) != 1 else ()
     for method in map(methods.named, others):
@@ -109,7 +107,7 @@ def _candidates(task: Task, speculative: Fields, draft_lengths: tuple[int, ...])
             f"With {answer_len} tokens for an answer, the model has room for {room - answer_len}. "
             "Lower --input-len, or raise --max-model-len."
         )
-    setup, card, lengths = Setup.of(config), current_card(), (0, *draft_lengths)
+    setup, card, lengths = Setup.from_config(config), current_card(), (0, *draft_lengths)
     with set_current_vllm_config(config):
         found = {each: contenders(setup, card, each) for each in lengths}
     windowless = (
@@ -139,7 +137,7 @@ def heads_of(setup: Setup) -> Iterator[Heads]:
     draft = setup.speculation.draft if setup.speculation else None
     models: dict[Role, Model | None] = {"target": setup.target, "draft": draft}
     for role, model in models.items():
-        layer = Layer.foreseen(setup, role)
+        layer = Layer.predicted(setup, role)
         if model is None or layer.kind is Kind.SPARSE or not layer.head_size:
             continue
         on_a_rank = model.heads_on_a_rank(setup.parallel)
@@ -157,17 +155,17 @@ def contenders(setup: Setup, card: Card, draft_length: int) -> dict[str | None, 
 
     The first of each is what would be chosen without a measurement.
     """
-    from vllm_accel.startup import policy
+    from vllm_accel.plan import policy
 
     assert setup.speculation is not None
     speculation = replace(setup.speculation, tokens=draft_length) if draft_length else None
     setup = replace(setup, speculation=speculation)
-    layers = Layer.foreseen(setup, "target"), Layer.foreseen(setup, "draft")
+    layers = Layer.predicted(setup, "target"), Layer.predicted(setup, "draft")
     if card.backends is None or not policy.applies() or card.left_to_upstream(layers[0], setup):
         return {None: []}
     also = card.timed_though_unlisted
     target, draft = (backends.options(each, setup, card, None, also) for each in layers)
-    if not methods.of(speculation).has_draft:
+    if not methods.used_by(speculation).has_draft:
         return {each.name: [] for each in _worth_timing(target)}
     drafts = _worth_timing(draft)
     drafts = [each for each in drafts if each.automatic] or drafts

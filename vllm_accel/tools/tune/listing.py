@@ -6,10 +6,10 @@ from datetime import datetime
 from pathlib import Path
 
 from vllm_accel.compat.configs import Setup
+from vllm_accel.plan import tuned
+from vllm_accel.plan import tuned_results as results
+from vllm_accel.plan.tuned_results import Key, Measured, UnusableResult
 from vllm_accel.platforms.catalog import current_card
-from vllm_accel.spec_decode import tuned as results
-from vllm_accel.spec_decode.tuned import Key, Measured, UnusableResult
-from vllm_accel.startup import tuned
 from vllm_accel.tools import serve_command, speculative
 from vllm_accel.tools.pasted import Command
 from vllm_accel.tools.serve_command import UsageError
@@ -39,7 +39,7 @@ def key_of(command: Command, draft: str | None) -> Key:
     outcome = dry_run.start(arguments, None)
     if outcome.error:
         raise UsageError(outcome.error.message)
-    return tuned.key(Setup.of(outcome.config), current_card())
+    return tuned.key(Setup.from_config(outcome.config), current_card())
 
 
 def listed(folder: Path, server: Key | None) -> Iterator[Listed]:

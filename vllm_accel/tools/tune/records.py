@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from vllm_accel import settings
 from vllm_accel.compat.configs import Fields
-from vllm_accel.spec_decode.tuned import Key
+from vllm_accel.plan.tuned_results import Key
 from vllm_accel.tools.engines import SCHEDULE_KEY
 from vllm_accel.tools.prompts import Prompt
 

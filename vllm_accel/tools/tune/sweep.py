@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from vllm_accel.spec_decode.tuned import Measured, Winner
+from vllm_accel.plan.tuned_results import Measured, Winner
 from vllm_accel.tools.redaction import hidden
 from vllm_accel.tools.tune import ranking
 from vllm_accel.tools.tune.ranking import Row

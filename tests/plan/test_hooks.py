@@ -1,0 +1,76 @@
+"""The plan in the real vLLM: made once, logged once, and carried by every copy of the config."""
+
+import importlib
+import os
+import pickle
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.simulated import cases
+from tests.simulated.cases import Case
+from tests.support.isolated import isolated
+
+pytestmark = [pytest.mark.slow, pytest.mark.every_line]
+
+
+def life_of_a_plan():
+    from vllm.config import replace
+
+    from vllm_accel.plan.hooks import plan_of
+
+    cases.inspect_models_in_process()
+    with tempfile.TemporaryDirectory() as folder, cases.recording(log := []):
+        config = cases.engine_config(Case(), Path(folder))
+        in_the_core = pickle.loads(sent := pickle.dumps(config))
+        in_the_core.__post_init__()
+        copies = config, in_the_core, replace(in_the_core, speculative_config=None)
+        return [plan_of(each) for each in copies], log, b"vllm_accel.plan" in sent
+
+
+def test_it_is_made_and_logged_once_and_travels_as_plain_data():
+    (made, *copies), [logged], needs_the_plugin = isolated(life_of_a_plan)
+    assert copies == [made, made]
+    assert not needs_the_plugin
+    headings = [line.split(":")[0].strip() for line in logged.splitlines()[1:] if line[2] != " "]
+    assert headings[:5] == ["Device", "Method", "Aux layers", "Backends", "Patches"]
+    assert logged.startswith("INFO: ")
+
+
+def with_declined_patches(mode):
+    """One patch declines as the plugin loads, and one when its module comes, after the config."""
+    from vllm_accel.patching import Misfit
+    from vllm_accel.patching.registry import registry
+
+    def misfit(*_):
+        raise Misfit("it has moved")
+
+    os.environ["VLLM_ACCEL_MODE"] = mode
+    patches = {patch.name: patch for patch in registry().patches}
+    for name in ("draft-reader", "acceptance-watch", "aux-layers"):
+        patches[name].apply = misfit
+    patches["acceptance-watch"].module = "tabnanny"
+    nested = {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 5, 9]}}
+    found = cases.run_cases(
+        {"plain": Case(draft=None), "needs": Case(draft_shape=nested), "wants": Case()}
+    )
+    with cases.recording(late := []):
+        importlib.import_module("tabnanny")
+    return found, late
+
+
+def test_only_a_configuration_that_wanted_a_declined_patch_hears_of_it():
+    found, [late] = isolated(with_declined_patches, "on")
+    assert (found["plain"].error, found["plain"].warnings) == (None, [])
+    assert found["wants"].error is None
+    [warning] = found["wants"].warnings
+    assert "the patch draft-reader, which is declined: it has moved" in warning
+    assert late.startswith("WARNING: This configuration works better with the patch acceptance-")
+    assert "needs the patch aux-layers, which is declined" in found["needs"].error
+
+
+def test_report_mode_goes_on_past_a_declined_patch():
+    outcome = isolated(with_declined_patches, "report")[0]["needs"]
+    assert outcome.error is None
+    assert any("Would refuse to start: This configuration needs" in x for x in outcome.warnings)

@@ -1,0 +1,1 @@
+"""Block drafts: DFlash and DSpark."""

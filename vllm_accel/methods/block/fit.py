@@ -1,0 +1,110 @@
+"""Whether a block draft can serve a target, at the length that is asked of it."""
+
+from collections.abc import Iterator
+
+from vllm_accel import settings
+from vllm_accel.checkpoint.errors import shown
+from vllm_accel.compat.configs import Speculation
+from vllm_accel.compat.version import Span, vllm_release
+from vllm_accel.findings import Finding, refusal, warning
+from vllm_accel.methods.aux_layers import name_layers
+from vllm_accel.methods.block import config as block
+from vllm_accel.methods.draft import Draft
+from vllm_accel.methods.eagle import fit
+from vllm_accel.methods.eagle.fit import ANOTHER_MODEL, INCOMPLETE, Target
+
+ONLY_PLAIN_BLOCKS = Span(fixed="0.24")
+
+
+def findings(draft: Draft, target: Target) -> list[Finding]:
+    found = list(_of_the_mask(draft, target))
+    if draft.tensors is None:
+        return [*found, *fit.of_the_tokenizer(draft, target)]
+    return [*found, *_of_fc(draft, target), *fit.of_the_vocabulary(draft, target), *_of_rest(draft)]
+
+
+def of_the_block(speculation: Speculation) -> Iterator[Finding]:
+    config = speculation.draft_fields
+    trained = block.trained_length(config, speculation.method)
+    if trained and speculation.tokens > trained:  # Vendors publish such settings, and they serve.
+        yield warning(
+            "draft-block-exceeded",
+            f"num_speculative_tokens is {speculation.tokens}, but the draft was trained on blocks "
+            f"of {trained} draft tokens. The later ones are seldom accepted, and the earlier may "
+            f"suffer. Compare it with {trained}.",
+        )
+    ignored = {
+        "anchor-first layout": block.setting(config, block.LAYOUT),
+        "sliding window": "sliding_attention" in (config.get("layer_types") or ()),
+    }
+    if vllm_release() in ONLY_PLAIN_BLOCKS:
+        for what in filter(ignored.get, ignored):
+            yield warning(
+                "draft-switch-ignored",
+                f"This vLLM ignores the draft's {what}, so fewer of its tokens are accepted. "
+                "Use vLLM 0.35.",
+            )
+
+
+def _of_the_mask(draft: Draft, target: Target) -> Iterator[Finding]:
+    token = block.mask_token(draft.config)
+    size = next(iter(draft.shape("embed_tokens.weight")), target.vocab_size)
+    if token is None:
+        yield refusal(
+            "draft-mask-token",
+            "The draft's config has no mask_token_id, which stands for the tokens that it guesses. "
+            "Add the one that it was trained with, in a copy of the draft.",
+        )
+    elif isinstance(token, int) and token >= size + -size % 64:  # vLLM pads the table.
+        yield refusal(
+            "draft-mask-token",
+            f"The draft's mask_token_id is {token}, but the vocabulary has {size} tokens. "
+            f"{ANOTHER_MODEL}",
+        )
+
+
+def _of_fc(draft: Draft, target: Target) -> Iterator[Finding]:
+    if not block.uses_aux_states(draft.config):
+        return
+    if len(draft.shape("fc.weight")) != 2:
+        yield refusal("draft-fc-missing", f"The draft has no matrix fc.weight. {INCOMPLETE}")
+        return
+    columns, count = draft.shape("fc.weight")[1], block.state_count(draft.config)
+    width = draft.config.get("target_hidden_size") or draft.hidden_size
+    if width not in (target.hidden_size, target.hidden_size * target.streams):
+        yield refusal(
+            "draft-fc-width",
+            f"The draft's fc was made for a target of hidden size {width}, but this target's is "
+            f"{target.hidden_size}. {ANOTHER_MODEL}",
+        )
+    elif columns != count * width:
+        ids = block.layer_ids(draft.config)
+        named = name_layers(ids) if ids else f"no layers, and the default is {count}"
+        yield refusal(
+            "draft-fc-count",
+            f"The draft's fc takes {columns / width:g} hidden states, but its config names "
+            f"{named}. Correct {block.OUTPUT_IDS} in a copy of the draft: "
+            f"{settings.AUX_LAYERS.name} cannot change their number.",
+        )
+
+
+def _of_rest(draft: Draft) -> Iterator[Finding]:
+    names = list(draft.tensors or ())
+    markov = [name for name in names if name.startswith("markov_head.")]
+    if any(part in name for name in markov for part in ("gate_proj", "joint_proj")):
+        kind = block.setting(draft.config, "markov_head_type") or "gated"
+        yield refusal(
+            "draft-class-missing",
+            f"The draft's Markov head is of the type {shown(kind)}, and vLLM has only the vanilla "
+            "one. Use a draft that was trained with that.",
+        )
+    needed = ["hidden_norm", "norm"]
+    needed += [
+        f"layers.{index}.{part}"
+        for index in range(min(draft.config.get("num_hidden_layers") or 0, len(names)))
+        for part in ("self_attn.o_proj", "mlp.down_proj")
+    ]
+    if block.setting(draft.config, "markov_rank"):
+        needed += ["markov_head.markov_w1", "markov_head.markov_w2"]
+    if lacking := [f"{name}.weight" for name in needed if f"{name}.weight" not in names]:
+        yield refusal("draft-tensors-missing", f"The draft lacks {fit.some(lacking)}. {INCOMPLETE}")

@@ -1,0 +1,86 @@
+"""What a draft is, whoever trained it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from vllm_accel.checkpoint import CheckpointError
+from vllm_accel.checkpoint.formats import TensorInfo
+from vllm_accel.compat.configs import Fields
+from vllm_accel.methods import Method
+from vllm_accel.methods.aux_layers import Claims
+from vllm_accel.methods.eagle import fields
+
+
+@dataclass(frozen=True)
+class VocabularyMap:
+    """The target's token ids that `d2t` points to."""
+
+    lowest: int
+    highest: int
+    identity: bool
+    distinct: bool
+    """Whether no two rows of the head stand for one token."""
+    as_in_t2d: bool
+    """Whether `t2d` marks the same tokens, or is absent."""
+
+
+@dataclass(frozen=True)
+class Draft:
+    name: str
+    dialect: str | None
+    """None if we do not know it, and then nothing below has been cleaned or looked at."""
+    saved: Fields
+    """Its config.json."""
+    config: Fields
+    """Flat in every dialect, with clean types, and corrected by the tensors."""
+    tensors: Mapping[str, TensorInfo] | None = None
+    """By the names that vLLM gives them. None where they are unread or quantised."""
+    uninspected: CheckpointError | None = None
+    """Why there are no tensors."""
+    weight_bytes: int | None = None
+    vocabulary_map: VocabularyMap | None = None
+    corrections: tuple[str, ...] = ()
+    """Where the tensors overruled the config."""
+    method: Method | None = None
+    """The speculative method that its tensors were made for, where they tell."""
+    gone: tuple[str, ...] = ()
+    """Files that its index lists, and that vLLM will do without."""
+    at_odds: tuple[str, ...] = ()
+    """Tensors that it holds twice, with different values."""
+    foreign_embeddings: bool = False
+    """Whether it has embeddings of the target's width that are unlike the target's."""
+
+    @property
+    def architecture(self) -> str:
+        return fields.architecture(self.config)
+
+    @property
+    def latent(self) -> bool:
+        return self.architecture in fields.MLA
+
+    @property
+    def uses_aux_states(self) -> bool:
+        return fields.uses_aux_states(self.config)
+
+    @property
+    def claims(self) -> Claims:
+        return fields.claims(self.config)
+
+    @property
+    def hidden_size(self) -> int:
+        return self.config.get("hidden_size") or 0
+
+    def flag(self, name: str) -> bool:
+        return bool(self.config.get(name))
+
+    def shape(self, tensor: str) -> tuple[int, ...]:
+        """Empty if there is no such tensor."""
+        found = (self.tensors or {}).get(tensor)
+        return found.shape if found else ()
+
+    def state_count(self, state_width: int) -> int:
+        """How many of the target's states it takes. fc decides, where it fits that width."""
+        match self.shape("fc.weight"):
+            case (_, columns) if columns and columns % state_width == 0:
+                return columns // state_width
+        return fields.state_count(self.config)

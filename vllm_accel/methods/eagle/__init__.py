@@ -1,0 +1,1 @@
+"""EAGLE and Eagle3 drafts."""

@@ -1,0 +1,1 @@
+"""Everything that we decide about an engine. Start with `planner.py`."""

@@ -1,0 +1,132 @@
+"""All that start-up asks of a vendor. Each folder in platforms/ answers for its own cards."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from vllm_accel.compat.attention import Layer, block_sizes
+from vllm_accel.compat.configs import Model, Setup, Speculation
+from vllm_accel.findings import Finding
+from vllm_accel.plan.device import Device
+from vllm_accel.plan.plan import Plan
+from vllm_accel.selection.options import BlockSizes, Candidate
+
+if TYPE_CHECKING:
+    from vllm_accel.kernels.lookup.search import Search
+
+
+class Backends(ABC):
+    """What upstream offers on a card: asked of its code, or of a record if the card is absent."""
+
+    @abstractmethod
+    def paths(self) -> dict[str, str]:
+        """The class path of each backend that has a name on this platform."""
+
+    @abstractmethod
+    def candidates(self, layer: Layer, named: Collection[str]) -> list[Candidate]:
+        """Those that upstream would consider, in its order, and those of `named` that exist."""
+
+    def default(self, layer: Layer) -> str:
+        """The class path that the platform gives without us."""
+        return self.paths()[self.candidates(layer, ())[0].name]
+
+    def use(self, name: str, layer: Layer) -> str:
+        """The class path of the backend that was chosen."""
+        return self.paths().get(name, name)
+
+    def examine(self, name: str, layer: Layer, capability: object = None) -> Candidate:
+        """A backend that the user named, with its own verdict on the layer."""
+        from vllm.utils.import_utils import resolve_obj_by_qualname
+
+        try:
+            backend = resolve_obj_by_qualname(self.paths()[name])
+            why = backend.validate_configuration(device_capability=capability, **layer.options)
+        except ImportError as error:
+            return Candidate(name, (f"it cannot be imported ({error})",), automatic=False)
+        return Candidate(name, tuple(why), BlockSizes(*block_sizes(backend)), automatic=False)
+
+
+@dataclass(frozen=True)
+class Card:
+    """As it stands, a card of which we know nothing."""
+
+    device: Device
+    backends: Backends | None = None
+    """None where the platform is not ours, and so chooses for itself."""
+    present: bool = True
+
+    backends_must_agree: ClassVar[bool] = False
+    """Whether the target's backend can rule out some of the draft's."""
+    has_own_gdn: ClassVar[bool] = False
+    """Whether the vendor replaces vLLM's Gated DeltaNet layers."""
+    sizes_batches_by_memory: ClassVar[bool] = False
+    """Whether vLLM learns its memory in time to choose the default batch sizes by it."""
+    synchronous: ClassVar[bool] = False
+    """Whether a result can be read without waiting for a device."""
+    timed_though_unlisted: ClassVar[tuple[str, ...]] = ()
+    """Backends that upstream does not offer by itself, and that `tune` tries."""
+
+    def honours(self, flag: str) -> bool:
+        """Whether this value of vLLM's flag means a backend here."""
+        return True
+
+    def left_to_upstream(self, layer: Layer, setup: Setup) -> str | None:
+        """Why no rule of ours may choose for this layer."""
+        return None
+
+    def judge(self, candidate: Candidate, layer: Layer, setup: Setup) -> Candidate:
+        """With its known faults, and what is known of its speed."""
+        return candidate
+
+    def limits(self, setup: Setup, plan: Plan) -> Iterable[Finding]:
+        """What the card, or its graphs, cannot do."""
+        return ()
+
+    def has_windows(self) -> bool:
+        return True
+
+    def lookup_search(self) -> "Search":
+        from vllm_accel.kernels.lookup.search import search
+
+        return search
+
+    def captures_itself(self, architecture: str) -> bool:
+        """Whether the vendor's class for this target gives aux states, where vLLM's cannot."""
+        return False
+
+    def keeps_drafts_whole(self) -> bool:
+        """Whether the runner heeds a `draft_tensor_parallel_size` of 1. vLLM's own do not."""
+        return False
+
+    def pipelines_drafts(self) -> bool:
+        """Whether the vendor lets a draft run beside pipeline stages where vLLM would not."""
+        return False
+
+    def relays_aux_states(self, speculation: Speculation) -> bool:
+        """Whether the vendor has a way of its own to pass this target's between pipeline stages."""
+        return False
+
+    def dequantises(self, model: Model, method: str) -> bool:
+        """Whether the vendor loads this model although it lacks that quantisation method."""
+        return False
+
+    def installation_fault(self) -> str | None:
+        """For `doctor`, in a process of its own: it may initialise the device."""
+        return None
+
+    def unshard_tokens(self, additional_config: dict[str, object]) -> None:
+        """Switch off whatever keeps the target from returning the rows of all its tokens."""
+
+    def tuning_name(self) -> str:
+        """The same in every process, and found without initialising the device."""
+        from vllm.platforms import current_platform
+
+        try:
+            return current_platform.get_device_name()
+        except Exception:  # Under WSL, or with no card visible. Each library fails in its own way.
+            return current_platform.device_name
+
+    def tuning_switches(self) -> dict[str, object]:
+        """The vendor's variables that a measurement depends on."""
+        return {}

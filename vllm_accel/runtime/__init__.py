@@ -1,0 +1,1 @@
+"""What runs inside an engine while it serves."""

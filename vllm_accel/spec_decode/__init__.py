@@ -1,1 +1,0 @@
-"""Speculative decoding: its methods, their drafts, and the states that they take."""

@@ -1,1 +1,0 @@
-"""Everything that we decide about an engine. Start with `stages.py`."""
