@@ -199,10 +199,10 @@ class TokenBudget:
         if not (speculative and reserve and slots in reserve.__code__.co_names):
             return None
         sizes = config.scheduler_config
-        chosen = sizes.max_num_scheduled_tokens
+        scheduled = sizes.max_num_scheduled_tokens
         return (
             None
-            if chosen and chosen > 0
+            if scheduled and scheduled > 0
             else cls(
                 sizes.max_num_batched_tokens,
                 sizes.max_num_seqs,
@@ -238,6 +238,8 @@ class Setup:
     """Whether a draft would run in vLLM's second GPU model runner."""
     sharded_sampling: bool = False
     watermarked: bool = False
+    async_scheduling: bool = False
+    chunked_prefill: bool = True
     release: Version | None = None
     """The release of vLLM, or None if its version cannot be read."""
     missing_fixes: frozenset[str] = frozenset()
@@ -249,7 +251,7 @@ class Setup:
         cache, transfer = config.cache_config, config.kv_transfer_config
         connector = transfer is not None and transfer.is_kv_transfer_instance
         uniform = config.scheduler_config.disable_hybrid_kv_cache_manager
-        graphs = config.compilation_config.cudagraph_mode
+        graphs = chosen(config.compilation_config.cudagraph_mode)
         backend, additional = name_of(config.attention_config.backend), config.additional_config
         # vLLM never hands its flag to a block draft, unless that is a part of the target.
         apart = speculation is None or (speculation.blocks and not speculation.draft_in_target)
@@ -275,6 +277,8 @@ class Setup:
                 getattr(config.parallel_config, "enable_batch_sharded_sampling", False)
             ),
             watermarked=getattr(config, "watermark_config", None) is not None,
+            async_scheduling=bool(config.scheduler_config.async_scheduling),
+            chunked_prefill=bool(config.scheduler_config.enable_chunked_prefill),
             release=vllm_release(),
         )
 
@@ -314,6 +318,13 @@ class DraftArguments:
             str(loading.get("load_format", "auto")).lower(),
             bool(given.get("parallel_drafting")),
         )
+
+
+def chosen(value: Any) -> Any:
+    """Return None for a config field that is still unset. From 0.36 it holds a sentinel."""
+    from vllm.config import utils
+
+    return None if getattr(utils, "is_runtime_default", lambda _: False)(value) else value
 
 
 def rename_draft(arguments: Any, name: str) -> None:

@@ -33,7 +33,7 @@ class DecodeGraphs:
         """Once vLLM has filled in the sizes. None without full graphs."""
         compilation, scheduler = config.compilation_config, config.scheduler_config
         mode, sizes = compilation.cudagraph_mode, compilation.cudagraph_capture_sizes
-        if not sizes or mode is None or not mode.has_full_cudagraphs():
+        if not sizes or not mode or not mode.has_full_cudagraphs():
             return None
         length = 1 + (getattr(config.speculative_config, "num_speculative_tokens", None) or 0)
         requests = min(scheduler.max_num_seqs, scheduler.max_num_batched_tokens // length)
