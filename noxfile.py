@@ -150,7 +150,7 @@ def pythons(session: nox.Session) -> None:
 
 @nox.session
 def releases(session: nox.Session) -> None:
-    """Try releases of vLLM, and update docs/releases.md: ./dev releases [VERSION...]"""
+    """Try releases of vLLM, and update docs/status.md: ./dev releases [VERSION...]"""
     known = json.loads(Path("tests/releases/results.json").read_text())["releases"]
     for version in session.posargs:
         _require_release(session, version)
@@ -163,7 +163,7 @@ def releases(session: nox.Session) -> None:
                 failed.append(version)
             session.run(sys.executable, "-m", "tests.releases.table", version, scratch / version)
     if failed:
-        session.error(f"These fail, and docs/releases.md says why: {' '.join(failed)}")
+        session.error(f"These fail, and docs/status.md says why: {' '.join(failed)}")
 
 
 @nox.session

@@ -1,4 +1,4 @@
-# Prometheus alert rules for servers that run vllm-accel. docs/rollout.md explains them.
+# Prometheus alert rules for servers that run vllm-accel. docs/operations.md explains them.
 groups:
   - name: vllm-accel
     rules:

@@ -12,7 +12,7 @@ from vllm_accel.releases import LINES
 
 
 class AuxCapture(Patch):
-    """Makes any decoder in the [support table](models.md) a target for Eagle3, DFlash and DSpark,
+    """Makes any decoder in the support table a target for Eagle3, DFlash and DSpark,
     and gives the draft one state for each id, in the draft's order: repeated ids, unsorted ids,
     layer 0 and the last boundary included. These drafts and EAGLE-1's also find the target's
     embeddings and head under any name.

@@ -11,7 +11,7 @@ from vllm_accel.releases import LINES
 
 
 class DraftLookup(Patch):
-    """Lets a request [copy from its context](proposals.md#lookup) where it can, and use the draft
+    """Lets a request copy from its context where it can, and use the draft
     elsewhere. vLLM and vllm-ascend offer one or the other.
 
     Each vendor's worker has its own `load_model`, so the worker that was built is wrapped.

@@ -10,7 +10,7 @@ from vllm_accel.releases import LINES
 
 
 class DraftWindow(Patch):
-    """Lets the draft [attend to its last tokens only](proposals.md#a-window-for-the-draft).
+    """Lets the draft attend to its last tokens only.
 
     Only the backend learns of the window. To the cache the layer stays one of full attention,
     since a group of its own would cost the target capacity and prefix hits.

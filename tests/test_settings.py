@@ -1,6 +1,5 @@
 import pytest
 
-from tests.support.generated import assert_generated_section, markdown_table
 from vllm_accel import settings
 from vllm_accel.settings import AUX_LAYERS, DISABLE_PATCHES, MODE, SettingError
 
@@ -36,15 +35,3 @@ def test_a_wrong_value_names_the_variable_and_the_way_out(monkeypatch, variable,
     monkeypatch.setenv(variable.name, text)
     with pytest.raises(SettingError, match=f"{variable.name} .*{way_out}"):
         settings.validate()
-
-
-def test_generated_table():
-    def values(variable):
-        first, *others = getattr(variable, "values", ("",))
-        return (
-            ", ".join([f"`{first}` (default)", *(f"`{each}`" for each in others)]) if first else ""
-        )
-
-    rows = [[f"`{each.name}`", values(each), each.meaning] for each in settings.VARIABLES]
-    table = markdown_table(["Variable", "Values", "Meaning"], rows)
-    assert_generated_section("docs/settings.md", "variables", table)

@@ -114,12 +114,10 @@ AUX_LAYERS = LayerIds(
 )
 DRAFT_LOOKUP = Choice(
     "VLLM_ACCEL_DRAFT_LOOKUP",
-    "`on` proposes [what followed a request's last tokens before](proposals.md), where it can.",
+    "`on` proposes what followed a request's last tokens before, where it can.",
     ("off", "on"),
 )
-DRAFT_WINDOW = Tokens(
-    "VLLM_ACCEL_DRAFT_WINDOW", "The draft attends to [so many of its last tokens](proposals.md)."
-)
+DRAFT_WINDOW = Tokens("VLLM_ACCEL_DRAFT_WINDOW", "The draft attends to so many of its last tokens.")
 DISABLE_PATCHES = Names("VLLM_ACCEL_DISABLE_PATCHES", "Patches to leave out, by name, or `all`.")
 TUNING_DIR = Variable(
     "VLLM_ACCEL_TUNING_DIR",

@@ -1,1 +1,1 @@
-"""Trains an Eagle3 draft for a model that has none. See docs/training.md."""
+"""Trains an Eagle3 draft for a model that has none. See docs/models.md."""

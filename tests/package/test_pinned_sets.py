@@ -4,7 +4,7 @@ from importlib.metadata import metadata, requires, version
 import pytest
 from packaging.requirements import Requirement
 
-from tests.support.generated import ROOT, assert_generated, assert_generated_section, markdown_table
+from tests.support.generated import ROOT, assert_generated
 from vllm_accel import releases
 from vllm_accel.releases import LINES, PINNED_SETS
 
@@ -28,17 +28,6 @@ def test_generated_constraints(pinned):
     lines += [f"# Needs {n} {pinned.pins[n][0]}." for n in releases.TOOLKITS if n in pinned.pins]
     lines += [str(Requirement(requirement)) for requirement in pinned.requirements()]
     assert_generated(file_of(pinned), "\n".join(lines) + "\n")
-
-
-def test_generated_tables_on_the_install_page():
-    tables = []
-    for vendor in VENDORS:
-        sets = [releases.pinned_set(vendor, line) for line in LINES]
-        rows = [[name, *(", ".join(each.pins[name]) for each in sets)] for name in sets[0].pins]
-        if sets[0].image:
-            rows.append(["image", *(f"`{each.image}`" for each in sets)])
-        tables.append(markdown_table(["", *(f"`{vendor}-{line}`" for line in LINES)], rows))
-    assert_generated_section(PAGE, "pinned sets", "\n".join(tables))
 
 
 def test_the_install_pages_commands_use_the_default_sets():

@@ -1,13 +1,12 @@
 """What earlier releases offered. Entries may be added here, and none may leave."""
 
 import re
-import textwrap
 from dataclasses import fields
 from importlib.metadata import distribution
 
 import pytest
 
-from tests.support.generated import ROOT, assert_generated_section
+from tests.support.generated import ROOT
 from vllm_accel import settings
 from vllm_accel.cli.main import main
 from vllm_accel.methods.aux_layers import AuxLayers
@@ -109,18 +108,3 @@ def test_the_keys_of_check():
 )
 def test_the_keys_of_the_other_commands(record, keys):
     assert not lost(keys, (each.name for each in fields(record)))
-
-
-def test_generated_list_of_findings():
-    """The page is the pin: an id that is lost shows as a change to it."""
-    source = "".join(file.read_text() for file in (ROOT / "vllm_accel").rglob("*.py"))
-    ids = set(
-        re.findall(
-            r'\b(?:refusal|warning|note|kind|unread)\(\s*"([a-z0-9]+(?:-[a-z0-9]+)+)",', source
-        )
-    )
-    assert {"draft-d2t-missing", "patch-declined", "memory-short"} < ids
-    text = textwrap.fill(
-        ", ".join(f"`{each}`" for each in sorted(ids)) + ".", 100, break_on_hyphens=False
-    )
-    assert_generated_section("docs/check.md", "findings", text + "\n")

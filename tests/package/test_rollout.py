@@ -1,4 +1,4 @@
-"""Runs the commands of docs/rollout.md, and checks the alert rules and the dashboard."""
+"""Runs the commands of docs/operations.md, and checks the alert rules and the dashboard."""
 
 import json
 import os
@@ -33,10 +33,10 @@ from vllm_accel.tools import processes
 
 pytestmark = pytest.mark.slow
 
-PAGE = (ROOT / "docs/rollout.md").read_text()
+PAGE = (ROOT / "docs/operations.md").read_text()
 BLOCKS = "".join(re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)).splitlines()
 # A command that is added to the page stops this line, until it has a test.
-WHEELS, CHECK, SELFTEST, REPORT, SERVE, CURL, PROMTOOL, TUNE, RESULTS, OFF, UNINSTALL = BLOCKS
+CURL, WHEELS, CHECK, SELFTEST, REPORT, SERVE, PROMTOOL, TUNE, RESULTS, OFF, UNINSTALL = BLOCKS
 [RUN] = re.findall(r"(?m)^RUN (.*)", PAGE)
 DASHBOARD = json.loads((ROOT / "deploy/dashboard.json").read_text())
 QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]

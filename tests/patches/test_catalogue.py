@@ -2,7 +2,7 @@ import ast
 import subprocess
 import sys
 
-from tests.support.generated import ROOT, assert_generated_section, markdown_table
+from tests.support.generated import ROOT
 from vllm_accel.patching.registry import registry
 from vllm_accel.releases import LINES
 
@@ -35,18 +35,3 @@ def test_installing_the_patches_imports_nothing_heavy():
         "print(sorted({'torch', 'vllm', 'numpy', 'transformers', 'rich'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
-
-
-def test_generated_table_of_patches():
-    rows = [
-        [
-            f"`{patch.name}`{'*' if patch.optional else ''}",
-            f"{patch.why} [Upstream]({patch.upstream})",
-            f"{', '.join(f'`{name}`' for name in patch.touches)} in `{patch.module}`",
-            ", ".join(sorted(patch.tested_on)),
-            patch.removable,
-        ]
-        for patch in registry().patches
-    ]
-    table = markdown_table(["Patch", "Why", "Touches", "Tested on", "Can be removed when"], rows)
-    assert_generated_section("docs/patches.md", "patches", table)

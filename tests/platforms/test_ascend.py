@@ -21,7 +21,7 @@ from tests.simulated.ascend import CHIPS, on_ascend
 from tests.simulated.cases import Case, platform_name, run_cases, run_on_stock
 from tests.simulated.machine import once
 from tests.support import drafts
-from tests.support.generated import assert_generated_section, markdown_table
+from tests.support.generated import assert_generated, markdown_table
 from tests.support.line import LINE
 from tests.support.targets import VOCABULARY, WIDTH, Target, tiny
 from vllm_accel.platforms import catalog
@@ -332,4 +332,4 @@ def test_generated_table():
 
     rows = [[chip, *(cell(outcomes(chip)[kind]) for kind in KINDS)] for chip in CHIPS]
     table = markdown_table(["Chip", *(f"{kind} target" for kind in KINDS)], rows)
-    assert_generated_section("docs/backends.md", f"ascend-{LINE}", table)
+    assert_generated(f"tests/platforms/choices/ascend-{LINE}.md", table)

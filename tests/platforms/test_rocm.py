@@ -17,7 +17,7 @@ from tests.simulated import cases
 from tests.simulated.cases import Case, run_cases, run_on_stock
 from tests.simulated.machine import once
 from tests.simulated.rocm import ARCHS, on_rocm
-from tests.support.generated import assert_generated_section, markdown_table
+from tests.support.generated import assert_generated, markdown_table
 from tests.support.line import LINE
 from vllm_accel.platforms.rocm import cache_layout
 from vllm_accel.platforms.rocm.chips import with_arch
@@ -456,4 +456,4 @@ def test_generated_table():
         for kind in KINDS
     ]
     table = markdown_table(["Card", "Model", "AITER off", "AITER on"], rows)
-    assert_generated_section("docs/backends.md", f"rocm-{LINE}", table)
+    assert_generated(f"tests/platforms/choices/rocm-{LINE}.md", table)

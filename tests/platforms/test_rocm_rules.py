@@ -7,12 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from packaging.version import Version
 
-from tests.support.generated import assert_generated_section, markdown_table
 from vllm_accel.compat.attention import Kind, Layer
 from vllm_accel.compat.configs import Heads
 from vllm_accel.platforms import catalog
 from vllm_accel.platforms.rocm.card import judged
-from vllm_accel.platforms.rocm.faults import FAULTS, Aiter, Conditions, known_faults
+from vllm_accel.platforms.rocm.faults import Aiter, Conditions, known_faults
 from vllm_accel.selection import ranking
 from vllm_accel.selection.options import Binding, Candidate, Options, RequestedBackend
 
@@ -149,22 +148,3 @@ def test_properties_of_every_choice(engine, layer, verdicts, role, name):
         assert chosen != "ROCM_ATTN"
     named = choose(engine, layer, candidates, RequestedBackend(name, "it", Binding.LENIENT))
     assert named.backend == (name if name in sound else chosen)
-
-
-def test_generated_table():
-    def releases(span):
-        ends = [span.began and f"from {span.began}", span.fixed and f"before {span.fixed}"]
-        return ", ".join(filter(None, ends)) or "any"
-
-    rows = [
-        [
-            ", ".join(fault.backends),
-            f"[{fault.effect}]({fault.link}){' **Refused.**' if fault.fatal else ''}",
-            ", ".join(fault.archs) or "any",
-            releases(fault.vllm),
-            releases(fault.aiter),
-        ]
-        for fault in FAULTS
-    ]
-    table = markdown_table(["Backend", "Fault", "Architectures", "vLLM", "AITER"], rows)
-    assert_generated_section("docs/rocm.md", "faults", table)

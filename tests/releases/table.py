@@ -2,15 +2,15 @@
 
 import json
 import sys
-from itertools import groupby
+import textwrap
 from pathlib import Path
 
 from packaging.version import Version
 
-from tests.support.generated import ROOT, markdown_table, with_section
+from tests.support.generated import ROOT, with_section
 
 FORMAT = 1
-RESULTS, PAGE, SECTION = "tests/releases/results.json", "docs/releases.md", "releases"
+RESULTS, PAGE, SECTION = "tests/releases/results.json", "docs/status.md", "releases"
 CASES = ("doctor", "patches", "host", "mi300x", "910b", "Llama", "MLA", "GPT-2", "serve")
 
 
@@ -30,30 +30,15 @@ def record(version, row, root=ROOT):
 
 
 def render(rows):
-    results = [
-        [version, row["torch"], row["transformers"]]
-        + ["**fails**" if case in row["failures"] else "ok" for case in CASES]
-        for version, row in rows.items()
-    ]
-    causes = [
-        f"- {version}, {case}: `{cause.replace('`', '')}`\n"
+    """Name the releases that pass every case, and give the cause of each failure."""
+    passing = ", ".join(version for version, row in rows.items() if not row["failures"])
+    failures = [
+        f"- {version} fails the case {case}: `{cause.replace('`', '')}`\n"
         for version, row in rows.items()
         for case, cause in row["failures"].items()
     ]
-    patches = sorted({name for row in rows.values() for name in row["applied"]})
-    applied = [[f"`{name}`", _spans(rows, name)] for name in patches]
-    parts = [
-        markdown_table(["vLLM", "torch", "transformers", *CASES], results),
-        "".join(causes),
-        markdown_table(["Patch", "Applied on"], applied),
-    ]
-    return "\n".join(filter(None, parts))
-
-
-def _spans(rows, patch):
-    runs = groupby(rows, lambda version: patch in rows[version]["applied"])
-    spans = [list(versions) for applied, versions in runs if applied]
-    return ", ".join(" to ".join(dict.fromkeys([span[0], span[-1]])) for span in spans)
+    sentence = textwrap.fill(f"These releases pass every case: {passing}.", 110) + "\n"
+    return "\n".join(filter(None, [sentence, "".join(failures)]))
 
 
 if __name__ == "__main__":

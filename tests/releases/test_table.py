@@ -32,18 +32,13 @@ def test_a_run_changes_only_its_row_and_publishes_the_cause(root):
     table.record("0.30.0", failing, root)
     assert table.load(root) == table.load() | {"0.30.0": failing}
     page = (root / table.PAGE).read_text()
-    assert "| 0.30.0 | 2.0 | 5.0 | ok | ok | ok | ok | ok | ok | **fails** | ok | ok |" in page
-    assert "- 0.30.0, MLA: `KeyError: 'gate'`" in page
+    assert "0.29.0, 0.31.0" in " ".join(page.split())
+    assert "- 0.30.0 fails the case MLA: `KeyError: 'gate'`" in page
 
 
 def test_rows_are_in_order_of_release(root):
     table.record("0.100.0", PASSING, root)
     assert list(table.load(root))[-1] == "0.100.0"
-
-
-def test_a_patch_is_listed_with_its_runs_of_releases():
-    rows = dict.fromkeys(("1", "2", "3", "4", "5"), PASSING) | {"4": PASSING | {"applied": []}}
-    assert "| `a-patch` | 1 to 3, 5 |" in table.render(rows)
 
 
 def test_results_of_another_format_are_refused(root):

@@ -1,6 +1,7 @@
 """The generated parts of docs/models.md."""
 
-from collections import Counter
+import textwrap
+from collections import Counter, defaultdict
 
 from tests.support.generated import markdown_table
 from tests.support_matrix import methods
@@ -24,60 +25,82 @@ def gained(line):
 def totals():
     rows = []
     for line in LINES:
-        release, records = releases()[line], text_records(line)
-        count = Counter(record.status for record in records)
-        ran = sum(count[status] for status in RAN)
-        figures = [len(records), *(count[status] for status in Status)]
-        share = f"{ran / len(records):.1%}"
-        rows.append(
-            [release.vllm, release.transformers, *map(str, figures), share, str(gained(line))]
-        )
+        count = Counter(record.status for record in text_records(line))
+        figures = [*(count[status] for status in Status), gained(line)]
+        rows.append([releases()[line].vllm, *map(str, figures)])
     statuses = [status.value.capitalize() for status in Status]
-    headings = ["vLLM", "transformers", "All", *statuses, "Verified or runs", "Verified, and ✚"]
-    return markdown_table(headings, rows)
+    return markdown_table(["vLLM", *statuses, "Verified only with the plugin"], rows)
 
 
-def architectures(multimodal):
-    by_line = [releases()[line].architectures for line in LINES]
-    names = {
-        name
-        for records in by_line
-        for name, record in records.items()
-        if (record.kind == "multimodal") == multimodal and not _is_a_bare_wrapper(record)
-    }
-    rows = []
-    for name in sorted(names, key=lambda name: (name.lower(), name)):
-        records = [each.get(name) for each in by_line]
-        rows.append([f"`{name}`", *map(_verdict, records), _notes(records)])
-    return markdown_table(["Architecture", *LINES, "Notes"], rows)
+def served():
+    """A paragraph of architectures for each verdict but `refused`."""
+    names = defaultdict(list)
+    for name, record in _newest_records().items():
+        if not (record.kind == "multimodal" and record.status is Status.UNTRIED):
+            names[record.status].append(name + ("✚" if record.stock else ""))
+    return "\n".join(
+        _paragraph(status.value.capitalize(), names[status])
+        for status in Status
+        if status is not Status.REFUSED and names[status]
+    )
+
+
+def refused():
+    """The refused architectures by reason, then those that only an older line refuses."""
+    newest = _newest_records()
+    by_reason, by_lines = defaultdict(list), defaultdict(list)
+    for name, record in newest.items():
+        if record.status is Status.REFUSED:
+            by_reason[record.reason].append(name)
+        elif lines := [line for line in LINES if _is_refused(name, line)]:
+            by_lines[" and ".join(lines)].append(name)
+    older = [_paragraph(f"Refused only on {lines}", names) for lines, names in by_lines.items()]
+    return "\n".join([_by_reason(by_reason), *older])
+
+
+def caveats():
+    """What the verdicts of the architectures that ran leave out."""
+    by_reason = defaultdict(list)
+    for name, record in _newest_records().items():
+        for reason in record.reason.split("; ") if record.status in RAN else ():
+            if reason and not reason.startswith(("transformers has no", "compared with")):
+                by_reason[reason].append(name)
+    return _by_reason(by_reason)
 
 
 def other_methods():
-    found = sorted(methods.stored().items(), key=lambda each: (each[0].lower(), each[0]))
-    rows = [[f"`{name}`", *map(verdicts.get, methods.TITLES)] for name, verdicts in found]
-    return markdown_table(["Architecture", *methods.TITLES.values()], rows)
+    """Each verdict on an MTP head, and each failure of another method."""
+    names = defaultdict(list)
+    for name, verdicts in sorted(methods.stored().items()):
+        for method, title in methods.TITLES.items():
+            verdict = verdicts.get(method)
+            if verdict and (title == "MTP" or verdict == "fails"):
+                names[f"{title} {verdict}"].append(name)
+    return "\n".join(_paragraph(title, names[title]) for title in sorted(names, reverse=True))
 
 
-def _is_a_bare_wrapper(record):
-    return record.kind == "multimodal" and record.status is Status.UNTRIED
+def _newest_records():
+    """Each architecture's record on the newest line that registers it, in order of name."""
+    records = {}
+    for line in reversed(LINES):
+        records |= releases()[line].architectures
+    return {name: records[name] for name in sorted(records, key=lambda name: (name.lower(), name))}
 
 
-def _verdict(record):
-    if record is None:
-        return ""
-    gains = record.stock and record.status not in (Status.REFUSED, Status.UNTRIED)
-    return record.status.value + (" ✚" if gains else "")
+def _is_refused(name, line):
+    record = releases()[line].architectures.get(name)
+    return record is not None and record.status is Status.REFUSED
 
 
-def _notes(records):
-    """Each reason once, with its lines unless it holds on all that have the architecture."""
-    lines_of = {}
-    for line, record in zip(LINES, records, strict=True):
-        for reason in record.reason.split("; ") if record else ():
-            if reason and reason != "transformers has no such model":  # what `runs` means
-                lines_of.setdefault(reason, []).append(line)
-    present = sum(record is not None for record in records)
-    return "; ".join(
-        reason if len(lines) == present else f"{', '.join(lines)}: {reason}"
-        for reason, lines in lines_of.items()
+def _by_reason(names):
+    return "".join(
+        f"- {', '.join(map(_short, names[reason]))}: {reason}.\n" for reason in sorted(names)
     )
+
+
+def _paragraph(title, names):
+    return textwrap.fill(f"**{title}:** {', '.join(map(_short, names))}.", 110) + "\n"
+
+
+def _short(name):
+    return name.replace("ForCausalLM", "")

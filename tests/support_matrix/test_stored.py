@@ -29,8 +29,9 @@ def on(monkeypatch):
 
 def test_the_support_table_is_generated():
     assert_generated_section("docs/models.md", "totals", table.totals())
-    assert_generated_section("docs/models.md", "text", table.architectures(multimodal=False))
-    assert_generated_section("docs/models.md", "wrappers", table.architectures(multimodal=True))
+    assert_generated_section("docs/models.md", "served", table.served())
+    assert_generated_section("docs/models.md", "refused", table.refused())
+    assert_generated_section("docs/models.md", "caveats", table.caveats())
     assert_generated_section("docs/models.md", "methods", table.other_methods())
 
 

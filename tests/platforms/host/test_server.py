@@ -20,8 +20,11 @@ QUESTION = "What is the capital of France?"
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     readme = (ROOT / "README.md").read_text().replace("\\\n", "")
-    [line] = [each for each in readme.splitlines() if each.startswith(f"vllm serve {demo.TARGET}")]
-    with chdir(tmp_path_factory.mktemp("elsewhere")), serve(*shlex.split(line)[2:]) as running:
+    [line] = [each for each in readme.splitlines() if f"vllm serve {demo.TARGET}" in each]
+    variables, _, arguments = line.partition("vllm serve")
+    env = dict(word.split("=") for word in variables.split())
+    folder = tmp_path_factory.mktemp("elsewhere")
+    with chdir(folder), serve(*shlex.split(arguments), env=env) as running:
         yield running
 
 

@@ -1,0 +1,87 @@
+"""Renders the sections of the manual that come from the package's own records."""
+
+import re
+import textwrap
+
+from packaging.version import Version
+
+from tests.support.generated import ROOT, markdown_table
+from vllm_accel import releases, settings
+from vllm_accel.patching.registry import registry
+from vllm_accel.platforms.rocm.faults import FAULTS
+
+
+def pinned_sets():
+    tables = []
+    for vendor in ("ascend", "rocm"):
+        sets = [pinned for pinned in releases.PINNED_SETS if pinned.vendor == vendor]
+        rows = [[name, *(", ".join(pinned.pins[name]) for pinned in sets)] for name in sets[0].pins]
+        rows.append(["image", *(f"`{pinned.image}`" for pinned in sets)])
+        tables.append(markdown_table(["", *(f"`{vendor}-{pinned.line}`" for pinned in sets)], rows))
+    return "\n".join(tables)
+
+
+def rocm_choices():
+    """The MI300X's rows of the newest table that tests/platforms/test_rocm.py has pinned."""
+    files = (ROOT / "tests/platforms/choices").glob("rocm-*.md")
+    newest = max(files, key=lambda file: Version(file.stem.removeprefix("rocm-")))
+    lines = [line for line in newest.read_text().splitlines() if "gfx942" in line]
+    rows = [line.strip("| ").split(" | ")[1:] for line in lines]
+    title = f"Model, on vLLM {newest.stem.removeprefix('rocm-')}"
+    return markdown_table([title, "AITER off", "AITER on"], rows)
+
+
+def rocm_faults():
+    def scope(fault):
+        parts = ", ".join(fault.archs), span("vLLM", fault.vllm), span("AITER", fault.aiter)
+        return "; ".join(filter(None, parts))
+
+    def span(package, bounds):
+        ends = [bounds.began and f"from {bounds.began}", bounds.fixed and f"before {bounds.fixed}"]
+        return f"{package} {', '.join(filter(None, ends))}" if any(ends) else ""
+
+    groups = {}
+    for fault in FAULTS:
+        line = f"- [{fault.effect}]({fault.link})" + (f" ({scope(fault)})" if scope(fault) else "")
+        groups.setdefault(fault.backends, []).append(line + "\n")
+    return "\n".join(
+        f"{', '.join(f'`{name}`' for name in backends)}:\n\n{''.join(lines)}"
+        for backends, lines in groups.items()
+    )
+
+
+def variables():
+    def meaning(variable):
+        if not hasattr(variable, "values"):
+            return variable.meaning
+        default, *others = (f"`{value}`" for value in variable.values)
+        return f"{default} (default), {', '.join(others)}. {variable.meaning}"
+
+    rows = [[f"`{variable.name}`", meaning(variable)] for variable in settings.VARIABLES]
+    return markdown_table(["Variable", "Meaning"], rows)
+
+
+def findings():
+    source = "".join(file.read_text() for file in (ROOT / "vllm_accel").rglob("*.py"))
+    pattern = r'\b(?:refusal|warning|note|kind|unread)\(\s*"([a-z0-9]+(?:-[a-z0-9]+)+)",'
+    ids = ", ".join(f"`{name}`" for name in sorted(set(re.findall(pattern, source))))
+    return textwrap.fill(f"{ids}.", 100, break_on_hyphens=False) + "\n"
+
+
+def patches():
+    """The first sentence of each patch's docstring, with a link to the rest."""
+    return "".join(
+        f"- [`{patch.name}`](../patches/{patch.name.replace('-', '_')}.py): "
+        f"{re.split(r'(?<=[.]) ', patch.why)[0]}\n"
+        for patch in registry().patches
+    )
+
+
+SECTIONS = {
+    "pinned sets": ("docs/install.md", pinned_sets),
+    "choices": ("docs/rocm.md", rocm_choices),
+    "faults": ("docs/rocm.md", rocm_faults),
+    "variables": ("docs/reference.md", variables),
+    "findings": ("docs/reference.md", findings),
+    "patches": ("docs/reference.md", patches),
+}
