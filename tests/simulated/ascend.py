@@ -14,7 +14,7 @@ from tests.simulated import cann
 from tests.simulated.machine import SimulatedMachine
 from tests.support.cache import built_once
 from tests.support.generated import ROOT
-from tests.support.line import LINE
+from tests.support.line import HAS_ASCEND, LINE
 
 PINS = Path(__file__).with_name("pins")
 CHIPS = ("310P", "A2", "A3", "A5", *(["A6"] if LINE == "0.35" else []))
@@ -75,11 +75,11 @@ class _InScratchFolder(SimulatedMachine):
 
 
 def _overlay():
-    line = ".".join(version("vllm").split(".")[:2])
-    pins = PINS / f"ascend-{line}.txt"
+    assert HAS_ASCEND, "No vllm-ascend fits this vLLM. Give the test the marker `ascend`."
+    pins = PINS / f"ascend-{LINE}.txt"
     recipe = [pins.read_text(), Path(cann.__file__).read_text(), BUILD_INFO, version("torch")]
     recipe = repr([*recipe, sysconfig.get_config_var("SOABI")]).encode()
-    return built_once(f"ascend-{line}", recipe, lambda overlay: _build(pins, overlay))
+    return built_once(f"ascend-{LINE}", recipe, lambda overlay: _build(pins, overlay))
 
 
 def _build(pins, overlay):
