@@ -38,7 +38,7 @@ class Report:
     def spills(self):
         to_memory = self.figure("vgpr_spill_count") + self.figure("private_segment_fixed_size")
         # Older compilers park a few scalars in spare vector lanes under a window with sinks.
-        return to_memory + (self.figure("sgpr_spill_count") if LINE == "0.35" else 0)
+        return to_memory + (self.figure("sgpr_spill_count") if LINE >= "0.35" else 0)
 
 
 class AbsentCard:

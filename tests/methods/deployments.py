@@ -111,7 +111,7 @@ AITER = {"VLLM_ROCM_USE_AITER": "1"}
 FLASH_COMM = {"VLLM_ASCEND_ENABLE_FLASHCOMM1": "1"}
 FULL = '--compilation-config {"cudagraph_mode":"FULL_DECODE_ONLY"}'
 FEW = "--max-num-seqs 64"  # 0.23 reserves a whole block for each request.
-WITH_DFLASH, WITH_DSPARK = LINE != "0.18", LINE == "0.35"
+WITH_DFLASH, WITH_DSPARK = LINE != "0.18", LINE >= "0.35"
 
 
 def _when(has, deployments):

@@ -30,7 +30,7 @@ def serve(pair, speculative_config, start=engines.start, **engine_args):
     import torch
     from vllm import SamplingParams
 
-    if LINE != "0.35":  # Their first runner gives the draft a wrong token at the end of a chunk.
+    if LINE < "0.35":  # Their first runner gives the draft a wrong token at the end of a chunk.
         engine_args.setdefault("max_num_batched_tokens", engines.SMALL["max_model_len"])
     llm = start(pair, speculative_config, async_scheduling=False, **engine_args)
     engine, states, reference = llm.llm_engine, [], pair.reference

@@ -6,20 +6,20 @@ import torch
 from tests.methods.pairs import LENGTH, pair
 from tests.methods.serving import serve
 from tests.support.isolated import isolated
-from tests.support.line import LINE
+from tests.support.line import LINE, among
 
 pytestmark = pytest.mark.slow
 LOOKUP = {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
 
 
 def case(name, method, lines=("0.35", "0.23", "0.18"), in_ci=("0.35",)):
-    marks = [pytest.mark.every_line, *([] if LINE in in_ci else [pytest.mark.survey])]
-    return [pytest.param(name, method, marks=marks, id=name)] if LINE in lines else []
+    marks = [pytest.mark.every_line, *([] if among(in_ci) else [pytest.mark.survey])]
+    return [pytest.param(name, method, marks=marks, id=name)] if among(lines) else []
 
 
 def proposals_of(reference):
     variants = reference["proposals"]
-    return variants["raw" if "raw" in variants and LINE != "0.35" else "normed"]
+    return variants["raw" if "raw" in variants and LINE < "0.35" else "normed"]
 
 
 def assert_proposals_are_the_references(served, reference):
@@ -64,7 +64,7 @@ def looked_up(known):
     for size in range(LOOKUP["prompt_lookup_max"], LOOKUP["prompt_lookup_min"] - 1, -1):
         ends = [n for n in range(size, len(known)) if known[n - size : n] == known[-size:]]
         if ends:
-            return known[ends[-1 if LINE == "0.35" else 0] :][:LENGTH]
+            return known[ends[-1 if LINE >= "0.35" else 0] :][:LENGTH]
     return []
 
 
@@ -81,7 +81,7 @@ def test_ngram_gives_transformers_tokens_and_copies_earlier_text(name, method):
     assert served.answers == tiny.reference["answers"]
     for known, draft in served.proposals:
         copied = looked_up(known)
-        assert draft == copied + known[-1:] * (LENGTH - len(copied)) * (LINE == "0.35")
+        assert draft == copied + known[-1:] * (LENGTH - len(copied)) * (LINE >= "0.35")
     assert {0, 1} < set(served.accepted(tiny.reference))
 
 

@@ -10,7 +10,7 @@ from tests.methods import deployments
 from tests.methods.deployments import ASCEND, ROCM, WITH_DFLASH, WITH_DSPARK, Deployment
 from tests.simulated.machine import once
 from tests.support.isolated import isolated
-from tests.support.line import LINE
+from tests.support.line import LINE, by_line
 from tests.tools.check import record
 from tests.tools.check.running import check
 from tests.tools.check.test_same_as_start_up import differences, start_up
@@ -85,7 +85,7 @@ def test_the_published_recipes_pass(vendor, root):
 
 
 def on(v35, v23, v18=None):
-    return {"0.35": v35, "0.23": v23, "0.18": v18}[LINE]
+    return by_line({"0.35": v35, "0.23": v23, "0.18": v18})
 
 
 ROCM_ATTN, TRITON, FA = "ROCM_ATTN", "TRITON_ATTN", "ROCM_AITER_FA"
@@ -138,7 +138,7 @@ FINDINGS = {
 )
 def test_what_cannot_work_is_said_first(vendor, name, root):
     wanted = FINDINGS[vendor][name]
-    if name == "no head" and LINE != "0.35":  # They refuse the method by the config alone.
+    if name == "no head" and LINE < "0.35":  # They refuse the method by the config alone.
         wanted = "vllm-refuses"
     assert said(checked(root)[vendor][name])[:1] == ([wanted] if wanted else [])
 

@@ -17,7 +17,7 @@ def file_of(pinned):
 
 
 def test_every_device_has_one_set_and_one_file_for_each_line():
-    expected = sorted(f"constraints/{vendor}-{line}.txt" for vendor in VENDORS for line in LINES)
+    expected = sorted({file_of(releases.pinned_set(v, line)) for v in VENDORS for line in LINES})
     assert sorted(map(file_of, PINNED_SETS)) == expected
     assert sorted(f"constraints/{f.name}" for f in (ROOT / "constraints").iterdir()) == expected
 
@@ -52,19 +52,33 @@ def test_installing_us_cannot_replace_a_vendors_build():
     assert not {"ascend", "rocm"} & set(metadata("vllm-accel").get_all("Provides-Extra"))
 
 
+def test_the_host_extra_installs_the_default_line():
+    [vllm, _] = releases.pinned_set("host").requirements()
+    assert f'host = ["{vllm}"]' in (ROOT / "pyproject.toml").read_text()
+
+
 @pytest.mark.parametrize(
-    ("text", "line", "nearest"),
+    ("text", "line", "on_rocm", "on_ascend"),
     [
-        ("0.35.0", "0.35", "0.35"),
-        ("0.18.0+rocm700", "0.18", "0.18"),
-        ("0.23.1rc1.dev300+g29e5d1020.rocm721", "0.23", "0.23"),
-        ("0.25.1+empty", None, "0.35"),
-        ("0.19.1", None, "0.23"),
-        ("0.11.0", None, "0.18"),
-        ("0.40.0", None, "0.35"),
-        ("0.1.dev1+g5e40263c3.empty", None, "0.35"),
-        ("dev", None, "0.35"),
+        ("0.36.0", "0.36", "0.36", "0.35"),
+        ("0.35.0", "0.35", "0.35", "0.35"),
+        ("0.18.0+rocm700", "0.18", "0.18", "0.18"),
+        ("0.23.1rc1.dev300+g29e5d1020.rocm721", "0.23", "0.23", "0.23"),
+        ("0.25.1+empty", None, "0.35", "0.35"),
+        ("0.19.1", None, "0.23", "0.23"),
+        ("0.11.0", None, "0.18", "0.18"),
+        ("0.99.0", None, "0.36", "0.35"),
+        ("0.1.dev1+g5e40263c3.empty", None, "0.36", "0.35"),
+        ("dev", None, "0.36", "0.35"),
     ],
 )
-def test_vendor_version_strings(text, line, nearest):
-    assert (releases.line_of(text), releases.nearest_line(text)) == (line, nearest)
+def test_vendor_version_strings(text, line, on_rocm, on_ascend):
+    assert releases.line_of(text) == line
+    assert releases.pinned_set("rocm", text).line == on_rocm
+    assert releases.pinned_set("ascend", text).line == on_ascend
+
+
+def test_only_ascend_is_told_to_install_an_older_vllm():
+    assert "install that with vLLM 0.35.0" in releases.downgrade_advice("ascend", "0.36.0")
+    assert releases.downgrade_advice("ascend", "0.35.0+empty") is None
+    assert releases.downgrade_advice("rocm", "0.99.0") is None

@@ -85,7 +85,7 @@ def test_report_mode_logs_and_changes_nothing(tmp_path, capsys):
     assert "(compile-cache-key)" in log
 
 
-@pytest.mark.skipif(LINE != "0.35", reason="vLLM refuses Eagle3 with pipeline parallelism")
+@pytest.mark.skipif(LINE < "0.35", reason="vLLM refuses Eagle3 with pipeline parallelism")
 def test_pipeline_stages_refuse_only_an_order_that_they_would_lose(tmp_path):
     def check(ids):
         speculative = eagle3(tmp_path, ids)

@@ -34,7 +34,7 @@ CASES = OFF_THE_GRID | {
 
 def most_requests_with_a_graph(config, length):
     compilation = config.compilation_config
-    if LINE == "0.35":
+    if LINE >= "0.35":
         return max(compilation.decode_cudagraph_capture_request_sizes)
     from vllm.v1.cudagraph_dispatcher import CudagraphDispatcher
 
@@ -71,7 +71,7 @@ def test_the_largest_batch_is_captured(vendor):
 
 @pytest.mark.parametrize("vendor", MACHINES)
 def test_upstream_alone_misses_it_before_0_35(vendor):
-    assert outcomes(vendor)["reported"][0] == (12 if LINE == "0.35" else 8)
+    assert outcomes(vendor)["reported"][0] == (12 if LINE >= "0.35" else 8)
 
 
 @pytest.mark.parametrize("vendor", MACHINES)

@@ -49,7 +49,7 @@ CONNECTOR = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
 
 def on(**by_line):
     """The value for the installed line, from keywords such as v18, or else from `others`."""
-    return by_line.get(f"v{LINE[2:]}", by_line.get("others"))
+    return by_line.get(f"v{min(LINE, '0.35')[2:]}", by_line.get("others"))
 
 
 # Without AITER, nothing shows that a draft gains by moving on 0.23.
@@ -128,7 +128,7 @@ if LINE != "0.18":
         speculative={"attention_backend": "ROCM_ATTN"}, env={DRAFT: "TRITON_ATTN"}
     )
     MORE["gfx942"]["CUDA's draft flag"] = Case(speculative={"attention_backend": "FLASH_ATTN"})
-if LINE == "0.35":
+if LINE >= "0.35":
     M3 = {"architectures": ["MiniMaxM3SparseForCausalLM"]}
     MORE["gfx942"]["layers of its own"] = Case(shape=M3, env=AITER)
     MORE["gfx942"]["our flag"] = Case(args={"attention_backend": "ACCEL_VERIFY"})
@@ -227,7 +227,7 @@ def examine(arch):
         name for name in sys.modules if name.startswith("vllm_accel.platforms.attention")
     ]
     found["MLA graphs"] = mla_graph_offers()
-    found["caches"] = caches() if arch == "gfx942" and LINE != "0.35" else None
+    found["caches"] = caches() if arch == "gfx942" and LINE < "0.35" else None
     found["property"] = choices_that_upstream_rejects()
     return found | run_cases(MORE.get(arch, {}))
 
@@ -289,7 +289,7 @@ def test_eagle3_leaves_stocks_slow_default_and_says_why(stock):
     assert ours.compile_key != theirs.compile_key
     why = "the default, ROCM_ATTN, verifies draft tokens through a prefill kernel"
     assert ours.told["target"] == ("TRITON_ATTN", why)
-    assert (ours.told["draft"] == ours.told["target"]) == (LINE == "0.35")
+    assert (ours.told["draft"] == ours.told["target"]) == (LINE >= "0.35")
     assert len(ours.log) == 1  # The layers are as the plan foresaw, and so add nothing to it.
 
 
@@ -403,7 +403,7 @@ def test_a_leftover_variable_gives_way(name, cause):
     assert cause in warning
 
 
-@pytest.mark.skipif(LINE == "0.35", reason="it settles on one layout")
+@pytest.mark.skipif(LINE >= "0.35", reason="it settles on one layout")
 def test_what_we_take_for_the_caches_layout_and_sharing_is_upstreams():
     layouts, sharing = outcomes()["caches"]
     assert layouts == {name: cache_layout.layout(name, Version(LINE)) for name in layouts}
@@ -433,7 +433,7 @@ def test_aiter_switched_on_but_not_installed():
     assert outcome.backends == (TRITON, TRITON)
 
 
-@pytest.mark.skipif(LINE != "0.35", reason="the rule is the same on every line")
+@pytest.mark.skipif(LINE < "0.35", reason="the rule is the same on every line")
 def test_an_unknown_card_gets_upstreams_choice_and_one_line():
     outcome = on_rocm(run_cases, {"case": Case(draft=None)}, arch="gfx1030")["case"]
     assert outcome.target == ROCM

@@ -79,7 +79,7 @@ def test_triton_backends_build_every_graph_that_they_offer(tmp_path):
     ours, vllms = capture_on_host(tmp_path, [ACCEL_MLA, TRITON_MLA], env)
 
     assert ours == ALL_DECODE
-    assert vllms == (ALL_DECODE if LINE == "0.35" else NOT_CAPTURED)
+    assert vllms == (ALL_DECODE if LINE >= "0.35" else NOT_CAPTURED)
 
 
 @pytest.mark.skipif(LINE != "0.23", reason="Only 0.23 offers graphs that it cannot build.")

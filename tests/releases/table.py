@@ -11,6 +11,7 @@ from tests.support.generated import ROOT, with_section
 
 FORMAT = 1
 RESULTS, PAGE, SECTION = "tests/releases/results.json", "docs/status.md", "releases"
+TESTED = "vllm_accel/tested_releases.txt"
 CASES = ("doctor", "patches", "host", "mi300x", "910b", "Llama", "MLA", "GPT-2", "serve")
 
 
@@ -26,6 +27,8 @@ def record(version, row, root=ROOT):
     rows = {each: rows[each] for each in sorted(rows, key=Version)}
     lines = ",\n".join(f'  "{each}": {json.dumps(row)}' for each, row in rows.items())
     (root / RESULTS).write_text(f'{{"format": {FORMAT}, "releases": {{\n{lines}\n}}}}\n')
+    passing = "".join(f"{release}\n" for release, row in rows.items() if not row["failures"])
+    (root / TESTED).write_text(passing)
     (root / PAGE).write_text(with_section(root / PAGE, SECTION, render(rows)))
 
 

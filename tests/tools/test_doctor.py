@@ -27,6 +27,7 @@ OFFICIAL_IMAGES = {
     "rocm-0.23": "vllm=0.23.0+rocm723 torch=2.10.0+git8514f05 ROCm=7.2.53211 "
     "amd-aiter=0.1.13.post1",
     "rocm-0.35": "vllm=0.35.0+rocm101 torch=2.13.0+rocm10.1.0 ROCm=10.1.0 amd-aiter=0.1.30.post2",
+    "rocm-0.36": "vllm=0.36.0+rocm101 torch=2.14.0+rocm10.1.0 ROCm=10.1.0 amd-aiter=0.1.31.post1",
 }
 
 
@@ -158,7 +159,7 @@ def test_it_works_where_vllm_is_missing(tmp_path):
         [sys.executable, "-S", "-c", program], cwd=tmp_path, capture_output=True, text=True
     )
     assert "vllm is not installed" in ended.stdout, ended.stderr
-    assert "pip install vllm==0.35.0" in ended.stdout
+    assert "pip install vllm==0.36.0" in ended.stdout
 
 
 @pytest.mark.slow

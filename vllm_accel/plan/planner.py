@@ -207,7 +207,7 @@ def proposals(plan: Plan, setup: Setup, card: Card) -> Plan:
 
 def patches(plan: Plan, wanted: Mapping[Patch, Status], card: Card) -> Plan:
     """Whether the patches that the configuration asks for are in place."""
-    needed, line = [], releases.nearest_line(vllm_version())
+    needed, line = [], releases.pinned_set(card.device.vendor, vllm_version()).line
     for patch, (state, reason) in wanted.items():
         verb = "works better with" if patch.optional else "needs"
         fault = (

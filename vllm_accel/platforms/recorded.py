@@ -30,7 +30,7 @@ class RecordedBackends(Backends):
     ) -> None:
         """`ours` need no record. `switches` are the variables on which the answers depend."""
         self._arch, self._ours, self._switches = device.arch, ours or {}, switches
-        self.line = releases.nearest_line(vllm_version())
+        self.line = releases.pinned_set(device.vendor, vllm_version()).line
         self._table = json.loads(file_of(device.vendor, self.line).read_bytes())
         self.abilities: dict[str, bool] = self._table["abilities"]
         """What the platform answers as vLLM builds a config, by the method that is asked."""

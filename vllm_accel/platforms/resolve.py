@@ -89,7 +89,7 @@ def _how_to_install_vllm_ascend() -> str:
 
     from vllm_accel import releases
 
-    pinned = releases.pinned_set("ascend", releases.nearest_line(vllm.__version__))
+    pinned = releases.pinned_set("ascend", vllm.__version__)
     return (
         f"Install it with `pip install vllm-ascend=={pinned.pins['vllm-ascend'][0]}`, "
         f"or use the image {pinned.image}. `vllm-accel doctor` checks the rest of the set."

@@ -65,7 +65,7 @@ def served(tmp_path_factory):
 @pytest.mark.parametrize("name", [write.__name__ for write in published.ALL])
 def test_draft_logits_equal_plain_torch(served, name):
     draft, found = served[name]
-    if name == "speculators_qwen3" and LINE != "0.35":
+    if name == "speculators_qwen3" and LINE < "0.35":
         assert "The draft has QK norms" in found
         return
     assert not isinstance(found, str), found

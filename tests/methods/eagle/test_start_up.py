@@ -186,10 +186,10 @@ def test_untrained_embeddings_draw_a_warning(found):
 
 
 def test_a_draft_in_the_targets_subfolder_is_read_where_vllm_looks_there(found):
-    assert ["no d2t" in error for error in found["subfolders"]] == [LINE == "0.35"] * 2
+    assert ["no d2t" in error for error in found["subfolders"]] == [LINE >= "0.35"] * 2
 
 
 def test_we_choose_the_files_that_vllm_does(found):
     theirs, ours = zip(*found["files"], strict=True)
     assert ours == theirs
-    assert (theirs[3] is None) == (LINE == "0.35")
+    assert (theirs[3] is None) == (LINE >= "0.35")

@@ -10,7 +10,7 @@ import pytest
 from tests.platforms.rocm import models
 from tests.simulated.rocm_card.engine import serve
 from tests.support.eagle3 import Eagle3
-from tests.support.line import LINE
+from tests.support.line import LINE, among
 
 ROCM, TRITON, TRITON_MLA = "RocmAttentionBackend", "TritonAttentionBackend", "TritonMLABackend"
 FA, UNIFIED = "AiterFlashAttentionBackend", "RocmAiterUnifiedAttentionBackend"
@@ -49,12 +49,12 @@ class Deployment:
 
 def cases(name, *values, lines=EVERY_LINE, in_ci=()):
     """The case for pytest, if the installed line has it. Outside CI it is part of the survey."""
-    marks = () if LINE in in_ci else pytest.mark.survey
-    return [pytest.param(*values, id=name, marks=marks)] if LINE in lines else []
+    marks = () if among(in_ci) else pytest.mark.survey
+    return [pytest.param(*values, id=name, marks=marks)] if among(lines) else []
 
 
 def by_line(*values):
-    return dict(zip(EVERY_LINE, values, strict=True)).get(LINE)
+    return values[sum(line <= LINE for line in EVERY_LINE[1:])]
 
 
 def assert_serves_rightly(deployment):

@@ -9,7 +9,7 @@ from tests.patches.configs import STOCK, eagle3, refusal
 from tests.support import engines
 from tests.support.drafts import draft
 from tests.support.isolated import isolated
-from tests.support.line import LINE
+from tests.support.line import LINE, by_line
 from tests.support.targets import DEPTH, tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
@@ -58,7 +58,7 @@ def test_one_state_for_each_id_in_the_drafts_order(tmp_path, name):
         speculative = draft(tmp_path, target, ids=orders[0]).speculative_config()
         llm = engines.start(target, speculative, enable_prefix_caching=False, enforce_eager=True)
         states = [captured(llm, target)]
-        if LINE == "0.35":
+        if LINE >= "0.35":
             return states  # The setter of vLLM's Transformers backend works only once.
         for ids in orders[1:]:
             llm.apply_model(lambda model, ids=ids: model.set_aux_hidden_state_layers(ids))
@@ -96,7 +96,7 @@ def test_a_call_that_was_cut_short_leaves_no_state_behind(tmp_path):
 @pytest.mark.parametrize(
     ("depth", "ids", "stock_failure"),
     [
-        (1, [2, 30, 58], TOO_DEEP[LINE]),
+        (1, [2, 30, 58], by_line(TOO_DEEP)),
         (6, None, "shapes cannot be multiplied|weight must match x"),
     ],
     ids=["ids too deep", "repeated defaults"],
@@ -122,7 +122,7 @@ def test_minimax_is_no_target_without_the_patches(tmp_path):
 
 def test_capture_survives_compilation_cold_and_warm(tmp_path):
     # Hooks alone; the model's own capture with a copy of the embeddings; and the two together.
-    target = tiny({"0.18": "minimax-m2", "0.23": "llama", "0.35": "deepseek-v3"}[LINE])
+    target = tiny(by_line({"0.18": "minimax-m2", "0.23": "llama", "0.35": "deepseek-v3"}))
     ids = (DEPTH, 0, 3)
     speculative = draft(tmp_path / "draft", target, ids=ids).speculative_config()
 

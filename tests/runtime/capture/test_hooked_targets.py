@@ -14,7 +14,7 @@ from tests.support_matrix import checkpoints, reference, trial
 from tests.support_matrix.trial import IDS, PROMPT
 
 pytestmark = pytest.mark.slow
-only_newest = pytest.mark.skipif(LINE != "0.35", reason="older lines cannot do this")
+only_newest = pytest.mark.skipif(LINE < "0.35", reason="older lines cannot do this")
 GPT2 = "GPT2LMHeadModel"
 NO_FUSION = {"fuse_norm_quant": False, "fuse_act_quant": False}
 
@@ -110,7 +110,7 @@ def test_pipeline_parallel(tmp_path, architecture, ids):
 
 
 @pytest.mark.every_line
-@pytest.mark.skipif(LINE == "0.35", reason="it works there")
+@pytest.mark.skipif(LINE >= "0.35", reason="it works there")
 def test_pipeline_parallel_is_refused_at_configuration_time(tmp_path):
     def configure():
         from vllm import EngineArgs

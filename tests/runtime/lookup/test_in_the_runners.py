@@ -111,7 +111,7 @@ def test_lookup_under_async_scheduling(run, eagle3):
     assert counts["accel_accepted_tokens_total", "copied"] > 5
 
 
-@pytest.mark.parametrize("run", runners(*[on_host] * (LINE == "0.35")))
+@pytest.mark.parametrize("run", runners(*[on_host] * (LINE >= "0.35")))
 def test_an_mtp_head_takes_both(run):
     head, env = pair("mtp on GLM"), LOOKUP | {"VLLM_ACCEL_DRAFT_WINDOW": "1"}
     served = run(serve, head, head.speculative_config("mtp"), env=env)
@@ -198,14 +198,14 @@ def sampled(target, config, start, certain):
         pytest.param("probabilistic", False, marks=survey),
     ],
 )
-@pytest.mark.parametrize("run", runners(*[on_host] * (LINE == "0.35"))[::3])
+@pytest.mark.parametrize("run", runners(*[on_host] * (LINE >= "0.35"))[::3])
 def test_sampling_stays_exact_because_a_copy_counts_as_certain(run, eagle3, drafting, certain):
     config = eagle3.speculative_config(2, draft_sample_method=drafting)
     chance = run(sampled, pair("lookup"), config, env=LOOKUP, certain=certain)
     assert chance > 0.01 if certain else chance < 1e-6
 
 
-@pytest.mark.skipif(LINE != "0.35", reason="One line shows it.")
+@pytest.mark.skipif(LINE < "0.35", reason="One line shows it.")
 def test_structured_output_preemption_and_prefix_caching_keep_working(eagle3):
     def answers(target, config, start):
         from vllm import SamplingParams

@@ -68,7 +68,7 @@ BACKENDS = {
         *("TRITON_ATTN", "ROCM_ATTN", "ROCM_AITER_FA", "ROCM_AITER_UNIFIED_ATTN"),
         *("TRITON_MLA", "ROCM_AITER_MLA", "FLASH_ATTN"),
     ],
-    "ascend": ["TRITON_ATTN", *(["ASCEND", "ASCEND_MLA"] if LINE == "0.35" else [])],
+    "ascend": ["TRITON_ATTN", *(["ASCEND", "ASCEND_MLA"] if LINE >= "0.35" else [])],
 }
 BY_VARIABLE = {"rocm": ["ACCEL_VERIFY", "ACCEL_MLA"], "ascend": ["ASCEND", "ASCEND_MLA"]}
 PACKED = [] if LINE == "0.18" else ["turboquant_k8v4"]
@@ -133,7 +133,7 @@ def seeded(vendor, count):
         speculative = [
             *({"num_speculative_tokens": n} for n in sometimes(0.3, [1, 2, 7, 16])),
             *sometimes(0.1, [{"draft_tensor_parallel_size": 1}]),
-            *sometimes(0.1, [schedule] if LINE == "0.35" else []),
+            *sometimes(0.1, [schedule] if LINE >= "0.35" else []),
             *(
                 {"attention_backend": n}
                 for n in sometimes(0.1 * (LINE != "0.18"), BACKENDS[vendor])

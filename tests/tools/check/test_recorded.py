@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from tests.support.line import LINE
+from tests.support.line import by_line
 from tests.tools.check import record
 from vllm_accel.platforms import catalog
 
@@ -45,7 +45,7 @@ def compare(vendor, arch):
 
 @pytest.mark.parametrize("vendor", ARCH)
 def test_the_record_agrees_with_the_platform(vendor):
-    arch = ARCH[vendor][LINE]
+    arch = by_line(ARCH[vendor])
     pairs = record.on_the_simulated_platform(vendor, arch, compare, arch)
     assert pairs[0][1] == pairs[0][2]
     for facts, (usable_there, there), (usable_on_record, on_record) in pairs[1:]:

@@ -10,7 +10,7 @@ from tests.simulated import cases
 from tests.simulated.machine import once
 from tests.support.generated import assert_generated_section
 from tests.support.isolated import isolated
-from tests.support.line import LINE
+from tests.support.line import LINE, by_line
 from tests.tools.check import configurations, record
 from tests.tools.check.configurations import EXPERT_BALANCE, PACKED, Configuration
 from tests.tools.check.running import check
@@ -134,7 +134,7 @@ def differences(started, checked, device):
 @once
 def compared(vendor, root, arch=None):
     """For each configuration, by name or number: itself, start-up, check, and their differences."""
-    arch = arch or ARCH[vendor][LINE]
+    arch = arch or by_line(ARCH[vendor])
     named = BY_NAME[vendor] | dict(enumerate(configurations.seeded(vendor, COUNT)))
     each = list(named.values())
     started, device = record.on_the_simulated_platform(vendor, arch, start_up, root, each)
@@ -162,7 +162,7 @@ def test_the_plan_and_the_findings_are_the_same(vendor, root):
     [
         ("rocm", "sleep", []),
         ("rocm", "EPLB", []),
-        *([("rocm", "packed", [])] if LINE == "0.35" else []),
+        *([("rocm", "packed", [])] if LINE >= "0.35" else []),
         ("ascend", "mxfp4", ["quantization-unsupported"]),
         ("ascend", "nvfp4", ["quantization-unsupported"]),
         ("ascend", "RoPE", [*["ascend-mla-draft"] * (LINE == "0.18"), "ascend-shared-rope"]),
@@ -173,7 +173,7 @@ def test_it_knows_what_the_cards_platform_would_say(vendor, name, ids, root):
     assert [each["id"] for each in checked.findings if each["severity"] != "note"] == ids
 
 
-@pytest.mark.skipif(LINE != "0.35", reason="the README shows the default line")
+@pytest.mark.skipif(LINE < "0.35", reason="the README shows the default line")
 def test_generated_plan_in_the_readme(root):
     [logged] = compared("rocm", root)["README"][1].log
     assert_generated_section("README.md", "plan", f"```\n{logged.removeprefix('INFO: ')}\n```\n")

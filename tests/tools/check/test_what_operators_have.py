@@ -56,7 +56,7 @@ def cases(root):
         "unfit configs": check(root / "bare", root / "narrow.json", *MI300X),
         "small card": check(target, draft, *MI300X, "--device-memory=24GiB", "--request-len=1000"),
     }
-    if LINE == "0.35":
+    if LINE >= "0.35":
         found["head"] = check(pair("mtp").path, None, "--max-model-len", "64")
     return found | {text: with_file(text) for text in BAD_YAML}
 
@@ -104,7 +104,7 @@ def test_a_target_alone_gets_its_methods_and_their_backends(found):
     assert usable["eagle3"] == "TRITON_ATTN"
     assert {"ngram", "eagle", "draft_model"} < usable.keys()
     offered = [name in usable for name in ("mtp", "dflash", "dspark")]
-    assert offered == [False, LINE != "0.18", LINE == "0.35"]
+    assert offered == [False, LINE != "0.18", LINE >= "0.35"]
     assert "eagle3: yes, with the target on ASCEND." in found["alone, as text"].out
 
 

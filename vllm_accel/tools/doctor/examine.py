@@ -76,8 +76,7 @@ def choose_set(card_vendor: str | None, version_of: VersionOf) -> PinnedSet:
     elif card_vendor is None and version_of("ROCm"):
         vendor = "rocm"
     vllm, ascend = version_of("vllm") or "", version_of("vllm-ascend") or ""
-    line = releases.line_of(vllm) or releases.line_of(ascend) or releases.nearest_line(vllm)
-    return releases.pinned_set(vendor, line)
+    return releases.pinned_set(vendor, releases.line_of(vllm) or releases.line_of(ascend) or vllm)
 
 
 def compare(pinned: PinnedSet, version_of: VersionOf) -> list[Component]:
