@@ -1,17 +1,14 @@
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from vllm_accel import methods
-from vllm_accel.compat.configs import Speculation
 from vllm_accel.log import get_logger
-from vllm_accel.patching import Edits, Patch, probes
-from vllm_accel.releases import LINES
+from vllm_accel.patching import Edits, Feature, Original, Speculation, probes
 
 logger = get_logger(__name__)
 
 
-class AcceptanceWatch(Patch):
+class AcceptanceWatch(Feature):
     """Judges any method's acceptance from vLLM's own statistics, exports the verdict on
     /metrics, and warns once if the draft does not pay.
 
@@ -19,12 +16,8 @@ class AcceptanceWatch(Patch):
     """
 
     module = "vllm.v1.metrics.loggers"
-    touches = ("StatLoggerManager.__init__",)
-    tested_on = LINES
     upstream = "https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/v1/spec_decode/metrics.py"
-    removable = "a stat-logger plugin no longer overrides `--disable-log-stats`"
-    optional = True
-    observes = True
+    in_report_mode = True
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
         probes.expect_parameters(module.StatLoggerManager.__init__, "vllm_config")
@@ -35,7 +28,7 @@ class AcceptanceWatch(Patch):
 
 
 def _then_watch(
-    initialize: Callable[..., None], manager: Any, vllm_config: Any, *args: Any, **kwargs: Any
+    initialize: Original, manager: Any, vllm_config: Any, *args: Any, **kwargs: Any
 ) -> None:
     initialize(manager, vllm_config, *args, **kwargs)
     if methods.named(getattr(vllm_config.speculative_config, "method", None)).source is None:

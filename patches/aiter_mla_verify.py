@@ -1,12 +1,11 @@
 from types import ModuleType
 from typing import Any
 
-from vllm_accel.compat.configs import Speculation
 from vllm_accel.methods.eagle import fields
-from vllm_accel.patching import Edits, Patch, probes
+from vllm_accel.patching import Consequence, Edits, Fix, Span, Speculation, probes
 
 
-class AiterMLAVerify(Patch):
+class AiterMLAVerify(Fix):
     """Makes ROCM_AITER_MLA verify every draft token in eager mode and under piecewise graphs. It
     tells the kernel there that each request has one token, and the output is garbage.
 
@@ -14,11 +13,10 @@ class AiterMLAVerify(Patch):
     """
 
     module = "vllm.v1.attention.backends.mla.rocm_aiter_mla"
-    touches = ("AiterMLAMetadataBuilder._build_decode",)
-    tested_on = ("0.18", "0.23")
     upstream = "https://github.com/vllm-project/vllm/pull/45227"
-    removable = "vLLM 0.23 is dropped"
-    optional = True
+    releases = Span(fixed="0.29")
+    without = Consequence.WRONG_OUTPUT
+    backends = ("ROCM_AITER_MLA", "ROCM_AITER_TRITON_MLA")
 
     def needed(self, module: ModuleType) -> bool:
         return "arange" in probes.names_used(module.AiterMLAMetadataBuilder._build_decode)

@@ -1,28 +1,25 @@
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from vllm_accel import methods
-from vllm_accel.compat.configs import Speculation
 from vllm_accel.methods.eagle import fields
-from vllm_accel.patching import Edits, Misfit, Patch, probes
+from vllm_accel.patching import Consequence, Edits, Fix, Misfit, Original, Span, Speculation, probes
 
 DEFAULT_GETTER = "get_eagle3_default_aux_hidden_state_layers"
 CONFIG_READER = "_get_eagle3_aux_layers_from_config"
 
 
-class AscendAuxLayers(Patch):
+class AscendAuxLayers(Fix):
     """Makes vllm-ascend's runner use the draft's top-level layer ids, as vLLM's does. It always
     takes the target's default layers, so a draft trained on others is silently less accurate."""
 
     module = "vllm_ascend.worker.model_runner_v1"
-    touches = ("get_model",)
-    tested_on = ("0.18",)
     upstream = (
         "https://github.com/vllm-project/vllm-ascend/blob/v0.18.0/"
         "vllm_ascend/worker/model_runner_v1.py#L2586"
     )
-    removable = "vllm-ascend 0.18 is dropped"
+    releases = Span(fixed="0.19")
+    without = Consequence.LESS_SPEED
 
     def needed(self, module: ModuleType) -> bool:
         names = probes.names_used(module.NPUModelRunner.load_model)
@@ -43,7 +40,7 @@ def _declared_ids(speculation: Speculation | None) -> tuple[int, ...]:
     return ()
 
 
-def _default_to_draft_ids(get_model: Callable[..., Any], *, vllm_config: Any, **kwargs: Any) -> Any:
+def _default_to_draft_ids(get_model: Original, *, vllm_config: Any, **kwargs: Any) -> Any:
     model = get_model(vllm_config=vllm_config, **kwargs)
     if ids := _declared_ids(Speculation.from_config(vllm_config.speculative_config)):
         setattr(model, DEFAULT_GETTER, lambda: ids)

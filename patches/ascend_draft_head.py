@@ -1,28 +1,25 @@
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from vllm_accel import methods
-from vllm_accel.compat.configs import Speculation
 from vllm_accel.methods.eagle import fields
-from vllm_accel.patching import Edits, Patch, probes
+from vllm_accel.patching import Consequence, Edits, Fix, Original, Span, Speculation, probes
 
 SHARE = "_maybe_share_lm_head"
 
 
-class AscendDraftHead(Patch):
+class AscendDraftHead(Fix):
     """Gives the target's `lm_head` to an Eagle3 draft that has none, as vLLM does. vllm-ascend
     leaves that head uninitialised, so almost nothing is accepted."""
 
     module = "vllm_ascend.spec_decode.eagle_proposer"
-    touches = (f"AscendEagleProposer.{SHARE}",)
-    tested_on = ("0.18", "0.23")
     upstream = (
         "https://github.com/vllm-project/vllm-ascend/blob/v0.23.0.post1/"
         "vllm_ascend/spec_decode/llm_base_proposer.py#L456"
     )
-    removable = "vllm-ascend 0.23 is dropped"
-    optional = True
+    releases = Span(fixed="0.24")
+    without = Consequence.LESS_SPEED
+    precautionary = True
 
     def needed(self, module: ModuleType) -> bool:
         return "has_own_lm_head" not in probes.names_used(
@@ -38,7 +35,7 @@ class AscendDraftHead(Patch):
         )
 
 
-def _lend_first(share: Callable[[Any, Any], None], proposer: Any, target: Any) -> None:
+def _lend_first(share: Original, proposer: Any, target: Any) -> None:
     """First, because the vendor's method may go on to wrap the draft for its graphs."""
     from vllm_accel.plan.hooks import plan_of
     from vllm_accel.runtime.capture.decoder import language_model_of

@@ -1,30 +1,27 @@
-from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
 
 from vllm_accel import methods
-from vllm_accel.compat.configs import Speculation
 from vllm_accel.methods.eagle import fields
-from vllm_accel.patching import Edits, Misfit, Patch, probes
+from vllm_accel.patching import Consequence, Edits, Fix, Misfit, Original, Span, Speculation, probes
 
 SET_UP = "initialize_attn_backend"
 SLOTS = "slot_mapping_group"
 
 
-class AscendDraftRope(Patch):
+class AscendDraftRope(Fix):
     """Gives each step of an MLA draft its own RoPE angles. vllm-ascend prepares all steps in one
     buffer, so each turns by the last step's positions, and the first request's keys stay wrong."""
 
     module = "vllm_ascend.spec_decode.eagle_proposer"
-    touches = (f"AscendEagleProposer.{SET_UP}",)
-    tested_on = ("0.23",)
     upstream = (
         "https://github.com/vllm-project/vllm-ascend/blob/v0.23.0.post1/"
         "vllm_ascend/attention/mla_v1.py#L656"
     )
-    removable = "vllm-ascend 0.23 is dropped"
-    optional = True
+    releases = Span("0.23", "0.24")
+    without = Consequence.LESS_SPEED
+    precautionary = True
 
     def needed(self, module: ModuleType) -> bool:
         if fields.MLA[0] not in probes.names_used(module.AscendEagleProposer._propose):
@@ -43,7 +40,7 @@ class AscendDraftRope(Patch):
         return methods.uses_aux_states(speculation) and fields.is_mla(speculation.draft_fields)
 
 
-def _separate_steps(set_up: Callable[..., None], proposer: Any, *args: Any, **kwargs: Any) -> None:
+def _separate_steps(set_up: Original, proposer: Any, *args: Any, **kwargs: Any) -> None:
     set_up(proposer, *args, **kwargs)
     speculation = Speculation.from_config(proposer.speculative_config)
     if not (speculation and AscendDraftRope().required_by(speculation)):
@@ -64,7 +61,7 @@ def _separate_steps(set_up: Callable[..., None], proposer: Any, *args: Any, **kw
         builder.build_decode_metadata = partial(_build, builder.build_decode_metadata, angles)
 
 
-def _build(build: Callable[..., Any], angles: dict[int, Any], prefix: int, common: Any) -> Any:
+def _build(build: Original, angles: dict[int, Any], prefix: int, common: Any) -> Any:
     decode = build(prefix, common)
     if (own := angles.get(common.slot_mapping.data_ptr())) is not None:
         cos, sin = own[:, : len(decode.cos)]

@@ -1,24 +1,20 @@
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from vllm_accel import methods
 from vllm_accel.compat.configs import Setup, Speculation
 from vllm_accel.methods.eagle import fields
-from vllm_accel.patching import Edits, Patch, probes
-from vllm_accel.releases import LINES
+from vllm_accel.patching import Consequence, Edits, Fix, Original, probes
 
 
-class AscendDraftRotation(Patch):
+class AscendDraftRotation(Fix):
     """Rotates every draft of a QuaRot target. vllm-ascend rotates only a Llama-style one, under
     some of its names, and forgets the norms before `fc`, so that guesses are rejected."""
 
     module = "vllm_ascend.worker.worker"
-    touches = ("DefaultModelLoader.load_weights",)
-    tested_on = LINES
     upstream = "https://github.com/vllm-project/vllm-ascend/issues/5974"
-    removable = "vllm-ascend rotates all Eagle3 classes, with their norms"
-    optional = True
+    without = Consequence.LESS_SPEED
+    precautionary = True
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
         from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
@@ -33,7 +29,7 @@ class AscendDraftRotation(Patch):
         )
 
 
-def _rotating(load: Callable[..., None], loader: Any, model: Any, model_config: Any) -> None:
+def _rotating(load: Original, loader: Any, model: Any, model_config: Any) -> None:
     from unittest import mock
 
     from vllm.config import get_current_vllm_config

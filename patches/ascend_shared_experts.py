@@ -1,27 +1,25 @@
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from vllm_accel import methods
-from vllm_accel.compat.configs import Speculation
-from vllm_accel.patching import Edits, Misfit, Patch, probes
+from vllm_accel.findings import Refused
+from vllm_accel.patching import Consequence, Edits, Fix, Misfit, Original, Span, Speculation, probes
 
 WRAPPER = "SharedExpertMLP"
 
 
-class AscendSharedExperts(Patch):
+class AscendSharedExperts(Fix):
     """Lets HunYuan MoE load on Ascend, like any model of the Transformers backend that has a shared
     expert. vLLM wraps that expert, and vllm-ascend looks for its projections on the wrapper."""
 
     module = "vllm_ascend.ops.fused_moe.shared_experts"
-    touches = ("AscendSharedExperts.__init__",)
-    tested_on = ("0.35",)
     upstream = (
         "https://github.com/vllm-project/vllm-ascend/blob/v0.35.0rc1/"
         "vllm_ascend/ops/fused_moe/shared_experts.py#L188"
     )
-    removable = "vllm-ascend takes the Transformers backend's shared experts"
-    optional = True
+    releases = Span(began="0.35")
+    without = Consequence.CRASH
+    precautionary = True
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
         executor = module.AscendSharedExperts
@@ -39,7 +37,7 @@ class AscendSharedExperts(Patch):
 class _InOneStep:
     """The expert in vllm-ascend's three steps, of which the last does all the work."""
 
-    def __init__(self, expert: Callable[[Any], Any]) -> None:
+    def __init__(self, expert: Original) -> None:
         self._expert = expert
 
     def __call__(self, states: Any) -> Any:
@@ -56,7 +54,7 @@ class _InOneStep:
 
 
 def _take_whole(
-    init: Callable[..., None], executor: Any, layer: Any, moe_config: Any, *args: Any, **kwargs: Any
+    init: Original, executor: Any, layer: Any, moe_config: Any, *args: Any, **kwargs: Any
 ) -> None:
     if type(layer).__name__ != WRAPPER or hasattr(layer, "gate_up_proj"):
         init(executor, layer, moe_config, *args, **kwargs)
@@ -64,7 +62,7 @@ def _take_whole(
     init(executor, _InOneStep(layer), moe_config, *args, **kwargs)
     if executor.parallel_mode().name != "TENSOR_PARALLEL":
         # The other layouts assume weights that the Transformers backend may have split otherwise.
-        raise ValueError(
+        raise Refused(
             "On Ascend, this model's shared experts run only under plain tensor parallelism. "
             "Leave out --enable-expert-parallel and enable_shared_expert_dp."
         )

@@ -1,17 +1,14 @@
 import functools
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from vllm_accel import methods
-from vllm_accel.compat.configs import Speculation
 from vllm_accel.methods import aux_layers, targets
-from vllm_accel.patching import Edits, Patch, probes
+from vllm_accel.patching import Consequence, Edits, Fix, Original, Speculation, probes
 from vllm_accel.platforms.catalog import current_card
-from vllm_accel.releases import LINES
 
 
-class AuxCapture(Patch):
+class AuxCapture(Fix):
     """Makes any decoder in the support table a target for Eagle3, DFlash and DSpark,
     and gives the draft one state for each id, in the draft's order: repeated ids, unsorted ids,
     layer 0 and the last boundary included. These drafts and EAGLE-1's also find the target's
@@ -22,10 +19,8 @@ class AuxCapture(Patch):
     """
 
     module = "vllm.model_executor.model_loader.utils"
-    touches = ("initialize_model",)
-    tested_on = LINES
     upstream = "https://github.com/sgl-project/sglang/pull/32334"
-    removable = "every decoder in vLLM gives its states in the order asked"
+    without = Consequence.CRASH
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
         initialize = probes.defined_in(module, module.initialize_model)
@@ -41,9 +36,7 @@ class AuxCapture(Patch):
         return targets.is_hooked(target.architecture) or not aux_layers.plain(ids, target.depth)
 
 
-def _then_attach(
-    class_of: Callable[[Any], type], initialize: Callable[..., Any], vllm_config: Any, **kwargs: Any
-) -> Any:
+def _then_attach(class_of: Original, initialize: Original, vllm_config: Any, **kwargs: Any) -> Any:
     model = initialize(vllm_config, **kwargs)
     speculative = vllm_config.speculative_config
     if (speculation := Speculation.from_config(speculative)) is None:

@@ -1,25 +1,20 @@
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from vllm_accel import methods, settings
-from vllm_accel.compat.configs import Speculation
-from vllm_accel.patching import Edits, Patch
+from vllm_accel.patching import Consequence, Edits, Fix, Original, Speculation
 from vllm_accel.platforms.catalog import current_card
-from vllm_accel.releases import LINES
 
 
-class AuxLayers(Patch):
+class AuxLayers(Fix):
     """Settles the draft's aux layers at configuration time: reads ids under `eagle_config`, which
     vLLM ignores, checks them against the target's depth, maps them into a target that was shrunk
     on purpose, and applies `VLLM_ACCEL_AUX_LAYERS`. An MTP head is checked at the same point."""
 
     module = "vllm.config.vllm"
-    touches = ("VllmConfig.try_verify_and_update_config",)
-    tested_on = LINES
     upstream = "https://github.com/vllm-project/vllm/pull/48260"
-    removable = "vLLM reads and checks a draft's layer ids wherever its trainer put them"
-    observes = True
+    without = Consequence.LESS_SPEED
+    in_report_mode = True
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
         edits.wrap(module.VllmConfig, "try_verify_and_update_config", _then_settle)
@@ -29,7 +24,7 @@ class AuxLayers(Patch):
         return methods.uses_aux_states(speculation) and bool(named)
 
 
-def _then_settle(verify: Callable[[Any], None], vllm_config: Any) -> None:
+def _then_settle(verify: Original, vllm_config: Any) -> None:
     from vllm_accel.plan import hooks
 
     hooks.before_defaults(vllm_config)  # gpt-oss is about to choose graph sizes for itself.

@@ -1,13 +1,11 @@
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from vllm_accel import methods
-from vllm_accel.compat.configs import Speculation
-from vllm_accel.patching import Edits, Patch, probes
+from vllm_accel.patching import Consequence, Edits, Fix, Original, Span, Speculation, probes
 
 
-class AuxPipeline(Patch):
+class AuxPipeline(Fix):
     """Lets aux states cross pipeline stages for the targets that have not opted in to vLLM's relay,
     MiniMax-M2 and DeepSeek-V3 among them.
 
@@ -15,11 +13,10 @@ class AuxPipeline(Patch):
     """
 
     module = "vllm.model_executor.models.interfaces"
-    touches = ("get_eagle_decoder",)
-    tested_on = ("0.35",)
     upstream = "https://github.com/vllm-project/vllm/pull/45985"
-    removable = "every decoder in vLLM opts in to the relay"
-    optional = True
+    releases = Span(began="0.35")
+    without = Consequence.CRASH
+    precautionary = True
 
     def needed(self, module: ModuleType) -> bool:
         return hasattr(module, "get_eagle_decoder")
@@ -35,5 +32,5 @@ class AuxPipeline(Patch):
         return methods.uses_aux_states(speculation) and speculation.parallel.pipeline > 1
 
 
-def _our_stage_first(get_eagle_decoder: Callable[[Any], Any], model: Any) -> Any:
+def _our_stage_first(get_eagle_decoder: Original, model: Any) -> Any:
     return getattr(model, "aux_stage", None) or get_eagle_decoder(model)

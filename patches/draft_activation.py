@@ -1,15 +1,12 @@
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from vllm_accel import methods
-from vllm_accel.compat.configs import Speculation
 from vllm_accel.methods.eagle import fields
-from vllm_accel.patching import Edits, Patch, probes
-from vllm_accel.releases import LINES
+from vllm_accel.patching import Consequence, Edits, Fix, Original, Speculation, probes
 
 
-class DraftActivation(Patch):
+class DraftActivation(Fix):
     """Gives a draft the activation that its `hidden_act` names. vLLM's draft classes have only
     SiLU, and fail on a draft that copied GELU from a Gemma target.
 
@@ -17,10 +14,8 @@ class DraftActivation(Patch):
     """
 
     module = "vllm.model_executor.model_loader.base_loader"
-    touches = ("BaseModelLoader.load_model",)
-    tested_on = LINES
     upstream = "https://github.com/vllm-project/speculators/issues/460"
-    removable = "vLLM's draft classes take other activations"
+    without = Consequence.CRASH
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
         probes.expect_parameters(module.BaseModelLoader.load_model, "vllm_config", "model_config")
@@ -37,7 +32,7 @@ def _has_another(config: Any) -> bool:
 
 
 def _with_its_activation(
-    load: Callable[..., Any], loader: Any, vllm_config: Any, model_config: Any, *a: Any, **kw: Any
+    load: Original, loader: Any, vllm_config: Any, model_config: Any, *a: Any, **kw: Any
 ) -> Any:
     config = model_config.hf_config
     if not _has_another(vars(config)):

@@ -3,23 +3,19 @@ from typing import Any
 
 from vllm_accel import methods, settings
 from vllm_accel.compat.attention import role_being_built
-from vllm_accel.compat.configs import Speculation
-from vllm_accel.patching import Edits, Misfit, Patch, probes
-from vllm_accel.releases import LINES
+from vllm_accel.patching import Consequence, Edits, Fix, Misfit, Speculation, probes
 
 
-class DraftBackend(Patch):
+class DraftBackend(Fix):
     """Lets the draft have another attention backend than a target of the same shape.
 
     vLLM remembers its choice by a layer's shape alone, and so would never ask about the draft.
     """
 
     module = "vllm.v1.attention.selector"
-    touches = ("_cached_get_attn_backend",)
-    tested_on = LINES
     upstream = "https://github.com/vllm-project/vllm/pull/47882"
-    removable = "vLLM remembers its choice of backend for each model apart"
-    optional = True
+    without = Consequence.LESS_SPEED
+    precautionary = True
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
         cached = module._cached_get_attn_backend

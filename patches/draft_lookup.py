@@ -1,16 +1,13 @@
-from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
 
 from vllm_accel import methods, settings
-from vllm_accel.compat.configs import Speculation
-from vllm_accel.patching import Edits, Patch
+from vllm_accel.patching import Edits, Feature, Original, Speculation
 from vllm_accel.platforms.catalog import current_card
-from vllm_accel.releases import LINES
 
 
-class DraftLookup(Patch):
+class DraftLookup(Feature):
     """Lets a request copy from its context where it can, and use the draft
     elsewhere. vLLM and vllm-ascend offer one or the other.
 
@@ -18,11 +15,7 @@ class DraftLookup(Patch):
     """
 
     module = "vllm.v1.worker.worker_base"
-    touches = ("WorkerWrapperBase.init_device",)
-    tested_on = LINES
     upstream = "https://github.com/vllm-project/vllm/tree/v0.35.0/vllm/v1/worker/gpu/spec_decode"
-    removable = "vLLM combines ngram with a draft"
-    optional = True
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
         edits.wrap(module.WorkerWrapperBase, "init_device", _then_wait_for_the_draft)
@@ -31,7 +24,7 @@ class DraftLookup(Patch):
         return methods.used_by(speculation).has_draft and settings.DRAFT_LOOKUP.value() == "on"
 
 
-def _then_wait_for_the_draft(initialize: Callable[[Any], None], wrapper: Any) -> None:
+def _then_wait_for_the_draft(initialize: Original, wrapper: Any) -> None:
     initialize(wrapper)
     if settings.DRAFT_LOOKUP.value() == "on":
         from vllm_accel.plan.hooks import plan_of
@@ -41,7 +34,7 @@ def _then_wait_for_the_draft(initialize: Callable[[Any], None], wrapper: Any) ->
             worker.load_model = partial(_then_attach, worker.load_model, worker)
 
 
-def _then_attach(load: Callable[..., None], worker: Any, *args: Any, **kwargs: Any) -> None:
+def _then_attach(load: Original, worker: Any, *args: Any, **kwargs: Any) -> None:
     from vllm_accel.runtime.lookup import runners
 
     load(*args, **kwargs)

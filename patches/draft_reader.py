@@ -1,4 +1,3 @@
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -6,11 +5,10 @@ from typing import Any
 
 from vllm_accel import methods
 from vllm_accel.compat.configs import DraftArguments, Speculation
-from vllm_accel.patching import Edits, Patch, probes
-from vllm_accel.releases import LINES
+from vllm_accel.patching import Edits, Hook, Original, probes
 
 
-class DraftReader(Patch):
+class DraftReader(Hook):
     """Reads a draft before vLLM does. It refuses one that cannot serve the target, and
     gives vLLM a config that has every setting in the place where it looks, and agrees with the
     tensors. No file changes.
@@ -19,12 +17,7 @@ class DraftReader(Patch):
     """
 
     module = "vllm.engine.arg_utils"
-    touches = ("EngineArgs.create_speculative_config", "PretrainedConfig._dict_from_json_file")
-    tested_on = LINES
     upstream = "https://github.com/vllm-project/vllm/pull/54598"
-    removable = "vLLM reads every trainer's drafts, and checks them before it loads weights"
-    optional = True
-    observes = True
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
         from transformers import PretrainedConfig
@@ -38,7 +31,7 @@ class DraftReader(Patch):
 
 
 def _with_the_draft_read(
-    create: Callable[..., Any], engine_args: Any, target_model_config: Any, *args: Any, **kw: Any
+    create: Original, engine_args: Any, target_model_config: Any, *args: Any, **kw: Any
 ) -> Any:
     proceed = partial(create, engine_args, target_model_config, *args, **kw)
     names = [each.name for each in methods.TRAINED]
@@ -49,7 +42,7 @@ def _with_the_draft_read(
     return hooks.before_the_draft_is_opened(engine_args, draft, target_model_config, proceed)
 
 
-def _or_the_translation(parse: Callable[..., Any], cls: type, json_file: Any) -> Any:
+def _or_the_translation(parse: Original, cls: type, json_file: Any) -> Any:
     from vllm_accel.methods import translation
 
     return translation.of(Path(json_file)) or parse(cls, json_file)

@@ -1,15 +1,12 @@
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from vllm_accel import methods
-from vllm_accel.compat.configs import Speculation
 from vllm_accel.methods.eagle import fields, layout
-from vllm_accel.patching import Edits, Patch, probes
-from vllm_accel.releases import LINES
+from vllm_accel.patching import Consequence, Edits, Fix, Original, Speculation, probes
 
 
-class DraftTensorNames(Patch):
+class DraftTensorNames(Fix):
     """Loads a draft whose tensors lie under `model.`, as NeMo Automodel saves them. vLLM's draft
     classes add that prefix themselves, and then find no such module.
 
@@ -17,11 +14,9 @@ class DraftTensorNames(Patch):
     """
 
     module = "vllm.model_executor.model_loader.default_loader"
-    touches = ("DefaultModelLoader.get_all_weights",)
-    tested_on = LINES
     upstream = "https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/model_executor/models/llama_eagle3.py"
-    removable = "vLLM's draft classes take names with the prefix"
-    optional = True
+    without = Consequence.CRASH
+    precautionary = True
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
         probes.expect_parameters(module.DefaultModelLoader.get_all_weights, "model_config", "model")
@@ -31,7 +26,7 @@ class DraftTensorNames(Patch):
         return methods.used_by(speculation).has_eagle3_draft
 
 
-def _unwrapped(get: Callable[..., Any], loader: Any, model_config: Any, *a: Any, **kw: Any) -> Any:
+def _unwrapped(get: Original, loader: Any, model_config: Any, *a: Any, **kw: Any) -> Any:
     weights = get(loader, model_config, *a, **kw)
     if not fields.is_built_as_draft(vars(model_config.hf_config)):
         return weights

@@ -1,15 +1,12 @@
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from vllm_accel import methods, settings
 from vllm_accel.compat.attention import role_being_built
-from vllm_accel.compat.configs import Speculation
-from vllm_accel.patching import Edits, Patch, probes
-from vllm_accel.releases import LINES
+from vllm_accel.patching import Edits, Feature, Original, Speculation, probes
 
 
-class DraftWindow(Patch):
+class DraftWindow(Feature):
     """Lets the draft attend to its last tokens only.
 
     Only the backend learns of the window. To the cache the layer stays one of full attention,
@@ -17,14 +14,10 @@ class DraftWindow(Patch):
     """
 
     module = "vllm.model_executor.layers.attention.attention"
-    touches = ("Attention.__init__",)
-    tested_on = LINES
     upstream = (
         "https://github.com/vllm-project/vllm/blob/v0.35.0/"
         "vllm/model_executor/layers/attention/attention.py"
     )
-    removable = "the speculative config has a window"
-    optional = True
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
         probes.expect_parameters(module.Attention.__init__, "per_layer_sliding_window")
@@ -34,9 +27,7 @@ class DraftWindow(Patch):
         return methods.used_by(speculation).has_draft and settings.DRAFT_WINDOW.value() is not None
 
 
-def _with_the_window(
-    initialize: Callable[..., None], layer: Any, *args: Any, **kwargs: Any
-) -> None:
+def _with_the_window(initialize: Original, layer: Any, *args: Any, **kwargs: Any) -> None:
     window = _planned_window() if settings.DRAFT_WINDOW.text() else None
     cache_config = kwargs.get("cache_config")
     own = kwargs.get("per_layer_sliding_window") or getattr(cache_config, "sliding_window", None)

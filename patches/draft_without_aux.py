@@ -1,25 +1,22 @@
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from vllm_accel import methods
-from vllm_accel.compat.configs import Speculation
-from vllm_accel.patching import Edits, Patch, probes
+from vllm_accel.patching import Consequence, Edits, Fix, Original, Span, Speculation, probes
 
 SWITCH = "use_aux_hidden_state_outputs"
 
 
-class DraftWithoutAux(Patch):
+class DraftWithoutAux(Fix):
     """Gives the target's final state to a draft that sets `use_aux_hidden_state` to false. vLLM's
     second model runner hands every Eagle3 draft three aux states."""
 
     module = "vllm.v1.worker.gpu.model_runner"
-    touches = ("GPUModelRunner.__init__",)
-    tested_on = ("0.18", "0.23")
     upstream = (
         "https://github.com/vllm-project/vllm/blob/v0.23.0/vllm/v1/worker/gpu/model_runner.py#L195"
     )
-    removable = "vLLM 0.23 is dropped"
+    releases = Span(fixed="0.24")
+    without = Consequence.CRASH
 
     def needed(self, module: ModuleType) -> bool:
         initialize = module.GPUModelRunner.__init__
@@ -39,9 +36,7 @@ def _declines_states(speculation: Speculation) -> bool:
     return method.has_eagle3_draft and not methods.uses_aux_states(speculation)
 
 
-def _then_ask_the_draft(
-    initialize: Callable[..., None], runner: Any, *args: Any, **kw: Any
-) -> None:
+def _then_ask_the_draft(initialize: Original, runner: Any, *args: Any, **kw: Any) -> None:
     initialize(runner, *args, **kw)
     speculation = Speculation.from_config(runner.speculative_config)
     if speculation and _declines_states(speculation):

@@ -1,18 +1,16 @@
 import functools
 import sys
-from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
 from vllm_accel import methods
-from vllm_accel.compat.configs import Speculation
 from vllm_accel.methods import targets
-from vllm_accel.patching import Edits, Misfit, Patch, probes
+from vllm_accel.patching import Consequence, Edits, Fix, Misfit, Original, Span, Speculation, probes
 
 LISTED_TYPE = "llama"
 
 
-class Eagle3AllowList(Patch):
+class Eagle3AllowList(Fix):
     """Lets Eagle3 through for any target that can give aux hidden states. vLLM refuses every model
     type outside a fixed list, MiniMax-M2 and HunYuan MoE among them.
 
@@ -20,10 +18,9 @@ class Eagle3AllowList(Patch):
     """
 
     module = "vllm.config.speculative"
-    touches = ("SpeculativeConfig._verify_args",)
-    tested_on = ("0.18",)
     upstream = "https://github.com/vllm-project/vllm/issues/22152"
-    removable = "vLLM 0.18 is dropped"
+    releases = Span(fixed="0.22")
+    without = Consequence.CRASH
 
     def needed(self, module: ModuleType) -> bool:
         return "model_type" in probes.names_used(_validator(module))
@@ -62,7 +59,7 @@ def _wrongly_refused(listed: tuple[str, ...], speculation: Speculation) -> bool:
     )
 
 
-def _verify(listed: tuple[str, ...], verify: Callable[[Any], Any], speculative: Any) -> Any:
+def _verify(listed: tuple[str, ...], verify: Original, speculative: Any) -> Any:
     speculation = Speculation.from_config(speculative)
     if not (speculation and _wrongly_refused(listed, speculation)):
         return verify(speculative)

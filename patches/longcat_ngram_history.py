@@ -1,27 +1,25 @@
 import functools
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from vllm_accel.compat.configs import Speculation
-from vllm_accel.patching import Edits, Misfit, Patch, probes
+from vllm_accel.findings import Refused
+from vllm_accel.patching import Consequence, Edits, Fix, Original, Span, Speculation, probes
 
 ARCHITECTURE = "LongcatFlashNgramForCausalLM"
 
 
-class LongcatNgramHistory(Patch):
+class LongcatNgramHistory(Fix):
     """Keeps rejected draft tokens out of LongCat-Flash-Lite's n-gram embeddings. vLLM remembers
     the last tokens that the model was given, accepted or not, so speculation changes the output.
     """
 
     module = "vllm.v1.worker.gpu.model_states"
-    touches = ("resolve_model_state_cls", "init_model_state")
-    tested_on = ("0.35",)
     upstream = (
         "https://github.com/vllm-project/vllm/blob/v0.35.0/"
         "vllm/model_executor/models/longcat_flash_ngram.py"
     )
-    removable = "LongCat's model state keeps only accepted tokens"
+    releases = Span(began="0.26")
+    without = Consequence.WRONG_OUTPUT
 
     def needed(self, module: ModuleType) -> bool:
         from vllm.model_executor.models.registry import ModelRegistry
@@ -40,18 +38,18 @@ class LongcatNgramHistory(Patch):
         return speculation.target.architecture == ARCHITECTURE
 
 
-def _then_recast(initialize: Callable[..., Any], vllm_config: Any, model: Any, *rest: Any) -> Any:
+def _then_recast(initialize: Original, vllm_config: Any, model: Any, *rest: Any) -> Any:
     state = initialize(vllm_config, model, *rest)
     state.__class__ = _with_accepted_tokens(lambda *_: type(state), vllm_config, model)
     return state
 
 
-def _with_accepted_tokens(resolve: Callable[..., Any], vllm_config: Any, model: Any) -> Any:
+def _with_accepted_tokens(resolve: Original, vllm_config: Any, model: Any) -> Any:
     state = resolve(vllm_config, model)
     if vllm_config.speculative_config is None or type(model).__name__ != ARCHITECTURE:
         return state
     if not {"token_context", "ctx_len", "eos_id"} <= probes.names_used(state.__init__):
-        raise Misfit(
+        raise Refused(
             f"{ARCHITECTURE} keeps its n-grams in an unknown way in this release. "
             "Serve it without speculation, or on vLLM 0.35.0."
         )
@@ -59,9 +57,7 @@ def _with_accepted_tokens(resolve: Callable[..., Any], vllm_config: Any, model: 
     return type(state.__name__, (state,), {"prepare_inputs": prepare})
 
 
-def _from_accepted_tokens(
-    state: Any, prepare: Callable[..., Any], input_batch: Any, req_states: Any
-) -> Any:
+def _from_accepted_tokens(state: Any, prepare: Original, input_batch: Any, req_states: Any) -> Any:
     import torch
 
     slots = input_batch.idx_mapping[: input_batch.num_reqs].long()

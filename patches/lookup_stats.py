@@ -1,15 +1,12 @@
-from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
 
 from vllm_accel import methods, settings
-from vllm_accel.compat.configs import Speculation
-from vllm_accel.patching import Edits, Patch, probes
-from vllm_accel.releases import LINES
+from vllm_accel.patching import Edits, Feature, Original, Speculation, probes
 
 
-class LookupStats(Patch):
+class LookupStats(Feature):
     """Carries the worker's counts of copied and drafted tokens to /metrics, in one more field of
     the scheduler's statistics.
 
@@ -17,11 +14,7 @@ class LookupStats(Patch):
     """
 
     module = "vllm.v1.engine.core"
-    touches = ("EngineCore.__init__", "SchedulerStats")
-    tested_on = LINES
     upstream = "https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/v1/metrics/stats.py"
-    removable = "`draft-lookup` is removed"
-    optional = True
     why_not_needed = f"{settings.DRAFT_LOOKUP.name} is off"
 
     def needed(self, module: ModuleType) -> bool:
@@ -40,13 +33,13 @@ class LookupStats(Patch):
         return methods.used_by(speculation).has_draft and settings.DRAFT_LOOKUP.value() == "on"
 
 
-def _then_relay(initialize: Callable[..., None], core: Any, *args: Any, **kwargs: Any) -> None:
+def _then_relay(initialize: Original, core: Any, *args: Any, **kwargs: Any) -> None:
     """On the instance, since vllm-ascend has schedulers of its own."""
     initialize(core, *args, **kwargs)
     core.scheduler.update_from_output = partial(_with_totals, core.scheduler.update_from_output)
 
 
-def _with_totals(update: Callable[..., Any], scheduled: Any, output: Any, *rest: Any) -> Any:
+def _with_totals(update: Original, scheduled: Any, output: Any, *rest: Any) -> Any:
     from vllm_accel.runtime.lookup import totals
 
     by_client = update(scheduled, output, *rest)

@@ -1,22 +1,20 @@
 from types import ModuleType
 
-from vllm_accel.compat.configs import Speculation
-from vllm_accel.patching import Edits, Patch
+from vllm_accel.patching import Consequence, Edits, Fix, Span, Speculation
 
 ARCHITECTURE = "Eagle3MiniMaxM2ForCausalLM"
 
 
-class MiniMaxM2Draft(Patch):
+class MiniMaxM2Draft(Fix):
     """Registers the draft architecture `Eagle3MiniMaxM2ForCausalLM`, which is a Llama-style draft.
 
     vllm-ascend 0.18.0 stores a bare tuple under this name, which vLLM cannot load.
     """
 
     module = "vllm.model_executor.models.registry"
-    touches = (f'ModelRegistry.models["{ARCHITECTURE}"]',)
-    tested_on = ("0.18",)
     upstream = "https://github.com/vllm-project/vllm/pull/37512"
-    removable = "vLLM 0.18 is dropped"
+    releases = Span(fixed="0.20")
+    without = Consequence.CRASH
 
     def needed(self, module: ModuleType) -> bool:
         return not hasattr(module.ModelRegistry.models.get(ARCHITECTURE), "load_model_cls")

@@ -1,21 +1,19 @@
 from types import ModuleType
 
 from vllm_accel import methods
-from vllm_accel.compat.configs import Speculation
-from vllm_accel.patching import Edits, Patch
+from vllm_accel.patching import Consequence, Edits, Fix, Span, Speculation
 
 
-class MiniMaxM2Target(Patch):
+class MiniMaxM2Target(Fix):
     """MiniMax-M2 and M2.5 hand their aux hidden states to an Eagle3 draft.
 
     As a base class, so that vllm-ascend can put its own setter on the model before or after us.
     """
 
     module = "vllm.model_executor.models.minimax_m2"
-    touches = ("MiniMaxM2ForCausalLM.__bases__",)
-    tested_on = ("0.18",)
     upstream = "https://github.com/vllm-project/vllm/pull/37512"
-    removable = "vLLM 0.18 is dropped"
+    releases = Span(fixed="0.20")
+    without = Consequence.CRASH
 
     def needed(self, module: ModuleType) -> bool:
         from vllm.model_executor.models.interfaces import supports_eagle3

@@ -1,19 +1,17 @@
 from types import ModuleType
 
-from vllm_accel.compat.configs import Speculation
 from vllm_accel.methods.eagle import fields
-from vllm_accel.patching import Edits, Patch
+from vllm_accel.patching import Consequence, Edits, Fix, Span, Speculation
 from vllm_accel.runtime import eagle31
 
 
-class MLADraftEagle31(Patch):
+class MLADraftEagle31(Fix):
     """Gives an MLA draft `fc_norm`, `norm_output` and any number of aux states."""
 
     module = "vllm.model_executor.models.deepseek_eagle3"
-    touches = ("Eagle3DeepseekV2ForCausalLM.__init__", "Eagle3DeepseekV2ForCausalLM.forward")
-    tested_on = ("0.18",)
     upstream = "https://github.com/vllm-project/vllm/pull/46488"
-    removable = "vLLM 0.18 is dropped"
+    releases = Span(fixed="0.23")
+    without = Consequence.CRASH
 
     def needed(self, module: ModuleType) -> bool:
         return eagle31.lacking(module.Eagle3DeepseekV2ForCausalLM)

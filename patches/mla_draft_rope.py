@@ -1,23 +1,20 @@
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from vllm_accel.compat.configs import Speculation
 from vllm_accel.methods.eagle import fields
-from vllm_accel.patching import Edits, Patch, probes
+from vllm_accel.patching import Consequence, Edits, Fix, Original, Span, Speculation, probes
 
 ATTENTION = "DeepseekV2MLAAttention"
 
 
-class MLADraftRope(Patch):
+class MLADraftRope(Fix):
     """Leaves an MLA draft the RoPE that its config names. vLLM rebuilds it from `rope_scaling`,
     which silently loses the base of plain RoPE, or under transformers 5 takes it for YaRN."""
 
     module = "vllm.model_executor.models.deepseek_eagle3"
-    touches = (ATTENTION,)
-    tested_on = ("0.18", "0.23")
     upstream = "https://github.com/vllm-project/vllm/pull/51092"
-    removable = "vLLM 0.23 is dropped"
+    releases = Span(fixed="0.28")
+    without = Consequence.LESS_SPEED
 
     def needed(self, module: ModuleType) -> bool:
         layer = module.DeepseekV2Eagle3DecoderLayer
@@ -33,7 +30,7 @@ class MLADraftRope(Patch):
         return fields.is_mla(speculation.draft_fields) and rope.get("rope_type") == "default"
 
 
-def _with_own_rope(attention: Callable[..., Any], **kwargs: Any) -> Any:
+def _with_own_rope(attention: Original, **kwargs: Any) -> Any:
     speculation = Speculation.from_config(kwargs["vllm_config"].speculative_config)
     if rope := speculation and speculation.draft_fields.get("rope_parameters"):
         kwargs["config"].rope_parameters = dict(rope)  # vLLM made this config for the one layer.

@@ -1,11 +1,10 @@
 from types import ModuleType
 
-from vllm_accel.compat.configs import Speculation
 from vllm_accel.methods.eagle import fields
-from vllm_accel.patching import Edits, Patch
+from vllm_accel.patching import Consequence, Edits, Fix, Span, Speculation
 
 
-class TritonMLAGraphs(Patch):
+class TritonMLAGraphs(Fix):
     """Lets TRITON_MLA start under speculation. It offers full graphs for verify batches, but then
     asserts during their capture that each request has one token.
 
@@ -14,11 +13,10 @@ class TritonMLAGraphs(Patch):
     """
 
     module = "vllm.v1.attention.backends.mla.triton_mla"
-    touches = ("TritonMLAMetadataBuilder._cudagraph_support",)
-    tested_on = ("0.23",)
     upstream = "https://github.com/vllm-project/vllm/pull/47144"
-    removable = "vLLM 0.23 is dropped"
-    optional = True
+    releases = Span("0.22", "0.26")
+    without = Consequence.CRASH
+    backends = ("TRITON_MLA",)
 
     def needed(self, module: ModuleType) -> bool:
         builder = module.TritonMLABackend.get_builder_cls()

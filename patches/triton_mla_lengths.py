@@ -2,12 +2,11 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
-from vllm_accel.compat.configs import Speculation
 from vllm_accel.methods.eagle import fields
-from vllm_accel.patching import Edits, Patch, probes
+from vllm_accel.patching import Consequence, Edits, Fix, Span, Speculation, probes
 
 
-class TritonMLALengths(Patch):
+class TritonMLALengths(Fix):
     """Keeps TRITON_MLA from attending to rejected tokens under async scheduling, which gives wrong
     output. It verifies as a prefill, by lengths that assume the last draft was accepted whole.
 
@@ -15,11 +14,10 @@ class TritonMLALengths(Patch):
     """
 
     module = "vllm.v1.attention.backends.mla.triton_mla"
-    touches = ("TritonMLAMetadataBuilder.build",)
-    tested_on = ("0.23",)
     upstream = "https://github.com/vllm-project/vllm/issues/29134"
-    removable = "vLLM 0.23 is dropped"
-    optional = True
+    releases = Span("0.20", "0.31")
+    without = Consequence.WRONG_OUTPUT
+    backends = ("TRITON_MLA",)
 
     def needed(self, module: ModuleType) -> bool:
         builder = module.TritonMLABackend.get_builder_cls()

@@ -1,27 +1,22 @@
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from vllm_accel import methods
-from vllm_accel.compat.configs import Speculation
 from vllm_accel.methods.eagle import fields
-from vllm_accel.patching import Edits, Patch, probes
-from vllm_accel.releases import LINES
+from vllm_accel.patching import Consequence, Edits, Fix, Original, Speculation, probes
 
 MAP = "draft_id_to_target_id"
 
 
-class WholeVocabularyMap(Patch):
+class WholeVocabularyMap(Fix):
     """Loads a draft that has a `d2t` although its vocabulary is not pruned, as the original EAGLE
     writes them. vLLM 0.35 makes room for the map only in a pruned draft, and fails on the tensor.
     """
 
     module = "vllm.model_executor.models.utils"
-    touches = ("process_eagle_weight",)
-    tested_on = LINES
     upstream = "https://github.com/SafeAILab/EAGLE/issues/222"
-    removable = "vLLM's draft classes make room for a `d2t` of any size"
-    optional = True
+    without = Consequence.CRASH
+    precautionary = True
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
         # Every draft class calls it for each tensor before loading, by a name that it has imported.
@@ -34,7 +29,7 @@ class WholeVocabularyMap(Patch):
         return methods.used_by(speculation).has_eagle3_draft and fields.has_whole_vocabulary(draft)
 
 
-def _then_make_room(notice: Callable[[Any, str], None], model: Any, name: str) -> None:
+def _then_make_room(notice: Original, model: Any, name: str) -> None:
     notice(model, name)
     if name == MAP and getattr(model, MAP, False) is None:
         import torch

@@ -1,4 +1,4 @@
-"""What a stage of start-up has to tell the user. `plan/policy.py` acts on it."""
+"""What start-up has to tell the user. `plan/policy.py` raises or logs it."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -9,6 +9,14 @@ class Severity(str, Enum):
     REFUSAL = "refusal"
     WARNING = "warning"
     NOTE = "note"
+
+
+class Consequence(str, Enum):
+    """What a fault of upstream's does to a server."""
+
+    WRONG_OUTPUT = "wrong output"
+    CRASH = "a crash"
+    LESS_SPEED = "less speed"
 
 
 @dataclass(frozen=True)
@@ -23,7 +31,7 @@ class Finding:
 
 
 class Refused(ValueError):
-    """This configuration is certain to fail."""
+    """This configuration is certain to fail, or to give wrong output."""
 
 
 refusal = partial(Finding, Severity.REFUSAL)

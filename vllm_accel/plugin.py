@@ -27,7 +27,7 @@ def general_plugin() -> None:
     from vllm_accel import releases
     from vllm_accel.patching.registry import registry
 
-    if releases.line_of(vllm.__version__) is None:
+    if not releases.is_tested(vllm.__version__):
         logger.warning(
             "vllm-accel is untested on vLLM %s, and applies only the patches that fit its code. "
             "`vllm-accel doctor` lists them.",

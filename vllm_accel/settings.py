@@ -3,10 +3,12 @@
 import os
 from dataclasses import dataclass
 
+from vllm_accel.findings import Refused
+
 MAX_LENGTH = 1000
 
 
-class SettingError(ValueError):
+class SettingError(Refused):
     """A variable holds a value that cannot be used."""
 
 

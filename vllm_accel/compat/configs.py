@@ -240,6 +240,7 @@ class Setup:
     watermarked: bool = False
     async_scheduling: bool = False
     chunked_prefill: bool = True
+    prefix_caching: bool = True
     release: Version | None = None
     """The release of vLLM, or None if its version cannot be read."""
     missing_fixes: frozenset[str] = frozenset()
@@ -272,13 +273,14 @@ class Setup:
             graph_mode=graphs.name if graphs and not config.model_config.enforce_eager else "NONE",
             budget=TokenBudget.from_config(config),
             additional=dict(additional) if isinstance(additional, dict) else {},
-            runner_v2=bool(speculation and _uses_runner_v2(config)),
+            runner_v2=bool(speculation and uses_runner_v2(config)),
             sharded_sampling=bool(
                 getattr(config.parallel_config, "enable_batch_sharded_sampling", False)
             ),
             watermarked=getattr(config, "watermark_config", None) is not None,
             async_scheduling=bool(config.scheduler_config.async_scheduling),
             chunked_prefill=bool(config.scheduler_config.enable_chunked_prefill),
+            prefix_caching=bool(cache.enable_prefix_caching),
             release=vllm_release(),
         )
 
@@ -375,10 +377,10 @@ def draft_load_format(config: Any) -> str:
 
 def _draft_inherits(config: Any) -> bool:
     """The first model runner withholds the flag from a draft that could have named its own."""
-    return not hasattr(config.speculative_config, "attention_backend") or _uses_runner_v2(config)
+    return not hasattr(config.speculative_config, "attention_backend") or uses_runner_v2(config)
 
 
-def _uses_runner_v2(config: Any) -> bool:
+def uses_runner_v2(config: Any) -> bool:
     from vllm import envs
 
     return getattr(config, "use_v2_model_runner", getattr(envs, "VLLM_USE_V2_MODEL_RUNNER", True))

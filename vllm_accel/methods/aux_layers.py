@@ -11,9 +11,10 @@ from itertools import pairwise
 
 from vllm_accel import settings
 from vllm_accel.compat.configs import Setup
+from vllm_accel.findings import Refused
 
 
-class AuxLayerError(ValueError):
+class AuxLayerError(Refused):
     """The target cannot give the states that are asked for."""
 
 

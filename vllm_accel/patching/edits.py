@@ -7,6 +7,10 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
+from vllm_accel import guard
+
+Original = Callable[..., Any]
+"""A function of upstream's, as its wrapper gets it."""
 Wrapper = Callable[..., Any]
 """Called as `wrapper(original, *args, **kwargs)`."""
 
@@ -40,7 +44,9 @@ class Edit:
 class Edits:
     """What one patch changes. Nothing is written until `commit`."""
 
-    def __init__(self) -> None:
+    def __init__(self, part: str = "") -> None:
+        """`part` names the patch to the guard. Without it, wrappers are not guarded."""
+        self._part = part
         self.planned: list[Edit] = []
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
@@ -53,13 +59,14 @@ class Edits:
 
     def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
         """Put `wrapper` around a module's function or a class's method, of any kind."""
-        found = inspect.getattr_static(owner, name)
-        kind = type(found) if isinstance(found, classmethod | staticmethod) else None
-        original = found.__func__ if kind else found
+        member = inspect.getattr_static(owner, name)
+        kind = type(member) if isinstance(member, classmethod | staticmethod) else None
+        original = member.__func__ if kind else member
+        call = self._around(original, wrapper)
 
         @functools.wraps(original)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs)
+            return call(*args, **kwargs)
 
         self._plan(owner, name, kind(wrapped) if kind else wrapped)
 
@@ -76,7 +83,7 @@ class Edits:
         functools.update_wrapper(original, function)
         del vars(original)["__wrapped__"]
         self._plan(function, "__wrapped__", original)
-        self._plan(function, "__kwdefaults__", {"_callee": functools.partial(wrapper, original)})
+        self._plan(function, "__kwdefaults__", {"_callee": self._around(original, wrapper)})
         self._plan(function, "__code__", _forward.__code__)
 
     def commit(self) -> None:
@@ -94,6 +101,11 @@ class Edits:
             if edit.in_place():
                 _write(edit.owner, edit.name, edit.before)
 
+    def _around(self, original: Original, wrapper: Wrapper) -> Original:
+        if self._part:
+            return guard.wrap(self._part, wrapper, original)
+        return functools.partial(wrapper, original)
+
     def _plan(self, owner: Any, name: str, value: Any) -> None:
         self.planned.append(Edit(owner, name, _read(owner, name), value))
 
@@ -107,7 +119,7 @@ def _encloses(outer: Any, inner: Any, depth: int) -> bool:
     if outer is inner or not (depth and isinstance(outer, FunctionType)):
         return outer is inner
     held = inspect.getclosurevars(outer).nonlocals.values()
-    return any(_encloses(each, inner, depth - 1) for each in held)
+    return any(_encloses(value, inner, depth - 1) for value in held)
 
 
 def _read(owner: Any, name: str) -> Any:

@@ -1,11 +1,15 @@
-"""What a patch declares, and the states it can be in."""
+"""The three kinds of patch, what each declares, and the states it can be in."""
 
 from abc import ABC, abstractmethod
 from enum import Enum
 from types import ModuleType
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
-from vllm_accel.compat.configs import Speculation
+from packaging.version import Version
+
+from vllm_accel.compat.configs import Setup, Speculation
+from vllm_accel.compat.version import EVERY_RELEASE, Span
+from vllm_accel.findings import Consequence
 from vllm_accel.patching.edits import Edits
 
 
@@ -20,6 +24,7 @@ class State(Enum):
     DECLINED = "declined"
     DISPLACED = "displaced"
     DISABLED = "disabled"
+    FAILED = "failed"
 
 
 class Status(NamedTuple):
@@ -33,22 +38,15 @@ class Patch(ABC):
     Every vLLM process imports every patch, so a patch imports torch and vLLM only in functions.
     """
 
+    kind: ClassVar[str]
     module: str
-    """Applied once this module has been imported, whether before or after the plugin loads."""
-    touches: tuple[str, ...]
-    tested_on: tuple[str, ...]
-    """Release lines, such as "0.18"."""
+    """The patch is applied once this module is imported, before or after the plugin loads."""
     upstream: str
     """Where upstream tracks or fixed the matter."""
-    removable: str
-    """Completes "It can be removed when ..."."""
-    optional = False
-    """True if a configuration that asks for it may yet serve without it.
-
-    Declined, it then draws a warning and not a refusal. Nor does it enter the compile-cache key.
-    """
-    observes = False
-    """True keeps it on in report mode, where it must change nothing."""
+    releases: Span = EVERY_RELEASE
+    """The releases that need it, and so when it can go. `needed` decides in a running process."""
+    in_report_mode = False
+    """Whether it stays on in report mode, where it must change nothing."""
     why_not_needed = "this release does not have the fault"
 
     @property
@@ -60,14 +58,55 @@ class Patch(ABC):
     def why(self) -> str:
         return " ".join((self.__doc__ or "").partition("\n\n")[0].split())
 
+    @property
+    def is_listed(self) -> bool:
+        """Whether a plan names it, which also puts it into the compile-cache key."""
+        return False
+
+    def is_needed_on(self, release: Version | None) -> bool:
+        """Predict what `needed` will find. A release that cannot be read counts as affected."""
+        return release is None or release in self.releases
+
     def needed(self, module: ModuleType) -> bool:
-        """False where upstream's code shows that it has the fix."""
+        """Return False where upstream's code shows that it has the fix."""
         return True
 
     @abstractmethod
     def apply(self, module: ModuleType, edits: Edits) -> None:
         """Probe, then change things through `edits` alone. Any exception declines the patch."""
 
-    @abstractmethod
+    def concerns(self, setup: Setup) -> bool:
+        """Tell whether this engine asks for the patch, on a release that needs it."""
+        return setup.speculation is not None and self.required_by(setup.speculation)
+
     def required_by(self, speculation: Speculation) -> bool:
-        """Whether this configuration asks for the patch, on a release that has the fault."""
+        """Answer `concerns` for a patch that depends on the speculative config alone."""
+        return True
+
+
+class Hook(Patch):
+    """Connects a step of vLLM's to the planner, and decides nothing."""
+
+    kind = "hook"
+    in_report_mode = True
+
+
+class Fix(Patch):
+    """Mends a fault of upstream's. Without it, wrong output is refused and the rest warned of."""
+
+    kind = "fix"
+    without: Consequence
+    backends: tuple[str, ...] = ()
+    """The attention backends that have the fault. Without the fix, the rules pass them over."""
+    precautionary = False
+    """True where the configs cannot tell whether an engine will meet the fault."""
+
+    @property
+    def is_listed(self) -> bool:
+        return not self.precautionary
+
+
+class Feature(Patch):
+    """Adds what upstream lacks, where the plan has it. Without it, the plan does not claim that."""
+
+    kind = "feature"

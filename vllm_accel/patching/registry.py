@@ -10,11 +10,11 @@ from types import ModuleType
 
 import wrapt
 
-from vllm_accel import settings
+from vllm_accel import guard, settings
 from vllm_accel.compat.configs import Speculation
 from vllm_accel.log import get_logger
 from vllm_accel.patching.edits import Edits
-from vllm_accel.patching.patch import Misfit, Patch, State, Status
+from vllm_accel.patching.patch import Feature, Fix, Hook, Misfit, Patch, State, Status
 
 logger = get_logger(__name__)
 
@@ -49,6 +49,8 @@ class Registry:
         self._statuses.clear()
 
     def status(self, patch: Patch) -> Status:
+        if patch.name in guard.failures:
+            return Status(State.FAILED, guard.failures[patch.name])
         edits = self._edits.get(patch.name)
         lost = [str(edit) for edit in edits.planned if not edit.in_force()] if edits else []
         if lost:
@@ -62,7 +64,7 @@ class Registry:
         """
         wanted = [patch for patch in self.patches if patch.required_by(speculation)]
         for patch in wanted if load else ():
-            if not patch.optional:
+            if patch.is_listed:
                 with suppress(ImportError):
                     importlib.import_module(patch.module)
         held_back = Status(State.APPLIED, "it would be")
@@ -70,7 +72,7 @@ class Registry:
 
     def in_effect(self, speculation: Speculation) -> list[str]:
         """The names of the patches that this configuration needs, and has."""
-        applied = (p for p in self.patches if p.name in self._edits and not p.optional)
+        applied = (p for p in self.patches if p.name in self._edits and p.is_listed)
         return [patch.name for patch in applied if patch.required_by(speculation)]
 
     def _apply(self, patch: Patch, module: ModuleType) -> None:
@@ -87,21 +89,21 @@ class Registry:
     def _attempt(self, patch: Patch, module: ModuleType) -> tuple[State, str]:
         if not patch.needed(module):
             return State.NOT_NEEDED, patch.why_not_needed
-        edits = Edits()
+        edits = Edits(patch.name)
         patch.apply(module, edits)
         for owner, theirs in self._edits.items():
             for edit in edits.planned:
                 if any(edit.collides_with(other) for other in theirs.planned):
                     raise Misfit(f"{edit} belongs to the patch {owner}")
-        touched = ", ".join(patch.touches)
-        if self._only_report and not patch.observes:
-            # vLLM 0.35 shows nothing below a warning until it has built a config.
-            logger.warning("Would patch %s (%s). %s", touched, patch.name, patch.why)
+        if self._only_report and not patch.in_report_mode:
             self._reported.add(patch.name)
             return State.DISABLED, f"{settings.MODE.name} is report"
         edits.commit()
         self._edits[patch.name] = edits
-        return State.APPLIED, f"to {touched}"
+        return (
+            State.APPLIED,
+            f"to {', '.join(dict.fromkeys(map(str, edits.planned))) or 'the config'}",
+        )
 
     def _set(self, patch: Patch, state: State, reason: str) -> None:
         self._statuses[patch.name] = Status(state, reason)
@@ -130,5 +132,5 @@ def registry() -> Registry:
         value()
         for module in modules
         for value in vars(module).values()
-        if isinstance(value, type) and Patch in value.__bases__
+        if isinstance(value, type) and {Hook, Fix, Feature} & set(value.__bases__)
     )

@@ -17,7 +17,7 @@ from vllm_accel.checkpoint import CheckpointError, NoWeights, Uninspectable, Unr
 from vllm_accel.compat.attention import Layer, Role
 from vllm_accel.compat.configs import Model, Setup, Speculation
 from vllm_accel.compat.graphs import DecodeGraphs
-from vllm_accel.compat.version import vllm_version
+from vllm_accel.compat.version import vllm_release
 from vllm_accel.findings import Finding, Severity, note, refusal, warning
 from vllm_accel.methods import Method, mtp, pairings, targets
 from vllm_accel.methods import aux_layers as layer_ids
@@ -207,25 +207,27 @@ def proposals(plan: Plan, setup: Setup, card: Card) -> Plan:
 
 def patches(plan: Plan, wanted: Mapping[Patch, Status], card: Card) -> Plan:
     """Whether the patches that the configuration asks for are in place."""
-    needed, line = [], releases.pinned_set(card.device.vendor, vllm_version()).line
+    needed = []
     for patch, (state, reason) in wanted.items():
-        verb = "works better with" if patch.optional else "needs"
+        verb = "works better with" if not patch.is_listed else "needs"
         fault = (
             f"This configuration {verb} the patch {patch.name}, which is {state.value}: {reason}."
         )
         if state is State.DECLINED:
-            way_out = f"It works on {releases.working_release(patch.tested_on)}."
-            kind = warning if patch.optional else refusal
+            way_out = f"It works on {releases.working_release(releases.LINES)}."
+            kind = warning if not patch.is_listed else refusal
             plan = plan.finding(kind("patch-declined", f"{fault} {way_out}"))
         elif state is State.DISPLACED:  # It may only have been wrapped.
             plan = plan.finding(warning("patch-displaced", fault))
-        elif state is State.DISABLED and not patch.optional:
+        elif state is State.DISABLED and patch.is_listed:
             plan = plan.finding(note("patch-disabled", f"It may need {patch.name}: {reason}."))
         # Only a worker imports its own modules, so until then the release has to tell.
         here = patch.module.startswith(("vllm.", f"vllm_{card.device.vendor}."))
-        coming = state is State.WAITING and here and line in patch.tested_on
-        if not patch.optional and (
-            coming or state in (State.APPLIED, State.DECLINED, State.DISPLACED)
+        coming = state is State.WAITING and here and patch.is_needed_on(vllm_release())
+        if (
+            patch.is_listed
+            and not getattr(patch, "backends", ())
+            and (coming or state in (State.APPLIED, State.DECLINED, State.DISPLACED))
         ):
             needed.append(patch.name)
     return replace(plan, patches=tuple(needed))
