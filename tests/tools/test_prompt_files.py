@@ -44,6 +44,8 @@ FORMS = {
     "null items": json.dumps([None, TEXTS[0], None, {"text": TEXTS[1]}]),
     "table": f'id,Prompt\n1,{TEXTS[0]}\n,\n\n2,"{TEXTS[1]}"\n',
 }
+ARRAYS = ("strings", "alpaca", "sharegpt", "typed", "jq", "pandas", "null items", "prompt")
+SUFFIXES = {"text": "", "table": ".csv"} | dict.fromkeys(ARRAYS, ".JSON")
 BY_SUFFIX = {
     "semicolons.CSV": f"sep=;\n;\nid; Question\n1;{TEXTS[0]}\n2;\n3;{TEXTS[1]}\n",
     "one column.csv": f'prompt\n"{TEXTS[0]}"\n{TEXTS[1]}\n',
@@ -60,7 +62,7 @@ BY_SUFFIX = {
     [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")],
 )
 def test_every_form_gives_the_same_prompts(tmp_path, form, encoding, newline):
-    file = tmp_path / "prompts"
+    file = tmp_path / f"prompts{SUFFIXES.get(form, '.jsonl')}"
     file.write_text(FORMS[form], encoding=encoding, newline=newline)
     assert [each.messages for each in read_prompts(file)] == [Prompt(t).messages for t in TEXTS]
     assert [each.text for each in read_prompts(file, limit=1)] == TEXTS[:1]
@@ -100,12 +102,18 @@ def test_a_whole_conversation_is_kept_with_its_temperature(tmp_path):
     ("name", "content", "cause"),
     [
         ("p.csv", "Why?\nHow, and when?\n", "no heading that says which column"),
-        ("p.csv", "id,prompt\n1,How, and when?\n", "line 2 .* more cells than headings"),
-        ("p.csv", 'id,prompt\n1,"How\n', "no valid table"),
-        ("p.csv", "prompt,temperature\nWhy?,hot\n", "line 2 .* temperature"),
+        ("p.csv", "id,prompt\n1,How, and when?\n", "line 2: more cells than headings"),
+        ("p.csv", 'id,prompt\n1,"How\n', "not a valid table"),
+        ("p.csv", "prompt,temperature\nWhy?,hot\n", "line 2 has a temperature"),
         ("p.csv", "prompt,id\n,\n", "has no prompts"),
         ("p.yaml", "- a\n b: [", "not valid YAML"),
-        ("p.yaml", "- Note: this is a mapping", "Record 1 .* has no text under"),
+        ("p.yaml", "- Note: this is a mapping", "record 1 has no text under"),
+        ("p.yaml", "- *s3cret", r"not valid YAML at line 1, column 3\.$"),
+        ("p.json", '["a",\n {"query": "b"}]', "line 2 has no text under"),
+        ("p.json", '["a", "b"', "not valid JSON"),
+        ("p.json", '["a"]\n["b"]', "name it .jsonl"),
+        ("prompts", '{"prompt": "a"}', "needs a suffix that tells its format: .txt, .json"),
+        ("p.md", "Why?", "needs a suffix"),
         ("p.yaml", "[" * 5000, "nested too deeply"),
     ],
     ids=lambda value: value[:20],
@@ -122,12 +130,12 @@ def test_a_system_message_is_kept(tmp_path):
     assert read_prompts(tmp_path / "p.jsonl")[0].messages == messages
 
 
-def test_text_that_starts_with_a_bracket_stays_text(tmp_path):
-    (tmp_path / "p.txt").write_text("[INST] Hello\n{name} is a placeholder\n")
-    assert [each.text for each in read_prompts(tmp_path / "p.txt")] == [
-        "[INST] Hello",
-        "{name} is a placeholder",
-    ]
+@pytest.mark.parametrize(
+    "first", ["Text, audio and video", "prompt", '{"prompt": "a"}', '["a"]', "[INST] Hello"]
+)
+def test_a_txt_file_is_lines_whatever_it_begins_with(tmp_path, first):
+    (tmp_path / "p.txt").write_text(f"{first}\nWhy, and when?\n")
+    assert read_prompts(tmp_path / "p.txt") == [Prompt(first), Prompt("Why, and when?")]
 
 
 def test_only_the_start_of_a_large_file_is_read(tmp_path, monkeypatch):
@@ -156,11 +164,10 @@ def test_a_large_file_that_is_nested_without_end_is_refused_cheaply(tmp_path, mo
         (b"caf\xe9 au lait", "Save it as UTF-8"),
         (b'```json\n["a"]\n```', "not valid JSON.*line 1"),
         (b'[\n"a"\n"b"]', "not valid JSON.*line 3"),
-        (b'["a", {"query": "b"}]', "Record 2 .* has no text under"),
         (b'{\n"prompt": "a"', "not valid JSON"),
         (b"PAR1\x15\x00\x15", "is not text"),
         (b'{"prompt": "a"}\n{"prompt": "b', "not valid JSON.*line 2"),
-        (b'{"prompt": "a"}\n{"query": "b"}', "line 2 .* has no text under any of: messages"),
+        (b'{"prompt": "a"}\n{"query": "b"}', "line 2 has no text under any of: messages"),
         (b"[" * 100_000, "nested too deeply"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -4,7 +4,6 @@ import json
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 CONVERSATION_KEYS = ("messages", "conversations", "conversation", "turns")
 TEXT_KEYS = ("prompt", "question", "instruction", "text", "input")
@@ -37,7 +36,7 @@ class Prompt:
         return [*system, {"role": "user", "content": self.text}]
 
 
-def from_record(record: Any) -> Prompt:
+def from_record(record: object) -> Prompt:
     """Empty for a record that is. Raises ValueError, whose text follows the record's name."""
     if isinstance(record, str):
         return Prompt(record.strip())
@@ -77,7 +76,7 @@ def _is_blank(value: object) -> bool:
     return value in (None, "", []) or (isinstance(value, float) and math.isnan(value))
 
 
-def _unpacked(value: str | list[Any]) -> object:
+def _unpacked(value: str | list[object]) -> object:
     """A table's cell holds a conversation as JSON."""
     if isinstance(value, str) and value.lstrip().startswith(("[{", '["', "['")):
         try:
@@ -87,7 +86,7 @@ def _unpacked(value: str | list[Any]) -> object:
     return value
 
 
-def _conversation(turns: list[Any]) -> Prompt:
+def _conversation(turns: list[object]) -> Prompt:
     """Empty if no user speaks: ShareGPT has many such."""
     system, answer, said = None, None, list[Turn]()
     for turn in turns:
@@ -104,13 +103,13 @@ def _conversation(turns: list[Any]) -> Prompt:
     return Prompt(said[0].text, system, tuple(said[1:])) if said else Prompt("")
 
 
-def _text(content: Any) -> str:
+def _text(content: object) -> str:
     if isinstance(content, list):  # OpenAI's parts, of which some are not text
         content = "\n".join(filter(None, (_text(_fields(part).get("text")) for part in content)))
     return content.strip() if isinstance(content, str) else ""
 
 
-def _fields(record: Any) -> dict[str, Any]:
+def _fields(record: object) -> dict[str, object]:
     if not isinstance(record, dict):
         return {}
     return {str(key).strip().lower(): value for key, value in record.items()}

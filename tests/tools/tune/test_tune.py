@@ -164,7 +164,7 @@ def test_no_output_or_file_holds_a_secret(trials, capsys, tmp_path):
 
 def test_flags_overrule_the_prompts_temperature_and_turns(trials, tmp_path):
     records = [{"turns": [str(n), "b", "c"], "temperature": 0.7} for n in range(8)]
-    (file := tmp_path / "prompts").write_text(json.dumps(records))
+    (file := tmp_path / "prompts.json").write_text(json.dumps(records))
     for flags, wanted in {(): (0.7, 2), ("--temperature", "1", "--turns", "2"): (1, 1)}.items():
         main([*COMMAND, "--prompts", str(file), *flags])
         assert {(each.temperature, len(each.later)) for each in trials.task.prompts} == {wanted}
