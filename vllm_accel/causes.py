@@ -1,4 +1,4 @@
-"""Other libraries' errors, shortened for our own one-line messages."""
+"""Other libraries' errors, shortened for one-line messages and without the input they repeat."""
 
 
 def first_line(error: BaseException) -> str:
@@ -10,10 +10,14 @@ def one_line(error: BaseException) -> str:
 
 
 def _text(error: BaseException) -> str:
-    """pydantic's own text begins with a count of the errors, and repeats all of its input."""
     from pydantic import ValidationError
+    from yaml import YAMLError
 
+    if isinstance(error, YAMLError):
+        mark = getattr(error, "problem_mark", None)
+        place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        return f"not valid YAML{place}"
     if not isinstance(error, ValidationError):
         return str(error)
-    parts = ((*each["loc"], each["msg"].removeprefix("Value error, ")) for each in error.errors())
+    parts = ((*item["loc"], item["msg"].removeprefix("Value error, ")) for item in error.errors())
     return "; ".join(": ".join(map(str, part)) for part in parts)

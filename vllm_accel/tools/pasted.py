@@ -1,37 +1,45 @@
-"""Takes apart a `vllm serve` command as operators keep it: with variables, over several lines."""
+"""Splits a `vllm serve` command as operators keep it: with variables, or in a launch script."""
 
+import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
 from vllm_accel.tools import redaction
-from vllm_accel.tools.serve_command import UsageError
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.ASCII | re.DOTALL)
-_BEFORE_THE_COMMAND = ("--", "$", "export", "env", "exec", "nohup", ";", "&&")
-_OPERATOR = re.compile(r"[;&|<>()]+")
-_QUOTED = re.compile(r"""\\.|'[^']*'|("(?:[^"\\]|\\.)*")""")
+_BEFORE_THE_COMMAND = ("--", "$", "export", "env", "exec", "nohup")
 _API_SERVER = ["-m", "vllm.entrypoints.openai.api_server"]
+_QUOTED = r"""\\.|'[^']*'|("(?:[^"\\]|\\.)*")"""
+_CONTINUATION = r"\\[ \t]*\n"
+_TOKEN = re.compile(
+    rf"[ \t]+|{_CONTINUATION}|#[^\n]*|(?P<end>\n|;|&&)|(?P<operator>[&|<>()])"
+    rf"""|(?P<word>(?:(?!\\[ \t]+\n)(?:{_QUOTED})|[^\s;&|<>()'"\\])+)|(?P<unclosed>.)""",
+    re.DOTALL,
+)
+
+
+class UsageError(ValueError):
+    """The command cannot be understood, or `vllm serve` would not take it."""
 
 
 @dataclass(frozen=True)
 class Command:
     target: str | None
-    """None where it stands among the flags, or in a --config file."""
+    """None while it stands among the flags, or in a --config file."""
     flags: tuple[str, ...] = ()
     variables: dict[str, str] = field(default_factory=dict)
 
 
 def read(words: Sequence[str]) -> Command:
-    """From a whole command, as words or as one string, or from what follows `vllm serve`.
+    """Split a whole command, given as words or as one string, or what follows `vllm serve`.
 
     Raises UsageError.
     """
-    if words and re.search(r"vllm\s+serve\s|vllm\.entrypoints\S+\s", words[0]):
-        words = [*_split(words[0]), *words[1:]]
-    redaction.remember(words)
+    if words and re.search(r"vllm[\s\\]+serve\s|vllm\.entrypoints\S+\s", words[0]):
+        words = [*_script(words[0]), *words[1:]]
     rest, variables = list(words), {}
     while rest and (rest[0] in _BEFORE_THE_COMMAND or _ASSIGNMENT.fullmatch(rest[0])):
         if assigned := _ASSIGNMENT.fullmatch(rest.pop(0)):
@@ -40,30 +48,70 @@ def read(words: Sequence[str]) -> Command:
         rest = rest[2:]
     elif rest[1:3] == _API_SERVER:
         rest = rest[3:]
-    elif rest[:1] == ["docker"] or any(
-        rest[n : n + 2] == ["vllm", "serve"] for n in range(len(rest))
-    ):
-        raise UsageError("Give the command from its variables or from `vllm serve` on.")
+    elif rest[:1] == ["docker"] or _serves(rest):
+        program = f"'{rest[0]}'" if re.fullmatch("[a-z]{1,8}|python3", rest[0]) else "What stands"
+        raise UsageError(
+            f"{program} before 'vllm serve' is not understood. Give only the variables "
+            "(NAME=VALUE), then 'vllm serve' with its model and flags."
+        )
     if not rest:
-        raise UsageError("Name a model, or give a whole `vllm serve` command.")
+        raise UsageError("Name a model, or give a whole 'vllm serve' command.")
+    redaction.remember(rest, variables)
     target = None if rest[0].startswith("-") else rest.pop(0)
     return Command(target, tuple(rest), variables)
 
 
-def _split(text: str) -> list[str]:
-    text = re.sub(r"\\[ \t]*\r?\n|(?m:^[ \t]*#.*$)", " ", text)
-    expanded = _QUOTED.sub(lambda quoted: quoted[1] or "", text)
-    if re.search(r"(?<!\\)(\$[\w{(]|`)", expanded):
+def _serves(words: list[str]) -> bool:
+    names = [PurePath(word).name for word in words]
+    return any(names[n : n + 2] in (["vllm", "serve"], _API_SERVER) for n in range(len(names)))
+
+
+def _script(text: str) -> list[str]:
+    """Join the words of a script's statements, up to the one that starts the server."""
+    words: list[str] = []
+    statements = _statements(text.replace("\r\n", "\n"))
+    for statement in statements:
+        words += statement if statement[0] != "set" else []
+        if _serves(statement):
+            break
+    if next(statements, [""])[0].startswith("-"):
         raise UsageError(
-            "The command has a $ or a ` that only a shell can fill in. "
+            "A line of flags is cut off from 'vllm serve', and a shell would not pass it on. "
+            "End the line before it with a backslash, and put no comment between the two."
+        )
+    return words
+
+
+def _statements(text: str) -> Iterator[list[str]]:
+    words: list[str] = []
+    for token in _TOKEN.finditer(text + "\n"):
+        if token["unclosed"]:
+            raise UsageError("The command has a quotation mark that is never closed.")
+        if token["operator"]:
+            raise UsageError("Leave out the pipes, redirections and & around 'vllm serve'.")
+        if token["word"]:
+            words.append(_expanded(token["word"]))
+        elif token["end"] and words:
+            yield words
+            words = []
+
+
+def _expanded(word: str) -> str:
+    unquoted = re.sub(_QUOTED, lambda quoted: quoted[1] or "", word, flags=re.DOTALL)
+    if re.search(r"(?<!\\)(\$[\w{(]|`)", unquoted):
+        raise UsageError(
+            "The command has a $ or a backtick that only a shell can fill in. "
             "Paste it without quotes around the whole."
         )
-    lexer = shlex.shlex(text, posix=True, punctuation_chars=True)
-    lexer.whitespace_split, lexer.commenters = True, ""
-    try:
-        words = list(lexer)
-    except ValueError as error:
-        raise UsageError(f"The command cannot be split into words: {error}.") from None
-    if any(map(_OPERATOR.fullmatch, words[words.index("serve") :] if "serve" in words else ())):
-        raise UsageError("Leave out the pipes, redirections and & after `vllm serve`.")
-    return words
+    home = shlex.quote(os.path.expanduser("~"))  # noqa: PTH111
+    word = re.sub(r"^(\w+=)?~(?=/|$)", lambda tilde: (tilde[1] or "") + home, word)
+    # shlex keeps these backslashes, which a shell removes outside single quotes.
+    word = re.sub(_QUOTED, lambda quoted: _unescaped(quoted[0]), word, flags=re.DOTALL)
+    return "".join(shlex.split(word))
+
+
+def _unescaped(quoted: str) -> str:
+    escapes = {"\\\n": ""} | ({"\\$": "$", "\\`": "`"} if quoted[0] == '"' else {})
+    if quoted[0] == "'":
+        return quoted
+    return re.sub(r"\\.", lambda pair: escapes.get(pair[0], pair[0]), quoted, flags=re.DOTALL)

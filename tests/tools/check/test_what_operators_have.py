@@ -19,9 +19,9 @@ MI300X = ("--device", "mi300x")
 LAPTOP = {"OMP_NUM_THREADS": "1", "VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_ACCEL_PLATFORM": "host"}
 BAD_YAML = {
     "a: [1\nb: 2": "line 2",
-    "": "lines of `flag: value`",
-    "- port": "lines of `flag: value`",
-    "1: 2": "lines of `flag: value`",
+    "": "lines of 'flag: value'",
+    "- port": "lines of 'flag: value'",
+    "1: 2": "lines of 'flag: value'",
     "model: m\nno-such-flag: 1": "--no-such-flag",
     "port: 1": "model",
 }
@@ -71,7 +71,7 @@ def test_a_pasted_command_is_checked_under_its_own_variables(found):
     for each in (found["words"], found["string"]):
         assert (each.status, each.method) == (0, "eagle3")
         assert each.backends["target"]["name"] == "ROCM_AITER_FA"
-    start = """VLLM_ROCM_USE_AITER=1 HF_TOKEN="${HF_TOKEN:?}" MINE='a b' vllm serve """
+    start = """VLLM_ROCM_USE_AITER=1 HF_TOKEN="${HF_TOKEN:?}" MINE="${MINE:?}" vllm serve """
     assert start in found["words"].command
     assert [name for name in LAPTOP if name in found["words"].command] == []
     assert "plugin-left-out" in [each["id"] for each in found["no plugin"].findings]
@@ -86,7 +86,7 @@ def test_no_secret_is_printed(found):
 @pytest.mark.every_line
 def test_a_config_file_may_hold_the_model_and_the_draft(found):
     assert (found["file"].status, found["file"].method) == (0, "eagle3")
-    assert "vllm serve --config " in found["file"].command
+    assert "8b --config " in found["file"].command
 
 
 @pytest.mark.every_line

@@ -86,6 +86,7 @@ def _report(
     absent = catalog.absent_card(elsewhere) if elsewhere else None
     if absent and absent.backends:
         offer_to_flag(absent.backends.paths())
+    command = serve_command.with_target(command)
     arguments = serve_command.parse(command.target, command.flags)
     with ExitStack() as folders:
         arguments.model = _as_folder(arguments.model, folders)
