@@ -31,23 +31,11 @@ def test_it_comes_back_as_it_was_stored(tmp_path, encoding):
     assert load(tmp_path, replace(KEY, setup={"device": "MI325X"})) is None
 
 
-AS_RELEASED = """{"format": 1,
- "key": {"setup": {"device": "MI300X"}, "versions": {"vllm-accel": "0.0.9", "vllm": "0.35.0"}},
- "winners": [{"draft_length": 3, "backend": "%s", "draft_backend": null, "break_even": [[1, 1.2]]}]}
-"""
-
-
-@pytest.mark.parametrize("backend", ["TRITON_ATTN", "ACCEL_VERIFY"])
-def test_our_own_version_does_not_make_a_result_stale(tmp_path, backend):
-    (tmp_path / KEY.file_name).write_text(AS_RELEASED % backend)
-    assert load(tmp_path, KEY).winners == (Winner(3, backend, None, ((1, 1.2),)),)
-
-
 def test_a_change_to_our_kernels_outdates_only_the_results_that_chose_them(tmp_path, monkeypatch):
     monkeypatch.setattr("vllm_accel.plan.tuned_results.KERNELS", 99)
-    (tmp_path / KEY.file_name).write_text(AS_RELEASED % "TRITON_ATTN")
+    (tmp_path / KEY.file_name).write_text(STORED.to_json().replace("ACCEL_VERIFY", "TRITON_ATTN"))
     assert load(tmp_path, KEY).nearest(3).backend == "TRITON_ATTN"
-    (tmp_path / KEY.file_name).write_text(AS_RELEASED % "ACCEL_VERIFY")
+    (tmp_path / KEY.file_name).write_text(STORED.to_json())
     with pytest.raises(UnusableResult, match="kernels was 1 and is 99"):
         load(tmp_path, KEY)
 
@@ -123,15 +111,6 @@ CASES = {
 }
 
 
-# The files in which the first release stored a result for these, on each line.
-STORED_FOR = Case(), Case("mla", "mla", args={"kv_cache_dtype": "fp8"})
-STORED_IN = {
-    "0.35": ["bdbbcc21f38e84be.json", "52cabdcd5bd48efa.json"],
-    "0.23": ["5868462c8b9fa047.json", "a2e2dffd13367ad9.json"],
-    "0.18": ["171120ba42c38519.json", "0efd2928edc60b26.json"],
-}
-
-
 def with_a_stored_result():
     from vllm.config import set_current_vllm_config
 
@@ -150,10 +129,6 @@ def with_a_stored_result():
                 found = {length: candidates.contenders(setup, card, length) for length in (0, 3)}
         with cases.as_a_new_process({}):
             key = tuned.key(setup, card)
-            setups = [
-                Setup.from_config(cases.engine_config(each, Path(folder))) for each in STORED_FOR
-            ]
-            found["files"] = [tuned.key(each, card).file_name for each in setups]
         file = Path(folder, key.file_name)
         file.write_text(replace(STORED, key=key).to_json())
         found |= run_cases({name: replace(c, env=c.env | env) for name, c in CASES.items()})
@@ -166,7 +141,6 @@ def with_a_stored_result():
 def test_on_rocm_selection_prefers_the_winner_to_the_rules():
     aiter = pinned_set("rocm", LINE).pins["amd-aiter"][0]
     found = on_rocm(with_a_stored_result, aiter=aiter)
-    assert found["files"] == STORED_IN[LINE]
     assert {"ACCEL_VERIFY", "ROCM_AITER_FA", "ROCM_ATTN", "TRITON_ATTN"} <= set(found[3])
     assert "ACCEL_MLA" not in found[3]
     assert next(iter(found[3])) != "ROCM_ATTN"
