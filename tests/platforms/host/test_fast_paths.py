@@ -1,7 +1,7 @@
 """Graphs, the drafter and the fallbacks, against vLLM's eager loop over Triton's interpreter."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pytest
 import wrapt
@@ -64,11 +64,11 @@ def run(target, speculative_config, path):
 
     count(GridExecutor, "__call__", lambda launch: f"interpreted {launch.fn.__name__}")
     count(Graph, "__call__", lambda _: "replay")
-    for name, fallback in registry.DECLARED.items():
+    for name, (function, ignoring) in registry.DECLARED.items():
         noting = wrapt.FunctionWrapper(
-            fallback.function, lambda f, _, a, k, name=name: calls.update([name]) or f(*a, **k)
+            function, lambda f, _, a, k, name=name: calls.update([name]) or f(*a, **k)
         )
-        registry.DECLARED[name] = replace(fallback, function=noting)
+        registry.DECLARED[name] = noting, ignoring
     if path == "interpreter":
         tuning.replace_triton_kernels = lambda: None
 

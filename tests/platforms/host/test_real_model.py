@@ -1,6 +1,7 @@
 """SmolLM2 and the demo's draft in the real engine, against transformers."""
 
 import pytest
+import wrapt
 
 from tests.support import engines
 from tests.support.isolated import isolated
@@ -33,15 +34,31 @@ def from_transformers():
     return prompts, [answer[len(ids) :] for ids, answer in zip(prompts, answers, strict=True)]
 
 
+def spy_on(callable_class):
+    """Return a list that gains each instance as it is called."""
+    called = []
+    wrapt.wrap_function_wrapper(
+        callable_class, "__call__", lambda call, one, a, k: called.append(one) or call(*a, **k)
+    )
+    return called
+
+
 def from_the_engine(prompts, speculative_config):
+    from triton.runtime.interpreter import GridExecutor
     from vllm import LLM
 
+    import vllm_accel.platforms.host.worker  # noqa: F401  (the worker's imports come first)
+    from vllm_accel.platforms.host.graphs.graph import Graph
+
+    launches, replays = spy_on(GridExecutor), spy_on(Graph)
     engines.inspect_models_in_process()
     options = {"dtype": "float32", "kv_cache_memory_bytes": 64 << 20, "disable_log_stats": False}
     llm = LLM(demo.TARGET, speculative_config=speculative_config, **options, **CRAMPED)
     alone = [engines.greedy(llm, [prompt], NEW_TOKENS)[0] for prompt in prompts[:3]]
     together = engines.greedy(llm, prompts, NEW_TOKENS)
     counters = {each.name: getattr(each, "value", None) for each in llm.get_metrics()}
+    counters["interpreted"] = {launch.fn.__name__ for launch in launches}
+    counters["graphs"] = len(set(replays))
     return alone, together, counters
 
 
@@ -51,7 +68,7 @@ def reference():
 
 
 @pytest.mark.parametrize("speculative_config", [None, EAGLE3], ids=["plain", "eagle3"])
-def test_greedy_tokens_equal_transformers(reference, speculative_config):
+def test_the_tuned_path_gives_transformers_greedy_tokens(reference, speculative_config):
     """Through chunked prefill, prefix caching and preemption."""
     prompts, expected = reference
     alone, together, counters = isolated(from_the_engine, prompts, speculative_config)
@@ -60,6 +77,9 @@ def test_greedy_tokens_equal_transformers(reference, speculative_config):
     assert min(map(len, prompts)) > CRAMPED["max_num_batched_tokens"]
     assert counters["vllm:prefix_cache_hits"] > 0
     assert counters["vllm:num_preemptions"] > 0
+    assert counters["interpreted"] == set()
+    # The target's, and those of the draft's first and later passes.
+    assert counters["graphs"] == (3 if speculative_config else 1)
     if speculative_config:
         accepted = counters["vllm:spec_decode_num_accepted_tokens"]
         assert accepted > 0.4 * counters["vllm:spec_decode_num_drafts"]

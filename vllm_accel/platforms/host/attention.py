@@ -15,6 +15,11 @@ from vllm_accel.kernels.host import ops, reference
 from vllm_accel.kernels.host.paged import PagedCache, RaggedBatch, Scoring
 
 
+def only_slots(slots: torch.Tensor) -> RaggedBatch:
+    """Describe a batch that is stored, and not attended to."""
+    return RaggedBatch(slots[:0], slots[:0], slots[:0], slots)
+
+
 class HostBackend:
     """What HOST_ATTN and HOST_MLA share."""
 
@@ -126,8 +131,7 @@ class HostAttentionImpl(AttentionImpl):
     ) -> None:
         """For a block draft, which stores its context apart from its forward pass."""
         cache = self.split(kv_cache[0] if isinstance(kv_cache, list) else kv_cache)
-        nothing = torch.empty(0, dtype=torch.int32)
-        reference.store_kv(key, value, cache, RaggedBatch(nothing, nothing, nothing, slot_mapping))
+        reference.store_kv(key, value, cache, only_slots(slot_mapping))
 
     def forward(
         self,

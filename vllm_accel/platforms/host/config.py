@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from vllm_accel.compat.configs import chosen
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
@@ -11,7 +13,7 @@ def apply_defaults(config: "VllmConfig") -> None:
     from vllm.config import CompilationMode
 
     # Inductor takes minutes on a small machine, and needs a compiler at run time.
-    if config.compilation_config.mode is None:
+    if chosen(config.compilation_config.mode) is None:
         config.compilation_config.mode = CompilationMode.NONE
 
 

@@ -1,7 +1,6 @@
 """Sends a model's unquantised matrix products to the C++ kernel."""
 
 import mmap
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -12,8 +11,6 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 from vllm_accel.kernels.host import ops
 
 _HUGE_PAGE_BYTES = 2 << 20
-# Moving holds two copies of this much.
-_REGION_BYTES = 256 << 20
 
 
 def _product(
@@ -37,23 +34,11 @@ def use_native_products(model: torch.nn.Module) -> None:
         if method.apply is not _product and weight.dtype in ops.FLOAT_TYPES:
             method.apply = _product
             weights[id(weight)] = weight
-    for group in _in_regions(list(weights.values())):
-        _move_to_huge_pages(group)
-
-
-def _in_regions(weights: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    group: list[torch.Tensor] = []
-    size = 0
-    for weight in weights:
-        group.append(weight)
-        size += weight.nbytes
-        if size >= _REGION_BYTES or weight is weights[-1]:
-            yield group
-            group, size = [], 0
+    _move_to_huge_pages(list(weights.values()))
 
 
 def _move_to_huge_pages(weights: list[torch.Tensor]) -> None:
-    """Every step streams all the weights, and small pages cost it a page-table walk each."""
+    """Copy the weights, one at a time, to huge pages, which spare each step many TLB misses."""
     sizes = [-(-weight.nbytes // 64) * 64 for weight in weights]
     if sum(sizes) < _HUGE_PAGE_BYTES:
         return

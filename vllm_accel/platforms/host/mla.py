@@ -21,7 +21,7 @@ from vllm.model_executor.layers.attention.mla_attention import (
 from vllm_accel.compat.cuda_on_cpu import forgo_mla_prefill_kernels
 from vllm_accel.kernels.host import ops, reference
 from vllm_accel.kernels.host.paged import PagedCache, RaggedBatch, Scoring
-from vllm_accel.platforms.host.attention import HostBackend
+from vllm_accel.platforms.host.attention import HostBackend, only_slots
 
 _NO_SLOTS = torch.empty(0, dtype=torch.int64)
 
@@ -91,12 +91,8 @@ def _store(
 ) -> None:
     if kv_cache.numel() == 0:  # a dummy run, before there is a cache
         return
-    if kv_cache.dtype != latent.dtype:
-        raise NotImplementedError("On the host platform, MLA needs --kv-cache-dtype auto.")
-    tokens = (slots >= 0).nonzero().flatten()
-    slots, block_size = slots[tokens], kv_cache.shape[1]
-    rows = torch.cat([latent[tokens], rotary[tokens].flatten(1)], dim=-1)
-    kv_cache[slots // block_size, slots % block_size] = rows
+    cache = PagedCache(*kv_cache.unsqueeze(1).tensor_split([latent.shape[-1]], dim=-1))
+    reference.store_kv(latent[:, None], rotary.flatten(1)[:, None], cache, only_slots(slots))
 
 
 def _prefill(

@@ -70,7 +70,7 @@ def _minimax_m3_norm_and_rotate(
     positions: Tensor,
     num_heads: int,
     num_kv_heads: int,
-    rotary_dim: int,
+    _rotary_dim: int,
     eps: float,
     *sparse: Any,
     **options: Any,
@@ -81,11 +81,9 @@ def _minimax_m3_norm_and_rotate(
         )
     heads = qkv.unflatten(1, (num_heads + 2 * num_kv_heads, -1))
     queries, keys, _ = heads.tensor_split([num_heads, num_heads + num_kv_heads], dim=1)
-    cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
-    for part, weight in ((queries, query_weight), (keys, key_weight)):
-        normed = _gemma_norm(part, weight, eps)
-        low, high, rest = normed.tensor_split([rotary_dim // 2, rotary_dim], dim=-1)
-        part.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1))
+    queries.copy_(_gemma_norm(queries, query_weight, eps))
+    keys.copy_(_gemma_norm(keys, key_weight, eps))
+    _rotary_embedding(positions, queries, keys, heads.shape[-1], cos_sin, neox=True)
 
 
 def _replace_norm(module: ModuleType) -> None:

@@ -1,4 +1,4 @@
-"""NumPy forms of the Triton kernels that vLLM 0.35's model runner launches in each step.
+"""NumPy forms of the Triton kernels that model runner V2 launches in each step.
 
 Triton's interpreter gives the same results, a thousand times slower. It remains the reference in
 the tests, and runs whatever has no fallback.

@@ -15,7 +15,7 @@ def _table_row(addresses: Array, widths: Array, group: int, row: int) -> Array:
     return np.frombuffer(memory, np.int32)
 
 
-@replaces("worker.gpu.buffer_utils._apply_write_kernel", kernel=True)
+@replaces("worker.gpu.buffer_utils._apply_write_kernel", ignoring=["MULTI_GROUP"])
 def apply_staged_writes(
     grid: tuple[int, int],
     output: Array,
@@ -25,8 +25,6 @@ def apply_staged_writes(
     write_contents: Array,
     write_cu_lens: Array,
     write_group_ids: Array | None,
-    BLOCK_SIZE: int,
-    MULTI_GROUP: bool,
 ) -> None:
     begin = 0
     for write, end in enumerate(write_cu_lens[: grid[0]].tolist()):
@@ -39,7 +37,7 @@ def apply_staged_writes(
         begin = end
 
 
-@replaces("worker.gpu.block_table._gather_block_tables_kernel", kernel=True)
+@replaces("worker.gpu.block_table._gather_block_tables_kernel")
 def gather_block_tables(
     grid: tuple[int, int],
     batch_idx_to_req_idx: Array,
@@ -47,13 +45,11 @@ def gather_block_tables(
     dst_block_table_ptrs: Array,
     block_table_strides: Array,
     num_blocks: Array,
-    num_blocks_stride: int,
     num_reqs: int,
     num_computed_tokens: Array,
     sliding_window_reach: Array,
     block_sizes: Array,
     MASK_SLIDING_WINDOW: bool,
-    BLOCK_SIZE: int,
 ) -> None:
     for group in range(grid[0]):
         for request in range(grid[1]):
@@ -69,10 +65,12 @@ def gather_block_tables(
                 target[: min(passed, used)] = 0
 
 
-@replaces("worker.gpu.block_table._compute_slot_mappings_kernel", kernel=True)
+@replaces(
+    "worker.gpu.block_table._compute_slot_mappings_kernel",
+    ignoring=["max_num_tokens", "dcp_sharded", "cp_rank", "CP_INTERLEAVE"],
+)
 def find_slots(
     grid: tuple[int, int],
-    max_num_tokens: int,
     idx_mapping: Array,
     query_start_loc: Array,
     pos: Array,
@@ -80,14 +78,9 @@ def find_slots(
     block_table_strides: Array,
     block_sizes: Array,
     slot_mapping_enabled: Array,
-    dcp_sharded: Any,
     slot_mappings: Array,
-    slot_mappings_stride: int,
-    cp_rank: int,
     CP_SIZE: int,
-    CP_INTERLEAVE: int,
     PAD_ID: int,
-    TRITON_BLOCK_SIZE: int,
 ) -> Any:
     if CP_SIZE != 1:
         return NotImplemented

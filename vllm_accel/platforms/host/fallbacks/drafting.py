@@ -11,7 +11,7 @@ from vllm_accel.platforms.host.fallbacks.registry import Array, replaces
 _SPECULATOR = "worker.gpu.spec_decode.target_dependent_ar.speculator"
 
 
-@replaces(f"{_SPECULATOR}._prepare_prefill_inputs_kernel", kernel=True)
+@replaces(f"{_SPECULATOR}._prepare_prefill_inputs_kernel")
 def begin_first_pass(
     grid: tuple[int],
     last_token_indices: Array,
@@ -30,7 +30,6 @@ def begin_first_pass(
     query_start_loc: Array,
     seq_lens: Array,
     max_num_reqs: int,
-    BLOCK_SIZE: int,
 ) -> None:
     """The draft sees the target's accepted tokens, moved one place to the left."""
     (requests,) = grid
@@ -48,11 +47,10 @@ def begin_first_pass(
     draft_seq_lens[requests:max_num_reqs] = last_token_indices[requests:max_num_reqs] = 0
 
 
-@replaces(f"{_SPECULATOR}._prepare_decode_inputs_kernel", kernel=True)
+@replaces(f"{_SPECULATOR}._prepare_decode_inputs_kernel")
 def begin_second_pass(
     grid: tuple[int],
     draft_tokens: Array,
-    draft_tokens_stride: int,
     target_seq_lens: Array,
     num_rejected: Array,
     input_ids: Array,
@@ -62,7 +60,6 @@ def begin_second_pass(
     seq_lens: Array,
     max_model_len: int,
     max_num_reqs: int,
-    BLOCK_SIZE: int,
     ADVANCE_DRAFT_POSITIONS: bool,
 ) -> None:
     requests = grid[0] - 1
@@ -77,13 +74,11 @@ def begin_second_pass(
             _advance(positions, seq_lens, request, max_model_len)
 
 
-@replaces(f"{_SPECULATOR}._update_draft_inputs_kernel", kernel=True)
+@replaces(f"{_SPECULATOR}._update_draft_inputs_kernel", ignoring=["hidden_size"])
 def begin_next_pass(
     grid: tuple[int],
     output_draft_tokens: Array,
-    output_draft_tokens_stride: int,
     next_input_hidden_states: torch.Tensor,
-    next_input_hidden_states_stride: int,
     input_ids: Array,
     positions: Array,
     sample_src_positions: Array,
@@ -91,11 +86,8 @@ def begin_next_pass(
     draft_tokens: Array,
     current_draft_step: Any,
     hidden_states: torch.Tensor,
-    hidden_states_stride: int,
-    hidden_size: int,
     max_model_len: Any,
     num_speculative_steps: int,
-    BLOCK_SIZE: int,
     ADVANCE_DRAFT_POSITIONS: bool,
 ) -> None:
     (requests,), step = grid, current_draft_step.item()

@@ -60,7 +60,7 @@ def copy_generated_tokens(
     draft_tokens: Array,
     cu_num_logits: Array,
     num_logits: int,
-    num_new_sampled_tokens: int = 1,
+    num_new_sampled_tokens: int,
 ) -> torch.Tensor:
     logits_indices = np.empty(num_logits, np.int64)
     for request, row, first, last in spans(idx_mapping, cu_num_logits):
@@ -76,9 +76,9 @@ def copy_generated_tokens(
     return torch.from_numpy(logits_indices)
 
 
-@replaces("worker.gpu.input_batch.expand_idx_mapping")
+@replaces("worker.gpu.input_batch.expand_idx_mapping", ignoring=["max_expand_len"])
 def row_of_each_logit(
-    idx_mapping: Array, total_num_logits: int, cu_num_logits: Array, max_expand_len: int
+    idx_mapping: Array, total_num_logits: int, cu_num_logits: Array
 ) -> tuple[torch.Tensor, torch.Tensor]:
     rows = np.empty(total_num_logits, idx_mapping.dtype)
     offsets = np.empty(total_num_logits, np.int32)
@@ -95,7 +95,10 @@ def count_rejected(
     cu_num_logits: Array,
     idx_mapping: Array,
     prefill_len: Array,
+    single_token: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    if single_token:
+        num_sampled[:] = 1
     rejected = np.empty_like(num_sampled)
     for request, row, start, end in spans(idx_mapping, cu_num_logits):
         if seq_lens.item(request) < prefill_len.item(row):  # more of the prompt is to come
@@ -117,8 +120,8 @@ def append_sampled_tokens(
     query_start_loc: Array | None,
     all_token_ids: Array,
     total_len: Array,
-    draft_tokens: Array | None = None,
-    draft_tokens_out: Array | None = None,
+    draft_tokens: Array | None,
+    draft_tokens_out: Array | None,
 ) -> None:
     for request, row in enumerate(idx_mapping.tolist()):
         if row < 0:

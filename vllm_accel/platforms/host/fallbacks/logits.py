@@ -1,7 +1,5 @@
 """Applies a request's sampling parameters to its logits, in place. They are float32 by now."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
@@ -26,10 +24,8 @@ def keep_likely(logits: Array, expanded_idx_mapping: Array, min_p: Array) -> Non
             scores[scores < scores.max() + np.log(share)] = -np.inf
 
 
-@replaces("sample.ops.topk_topp_sampler.apply_top_k_top_p")
-def keep_best(
-    logits: torch.Tensor, k: Array | None, p: Array | None, has_topp_only_rows: bool = True
-) -> torch.Tensor:
+@replaces("sample.ops.topk_topp_sampler.apply_top_k_top_p", ignoring=["has_topp_only_rows"])
+def keep_best(logits: torch.Tensor, k: Array | None, p: Array | None) -> torch.Tensor:
     """Tokens that tie with the last one kept are kept too."""
     if k is None and p is None:
         return logits
@@ -46,7 +42,7 @@ def keep_best(
     return logits
 
 
-@replaces("worker.gpu.sample.penalties.bincount")
+@replaces("worker.gpu.sample.penalties.bincount", ignoring=["max_prefill_len"])
 def count_tokens(
     expanded_idx_mapping: Array,
     all_token_ids: Array,
@@ -54,7 +50,6 @@ def count_tokens(
     prefill_len: Array,
     prompt_bin_mask: Array,
     output_bin_counts: Array,
-    max_prefill_len: int,
 ) -> None:
     for row in expanded_idx_mapping.tolist():
         prompt, output = np.split(all_token_ids[row, : prefill_len[row]], [prompt_len[row]])
@@ -108,7 +103,7 @@ def bias_and_restrict(
     num_stop_token_ids: Array,
     restore_when_all_masked: Array,
     stop_token_ids: Array,
-    check_all_masked_rows: bool = False,
+    check_all_masked_rows: bool,
 ) -> None:
     for scores, row, position in zip(logits, expanded_idx_mapping, pos, strict=True):
         if len(allowed := allowed_token_ids[row, : num_allowed_token_ids[row]]):
@@ -125,7 +120,7 @@ def bias_and_restrict(
                 scores[stops] = kept  # A grammar allows nothing else.
 
 
-@replaces("worker.gpu.sample.bad_words.apply_bad_words")
+@replaces("worker.gpu.sample.bad_words.apply_bad_words", ignoring=["max_num_bad_words"])
 def forbid_words(
     logits: Array,
     expanded_idx_mapping: Array,
@@ -137,7 +132,6 @@ def forbid_words(
     total_len: Array,
     input_ids: Array,
     expanded_local_pos: Array,
-    max_num_bad_words: int,
 ) -> None:
     for index, row in enumerate(expanded_idx_mapping.tolist()):
         written = all_token_ids[row, prompt_len[row] : total_len[row]].tolist()
@@ -149,19 +143,16 @@ def forbid_words(
                 logits[index, last] = -np.inf
 
 
-@replaces("worker.gpu.structured_outputs._apply_grammar_bitmask_kernel", kernel=True)
+@replaces("worker.gpu.structured_outputs._apply_grammar_bitmask_kernel")
 def follow_grammar(
-    grid: Any,
-    logits: torch.Tensor,  # still in the model's type
-    logits_stride: int,
+    logits: torch.Tensor,
     logits_indices: Array,
     cu_num_logits: Array,
     bitmask: Array,
-    bitmask_stride: int,
     vocab_size: int,
     MASK_STRIDE: int,
-    BLOCK_SIZE: int = 0,
 ) -> None:
+    """Mask the tokens that a grammar forbids. Here the logits are still in the model's type."""
     for allowed, code in zip(bitmask, logits_indices.tolist(), strict=True):
         request, offset = divmod(code, MASK_STRIDE)
         index = cu_num_logits.item(request) + offset

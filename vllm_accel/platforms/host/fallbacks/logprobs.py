@@ -12,16 +12,8 @@ def token_logprobs(logits: torch.Tensor, token_ids: torch.Tensor) -> torch.Tenso
     return logits.log_softmax(-1, torch.float32).gather(-1, token_ids.long())
 
 
-@replaces("worker.gpu.sample.logprob._ranks_kernel", kernel=True)
-def rank_tokens(
-    grid: tuple[int],
-    output: Array,
-    logits: torch.Tensor,
-    logits_stride: int,
-    token_ids: Array,
-    vocab_size: int,
-    BLOCK_SIZE: int,
-) -> None:
+@replaces("worker.gpu.sample.logprob._ranks_kernel", ignoring=["vocab_size"])
+def rank_tokens(grid: tuple[int], output: Array, logits: torch.Tensor, token_ids: Array) -> None:
     for index in range(grid[0]):
         scores = logits[index].float().numpy()
         output[index] = np.count_nonzero(scores >= scores[token_ids.item(index)])
@@ -42,14 +34,9 @@ def following_prompt_tokens(
     return torch.from_numpy(tokens)
 
 
-@replaces("worker.gpu.spec_decode.rejection_sampler._flatten_sampled_kernel", kernel=True)
+@replaces("worker.gpu.spec_decode.rejection_sampler._flatten_sampled_kernel")
 def flatten_sampled(
-    grid: tuple[int],
-    flat_sampled: Array,
-    sampled: Array,
-    sampled_stride: int,
-    num_sampled: Array,
-    cu_num_logits: Array,
+    grid: tuple[int], flat_sampled: Array, sampled: Array, num_sampled: Array, cu_num_logits: Array
 ) -> None:
     for request in range(grid[0]):
         start, count = cu_num_logits[request], num_sampled[request]

@@ -8,21 +8,16 @@ from vllm_accel.platforms.host.fallbacks.registry import Array, replaces
 _SPECULATOR = "worker.gpu.spec_decode.ngram.speculator"
 
 
-@replaces(f"{_SPECULATOR}._ngram_scan_kernel", kernel=True)
+@replaces(f"{_SPECULATOR}._ngram_scan_kernel", ignoring=["L", "BLOCK_L"])
 def find_ngram(
     grid: tuple[int, int],
     token_ids: Array,
-    token_ids_stride: int,
     idx_mapping: Array,
     total_len: Array,
     num_sampled: Array,
     scratch: Array,
-    scratch_stride: int,
-    L: int,
     MIN_N: int,
     MAX_N: int,
-    MAX_N_PO2: int,
-    BLOCK_L: int,
 ) -> None:
     """Leaves where the longest match ends, or 0, for `continue_ngram`."""
     for request, row in enumerate(idx_mapping[: grid[0]]):
@@ -35,23 +30,16 @@ def find_ngram(
                 break
 
 
-@replaces(f"{_SPECULATOR}._ngram_finalize_kernel", kernel=True)
+@replaces(f"{_SPECULATOR}._ngram_finalize_kernel", ignoring=["num_sampled", "L", "N_BLOCKS"])
 def continue_ngram(
     grid: tuple[int],
     token_ids: Array,
-    token_ids_stride: int,
     idx_mapping: Array,
     total_len: Array,
-    num_sampled: Array,
     last_sampled: Array,
     scratch: Array,
-    scratch_stride: int,
     drafts: Array,
-    L: int,
-    N_BLOCKS: int,
     K: int,
-    K_PO2: int,
-    N_BLOCKS_PO2: int,
 ) -> None:
     """Places that the match cannot fill repeat the last token."""
     for request, row in enumerate(idx_mapping[: grid[0]]):

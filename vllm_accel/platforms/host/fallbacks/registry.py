@@ -4,11 +4,10 @@ import functools
 import inspect
 import pkgutil
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import torch
 from numpy.typing import NDArray
 from vllm.triton_utils.dispatcher import register_kernels
 
@@ -19,83 +18,73 @@ logger = get_logger(__name__)
 Array = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-@dataclass(frozen=True)
-class Fallback:
-    function: Callable[..., Any]
-    is_kernel: bool  # launched as kernel[grid](...), and not a function that launches one
-
-
-DECLARED: dict[str, Fallback] = {}
-ORIGINALS: dict[str, Any] = {}
+DECLARED: dict[str, tuple[Callable[..., Any], Collection[str]]] = {}
+_REQUIRED = inspect.Parameter.empty
+_ARRAY_TYPES = (Array, Array | None)
+_LAYOUT_SUFFIXES = ("_stride", "BLOCK_SIZE", "_PO2")
 
 
-def replaces(name: str, *, kernel: bool = False) -> Callable[[Function], Function]:
-    """Stand in for `vllm.v1.<name>`, whose parameters must come in the same order.
+def replaces(name: str, ignoring: Collection[str] = ()) -> Callable[[Function], Function]:
+    """Declare a stand-in for `vllm.v1.<name>`, which gets the arguments that it names.
 
-    Parameters annotated `Array` get NumPy views of their tensors. A kernel's fallback takes the
-    launch grid first. A fallback may return NotImplemented to leave a rare case to the original.
+    Parameters annotated `Array` get NumPy views, and `grid` gets a kernel's launch grid. Strides,
+    tile sizes and the parameters in `ignoring` cannot change the result. A call that sets any other
+    parameter goes to the original, as does one for which the fallback returns NotImplemented.
     """
 
     def declare(function: Function) -> Function:
-        DECLARED[f"vllm.v1.{name}"] = Fallback(function, kernel)
+        DECLARED[f"vllm.v1.{name}"] = function, ignoring
         return function
 
     return declare
 
 
+@functools.cache
 def install() -> None:
     overrides = {}
-    for name in DECLARED.keys() - ORIGINALS.keys():
+    for name, (function, ignoring) in DECLARED.items():
         try:
-            original = pkgutil.resolve_name(name)
-        except (AttributeError, ImportError):
-            original = None
-        if original is None or not _fits(DECLARED[name], original):
-            logger.warning("%s differs in this vLLM, so it runs in Triton's interpreter.", name)
-            continue
-        ORIGINALS[name] = original
-        overrides[name] = adapt(DECLARED[name], original)
+            overrides[name] = adapt(function, pkgutil.resolve_name(name), ignoring)
+        except (AttributeError, ImportError, TypeError) as error:
+            logger.warning("%s runs in Triton's interpreter, which is slow: %s", name, error)
     with warnings.catch_warnings():  # It looks at every module's attributes, deprecated or not.
         warnings.simplefilter("ignore", FutureWarning)
         register_kernels(overrides)
 
 
-def _fits(fallback: Fallback, original: Any) -> bool:
-    ours = list(inspect.signature(fallback.function).parameters)
-    if fallback.is_kernel:
-        return ours[1:] == [name.removesuffix("_ptr") for name in original.arg_names]
-    # Options that we do not name go to the original whenever they are set.
-    named = [name for name in ours if name != "options"]
-    theirs = list(inspect.signature(original).parameters)
-    return named == (theirs[: len(named)] if named != ours else theirs)
+def adapt(function: Callable[..., Any], original: Any, ignoring: Collection[str] = ()) -> Any:
+    """Make the fallback callable as the original is. Raises TypeError if it does not fit."""
+    is_kernel = hasattr(original, "arg_names")
+    defaults = (
+        dict.fromkeys(original.arg_names, _REQUIRED)
+        if is_kernel
+        else {p.name: p.default for p in inspect.signature(original).parameters.values()}
+    )
+    signature = inspect.signature(function)
+    renamed = {name: name.removesuffix("_ptr") for name in [*defaults, *["grid"] * is_kernel]}
+    passed = {name: short for name, short in renamed.items() if short in signature.parameters}
+    signature.bind(**dict.fromkeys(passed.values()))
+    arrays = [n for n in passed.values() if signature.parameters[n].annotation in _ARRAY_TYPES]
+    unknown = [
+        name
+        for name in defaults
+        if not (name in passed or renamed[name] in ignoring or name.endswith(_LAYOUT_SUFFIXES))
+    ]
+    if required := [name for name in unknown if defaults[name] is _REQUIRED]:
+        raise TypeError(f"this vLLM also passes {', '.join(required)}")
 
+    def call(*args: Any, grid: Any = None, **kwargs: Any) -> Any:
+        given = {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs, "grid": grid}
+        if all(given[name] is defaults[name] for name in unknown):
+            values = {short: given[name] for name, short in passed.items()}
+            for name in arrays:
+                if values[name] is not None:
+                    values[name] = values[name].numpy()
+            if (result := function(**values)) is not NotImplemented:
+                return result
+        return (original[grid] if is_kernel else original)(*args, **kwargs)
 
-def adapt(fallback: Fallback, original: Any) -> Any:
-    """The fallback, called as the original is."""
-    function = fallback.function
-    parameters = inspect.signature(function).parameters.values()
-    arrays = {p.name for p in parameters if p.annotation in (Array, Array | None)}
-    positions = [index for index, p in enumerate(parameters) if p.name in arrays]
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        values = list(args)
-        for index in positions:
-            if index < len(values) and values[index] is not None:
-                values[index] = values[index].numpy()
-        keywords = {
-            name: value.numpy() if name in arrays and torch.is_tensor(value) else value
-            for name, value in kwargs.items()
-        }
-        result = function(*values, **keywords)
-        if result is not NotImplemented:
-            return result
-        if fallback.is_kernel:
-            return original[args[0]](*args[1:], **kwargs)
-        return original(*args, **kwargs)
-
-    return _Launcher(call) if fallback.is_kernel else call
+    return _Launcher(call) if is_kernel else call
 
 
 @dataclass(frozen=True)
@@ -103,7 +92,4 @@ class _Launcher:
     call: Callable[..., Any]
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        def launch(*args: Any, num_warps: int = 0, num_stages: int = 0, **kwargs: Any) -> None:
-            self.call(grid, *args, **kwargs)
-
-        return launch
+        return functools.partial(self.call, grid=grid)

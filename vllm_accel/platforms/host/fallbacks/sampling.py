@@ -32,18 +32,12 @@ def _draw(logits: torch.Tensor, seed: int, position: int) -> int:
     return min(int(cumulative.searchsorted(uniform * cumulative[-1], "right")), len(logits) - 1)
 
 
-def _any_set(options: dict[str, Any], ignoring: tuple[str, ...]) -> bool:
-    return any(
-        torch.is_tensor(value) or value for name, value in options.items() if name not in ignoring
-    )
-
-
 @replaces("worker.gpu.sample.greedy_argmax.greedy_argmax")
 def best_tokens(logits: torch.Tensor) -> torch.Tensor:
     return ops.argmax(logits)
 
 
-@replaces("worker.gpu.sample.gumbel.gumbel_sample")
+@replaces("worker.gpu.sample.gumbel.gumbel_sample", ignoring=["use_fp64"])
 def sample(
     logits: torch.Tensor,
     expanded_idx_mapping: Array,
@@ -52,16 +46,26 @@ def sample(
     pos: Array,
     apply_temperature: bool,
     is_drafting: bool,
-    **options: Any,
 ) -> Any:
-    if apply_temperature or is_drafting or _any_set(options, ignoring=("use_fp64",)):
+    if apply_temperature or is_drafting:
         return NotImplemented
     choose = _chooser(logits, temperature, seed, pos)
     tokens = [choose(at, row) for at, row in enumerate(expanded_idx_mapping.tolist())]
     return torch.from_numpy(np.array(tokens, np.int64))
 
 
-@replaces("worker.gpu.spec_decode.rejection_sampler_utils.rejection_sample")
+@replaces(
+    "worker.gpu.spec_decode.rejection_sampler_utils.rejection_sample",
+    ignoring=[
+        "expanded_idx_mapping",
+        "expanded_local_pos",
+        "use_fp64",
+        "fly_entropy_threshold",
+        "fly_entropy_top_k",
+        "skip_masked_vocab_blocks",
+        "draft_temperature",
+    ],
+)
 def verify(
     target_logits: torch.Tensor,
     draft_logits_cache: Any,
@@ -69,22 +73,16 @@ def verify(
     cu_num_logits: Array,
     pos: Array,
     idx_mapping: Array,
-    expanded_idx_mapping: Any,
-    expanded_local_pos: Any,
     temperature: Array,
     seed: Array,
     num_speculative_steps: int,
-    synthetic_conditional_rates: Any = None,
-    **options: Any,
 ) -> Any:
     """Sample from the target, and go on for as long as the draft guessed the same.
 
     For a greedy draft this is rejection sampling: a guess survives with the target's probability
     of it, and otherwise the token comes from the rest of the target's distribution.
     """
-    tuning = ("use_fp64", "fly_entropy_threshold", "fly_entropy_top_k", "skip_masked_vocab_blocks")
-    unusual = draft_logits_cache is not None or synthetic_conditional_rates is not None
-    if unusual or _any_set(options, ignoring=tuning):
+    if draft_logits_cache is not None:
         return NotImplemented
     sampled = np.zeros((len(idx_mapping), num_speculative_steps + 1), np.int64)
     counts = np.zeros(len(idx_mapping), np.int32)
