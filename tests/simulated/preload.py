@@ -2,12 +2,10 @@
 
 import sys
 
-import torch._dynamo
-import torch._inductor.pattern_matcher  # noqa: F401
-import transformers.generation.utils
-import transformers.modeling_utils
-import transformers.processing_utils  # noqa: F401
-import xgrammar  # noqa: F401
+from tests.support import shortcuts
+
+with shortcuts.preloading():
+    shortcuts.import_libraries()
 
 # The vendors' builds of vLLM lack this CUDA extension, which PyPI's cannot load without a driver.
 sys.modules["vllm.cumem_allocator"] = None

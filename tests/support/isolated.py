@@ -12,10 +12,12 @@ from pathlib import Path
 
 import cloudpickle
 
+from tests.support import shortcuts
+
 TIME_LIMIT_SECONDS = 900
 
 _forking = multiprocessing.get_context("forkserver")
-_forking.set_forkserver_preload(["tests.support.preload"])
+_forking.set_forkserver_preload(["tests.support.host_preload"])
 _spawning = multiprocessing.get_context("spawn")
 
 
@@ -66,6 +68,7 @@ def _child(call, environment, result, output):
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     importlib.invalidate_caches()
+    shortcuts.install()
     try:
         function, args, kwargs = cloudpickle.loads(call)
         outcome = cloudpickle.dumps((True, function(*args, **kwargs)))

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from tests.support.cache import built_once, cache_folder
+from vllm_accel.releases import LINES
 
 VOCABULARY, WIDTH, DEPTH = 256, 64, 8
 PROMPT_LENGTHS, NEW_TOKENS = (5, 19, 40), 12
@@ -171,7 +172,7 @@ def tiny(name):
 def _python_with_transformers_5():
     if not version("transformers").startswith("4."):
         return sys.executable
-    default_line = cache_folder().with_name("envs") / "0.35/bin/python"
+    default_line = cache_folder().with_name("envs") / LINES[0] / "bin/python"
     if not default_line.exists():
-        raise RuntimeError("The tiny checkpoints need transformers 5. Run the 0.35 tests first.")
+        raise RuntimeError("The tiny checkpoints need transformers 5. Run ./dev quick first.")
     return default_line
