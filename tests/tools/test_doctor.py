@@ -1,16 +1,19 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 from tests.simulated.ascend import on_ascend
 from tests.simulated.rocm import on_rocm
+from tests.support.isolated import isolated
 from vllm_accel import releases
-from vllm_accel.cli.main import COMMANDS, main
+from vllm_accel.cli.main import main
 from vllm_accel.platforms.catalog import find
 from vllm_accel.tools.doctor import examine, installed, trial
 
@@ -39,7 +42,7 @@ def machine(monkeypatch):
         found = dict(pair.split("=") for pair in versions.split())
         monkeypatch.setattr(examine, "installed_version", found.get)
         monkeypatch.setattr(examine, "detect", lambda: card and find(card))
-        monkeypatch.setattr(trial, "run_trial", lambda _: trial.Trial(None, []))
+        monkeypatch.setattr(trial, "run_trial", lambda: trial.Trial(None, []))
         return examine.examine()
 
     return install
@@ -60,6 +63,7 @@ def test_official_images_pass_with_or_without_their_card(machine, name):
         ("910b", OFFICIAL_IMAGES["ascend-0.23"] + " vllm-ascend=0.35.0rc1", "vllm-ascend is 0.35"),
         ("910b", "vllm=0.35.0 torch=2.14.0", "vllm-ascend is not installed"),
         ("910b", "vllm=0.19.1 torch=2.10.0", "vllm-ascend is not installed"),
+        ("910b", OFFICIAL_IMAGES["ascend-0.35"] + " vllm=0.36.0", "vllm is 0.36.0, but"),
         ("mi300x", "vllm=0.18.0 torch=2.10.0", "No ROCm build of torch"),
         ("mi300x", "", "vllm is not installed"),
     ],
@@ -75,10 +79,13 @@ def test_the_host_is_repaired_with_pip(machine):
     assert machine("vllm=0.23.0 torch=2.14.0").repair == "pip install vllm==0.23.0 torch==2.11.0"
 
 
-def test_a_release_between_the_lines_is_untested_but_no_problem(machine):
-    report = machine(OFFICIAL_IMAGES["rocm-0.23"] + " vllm=0.19.0+rocm721", "mi355x")
-    assert not report.problems
-    assert "0.19.0+rocm721 is untested" in report.notes[0]
+def test_a_release_between_the_lines_is_no_problem_and_is_noted_only_if_untested(machine):
+    tested, untested = (
+        machine(f"{OFFICIAL_IMAGES['rocm-0.23']} vllm={release}+rocm721", "mi355x")
+        for release in ("0.19.1", "0.19.9")
+    )
+    assert tested.problems == untested.problems == tested.notes == []
+    assert "0.19.9+rocm721 is untested" in untested.notes[0]
 
 
 @pytest.mark.parametrize(("changed", "status"), [("", 0), (" vllm=0.23.1", 1), (" vllm=0.30.0", 1)])
@@ -88,10 +95,10 @@ def test_strict_fails_a_set_that_is_not_a_tested_one(machine, changed, status):
 
 
 def test_a_local_suffix_and_a_stale_plugin_version_are_no_problem(machine):
-    versions = " vllm=0.25.1+empty vllm-ascend=0.19.1rc2.dev1265"
+    versions = " vllm=0.25.9+empty vllm-ascend=0.19.1rc2.dev1265"
     report = machine(OFFICIAL_IMAGES["ascend-0.23"] + versions, "910b")
     assert not report.problems
-    assert "0.25.1+empty is untested" in report.notes[0]
+    assert "0.25.9+empty is untested" in report.notes[0]
 
 
 def test_other_peoples_text_is_printed_as_text(machine, capsys):
@@ -173,16 +180,14 @@ def test_each_patch_is_applied_or_retired_on_this_line():
         if patch.module.startswith("vllm_ascend"):
             assert (found["state"], found["reason"]) == ("waiting", "vllm_ascend is not installed")
         else:
-            assert found["state"] == ("applied" if line in patch.tested_on else "not needed"), found
-
-
-OTHER_COMMANDS = [name for name in COMMANDS if name != "doctor"]
+            needed = patch.is_needed_on(Version(version("vllm")))
+            assert found["state"] == ("applied" if needed else "not needed"), found
 
 
 @pytest.mark.slow
 @pytest.mark.every_line
 def test_an_amd_machine_raises_no_false_alarm(tmp_path):
-    found = on_rocm(trial._load, str(tmp_path), OTHER_COMMANDS)
+    found = on_rocm(trial._load, str(tmp_path))
     assert (found.failure, found.problems, found.notes) == (None, [], [])
 
 
@@ -193,7 +198,7 @@ def with_chips(folder, *soc_versions):
 
     def load(soc_version):
         torch_npu.npu.get_soc_version = lambda: soc_version
-        return trial._load(str(folder), OTHER_COMMANDS)
+        return trial._load(str(folder))
 
     chips.DRIVER = folder
     return [load(each) for each in soc_versions]
@@ -208,38 +213,43 @@ def test_an_ascend_machine_is_at_fault_only_with_a_build_for_another_chip(tmp_pa
     assert all(words in problem for words in ("another chip", "A3", "A2", "SOC_VERSION"))
 
 
-WITHOUT = """
-import re, sys
+def problems_after(folder, plant):
+    """Return what the trial reports in a process in which `plant` has broken something."""
 
-class Without:
-    def find_spec(self, name, *_):
-        if re.fullmatch({pattern!r}, name):
-            raise ModuleNotFoundError(f"No module named {{name!r}}", name=name)
+    def planted():
+        plant()
+        return trial._load(str(folder))
 
-sys.meta_path.insert(0, Without())
-"""
+    return isolated(planted).problems
 
 
-def problems_without(tmp_path, pattern):
-    (tmp_path / "sitecustomize.py").write_text(WITHOUT.format(pattern=pattern))
-    status, report = run_doctor(PYTHONPATH=str(tmp_path))
-    assert status == 1
-    assert "applied" in {patch["state"] for patch in report["patches"]}
-    return report["problems"]
+def without(pattern):
+    class Without:
+        def find_spec(self, name, *_):
+            if re.fullmatch(pattern, name):
+                raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
-
-@pytest.mark.slow
-def test_a_parser_that_has_moved_is_a_problem(tmp_path):
-    problems = problems_without(tmp_path, r"vllm\.entrypoints\..*\.cli_args")
-    for command in ("check", "calibrate", "tune"):
-        assert any(f"`vllm-accel {command}`" in each and "cli_args" in each for each in problems)
+    for name in [name for name in sys.modules if re.fullmatch(pattern, name)]:
+        package, _, module = name.rpartition(".")
+        vars(sys.modules[package]).pop(module, None)
+        del sys.modules[name]
+    sys.meta_path.insert(0, Without())
 
 
 @pytest.mark.slow
-def test_a_worker_or_a_library_that_does_not_import_is_a_problem(tmp_path):
-    worker, library = problems_without(tmp_path, r"vllm\.v1\.worker\.gpu_worker|ijson")
-    assert "`vllm-accel tune`" in library
-    assert "ModuleNotFoundError: No module named 'ijson'" in library
-    assert "`vllm-accel check`" not in library
-    assert "the worker of `vllm serve`" in worker
-    assert "No module named 'vllm.v1.worker.gpu_worker'" in worker
+@pytest.mark.parametrize("module", [r"vllm\.entrypoints\..*\.cli_args", r".*\.host\.worker"])
+def test_a_parser_or_a_worker_that_does_not_import_is_a_problem(tmp_path, module):
+    [problem] = problems_after(tmp_path, lambda: without(module))
+    assert problem.startswith("A server cannot start without speculation")
+    assert module.rpartition(".")[2] in problem
+
+
+@pytest.mark.slow
+def test_a_start_that_fails_only_with_a_draft_is_a_problem(tmp_path):
+    def plant():
+        from vllm.config import SpeculativeConfig
+
+        SpeculativeConfig.create_draft_parallel_config = lambda *_, **__: int("planted")
+
+    [problem] = problems_after(tmp_path, plant)
+    assert problem.startswith("A small model does not start with a draft. vLLM refuses this")

@@ -182,4 +182,4 @@ def test_a_log_line_and_a_traceback_lose_their_secrets(capsys, monkeypatch):
     assert main(["doctor"]) == 1
     errors = capsys.readouterr().err
     assert errors.startswith("Using {'password': '***'}\nTraceback")
-    assert errors.endswith("RuntimeError: *** is refused\n")
+    assert "RuntimeError: *** is refused\nvllm-accel stopped" in errors

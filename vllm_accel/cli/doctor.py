@@ -1,4 +1,4 @@
-"""Show the device, the installed versions against the pinned set, and each patch's state."""
+"""Check this installation: the device, the versions, the patches, and a trial of start-up."""
 
 import argparse
 import json
@@ -20,11 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from vllm_accel.cli.main import COMMANDS
     from vllm_accel.tools.doctor.examine import examine
 
-    print("Loading vLLM to see which patches apply...", file=sys.stderr)
-    report = examine([command for command in COMMANDS if command != "doctor"], arguments.strict)
+    print("Loading vLLM to try its start-up...", file=sys.stderr)
+    report = examine(arguments.strict)
     if arguments.json:
         print(json.dumps(asdict(report), indent=2))
     else:
@@ -37,19 +36,15 @@ def _print(report: "Report") -> None:
     console.print(f"Device: {report.device or 'no Ascend or AMD card found'}")
     console.print(f"Pinned set: {report.pinned_set}\n")
     components = [
-        (
-            each.name,
-            each.installed or "not found",
-            " or ".join(each.pinned),
-            "ok" if each.ok else "differs",
-        )
-        for each in report.components
+        (c.name, c.installed or "not found", " or ".join(c.pinned), "ok" if c.ok else "differs")
+        for c in report.components
     ]
     headings = ("Component", "Installed", "Pinned", "")
     console.print(measuring.table(headings, components, words=4), "")
-    patches = [(each.name, each.state, each.reason) for each in report.patches]
+    patches = [(patch.name, patch.state, patch.reason) for patch in report.patches]
     console.print(measuring.table(("Patch", "State", "Reason"), patches, words=3), "")
-    lines = [*report.notes, *(report.problems or ["No problems found."])]
+    lines = [f"Note: {note}" for note in report.notes]
+    lines += [f"Problem: {problem}" for problem in report.problems] or ["No problems found."]
     if report.repair:
         lines.append(f"To repair: {report.repair}")
     console.print("\n".join(lines), soft_wrap=True)

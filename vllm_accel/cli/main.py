@@ -16,6 +16,10 @@ from vllm_accel.tools import redaction
 # They import torch and vLLM only inside `run`, so that --help answers at once.
 # One that sets TAKES_VLLM_FLAGS gets the words that it does not know in `arguments.vllm_flags`.
 COMMANDS = ("demo", "doctor", "check", "calibrate", "tune", "results", "selftest")
+UNEXPECTED = (
+    "vllm-accel stopped on an error that it did not expect. "
+    "If vllm-accel doctor finds no problem, please report the lines above."
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,13 +50,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"this command does not understand {redaction.names_only(unknown)}")
     arguments.vllm_flags = unknown
     redaction.remember(unknown)
+    # Importing vLLM makes torch warn that there is no CUDA, which no card of ours needs.
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     try:  # vLLM logs what it was given, and a traceback may repeat it too.
         with mock.patch.object(logging.Handler, "format", _format_without_secrets):
             return arguments.run(arguments)
     except KeyboardInterrupt:
         return 130
     except Exception:
-        print(redaction.hidden(traceback.format_exc()), end="", file=sys.stderr)
+        print(redaction.hidden(traceback.format_exc()) + UNEXPECTED, file=sys.stderr)
         return 1
 
 

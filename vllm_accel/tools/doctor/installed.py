@@ -1,7 +1,9 @@
 """Finds the installed version of each component, without importing any of them."""
 
 import os
+import re
 import runpy
+from contextlib import suppress
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,19 +24,16 @@ def installed_version(name: str) -> str | None:
 
 def _cann_version() -> str | None:
     home = Path(os.environ.get("ASCEND_HOME_PATH") or DEFAULT_CANN_HOME)
-    try:
-        for file in sorted(home.glob("*-linux/ascend_toolkit_install.info")):
-            for line in file.read_text("utf-8-sig", errors="replace").splitlines():
-                key, _, value = line.partition("=")
-                if key.strip().lower() == "version":
-                    return value.strip()
-    except OSError:
-        pass
+    for file in sorted(home.glob("*-linux/ascend_toolkit_install.info")):
+        with suppress(OSError):
+            record = file.read_text("utf-8-sig", errors="replace")
+            if version := re.search(r"(?im)^\s*version\s*=\s*(\S+)", record):
+                return version[1]
     return None
 
 
 def _rocm_version() -> str | None:
-    """The ROCm that torch was built for. PyPI's torch has none."""
+    """Return the ROCm version that torch was built for. PyPI's torch has none."""
     torch = find_spec("torch")
     if torch is None or torch.origin is None:
         return None
