@@ -27,12 +27,12 @@ def expect_content(where: str, start: bytes) -> None:
         raise CheckpointError(f"{where} is empty. Download it again.")
     if start.startswith(LFS_POINTER):
         raise CheckpointError(
-            f"{where} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
+            f"{where} is a Git LFS pointer, not the file itself. Run 'git lfs pull' in its folder."
         )
 
 
 def shown(value: object) -> str:
-    """Something from a file, short and with its control characters escaped."""
+    """Quote a value from a file, shortened and with its control characters escaped."""
     short = reprlib.Repr()
     short.maxstring = short.maxother = 100
     return short.repr(value)

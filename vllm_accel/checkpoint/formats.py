@@ -3,7 +3,6 @@
 import math
 import pickle
 import re
-import struct
 import tempfile
 import zipfile
 from collections.abc import Sequence
@@ -18,26 +17,11 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FLOATS = ("F64", "F32", "F16", "BF16")
-_STRUCT_CODES = {
-    "I64": "q",
-    "I32": "i",
-    "I16": "h",
-    "I8": "b",
-    "F64": "d",
-    "F32": "f",
-    "F16": "e",
-    "U64": "Q",
-    "U32": "I",
-    "U16": "H",
-    "U8": "B",
-    "BOOL": "B",
-    "BF16": "H",
-}
 _FROM_TORCH = {
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
     "bfloat16": "BF16",
-    "uint8": "U8",
     "bool": "BOOL",
 }
 _PEEK_BYTES = 64
@@ -60,7 +44,7 @@ class TensorInfo:
 
 
 def safetensors_header(source: Source, file: str) -> dict[str, TensorInfo]:
-    """The library reads only files on disk, so it gets the header, and a hole for the data."""
+    """Read the header. The library opens only files on disk, so it gets a copy without the data."""
     from safetensors import SafetensorError, safe_open
 
     where, tensors = source.where(file), {}
@@ -92,7 +76,7 @@ def safetensors_header(source: Source, file: str) -> dict[str, TensorInfo]:
 
 
 def pickle_header(source: Source, file: str) -> dict[str, TensorInfo]:
-    """Under fake tensors torch reads the pickle, runs none of its code, and skips the data."""
+    """List a torch file. Under fake tensors torch runs none of its code, and skips the data."""
     import torch
     from torch._subclasses import FakeTensorMode
 
@@ -110,7 +94,7 @@ def pickle_header(source: Source, file: str) -> dict[str, TensorInfo]:
         except Exception as error:
             raise Uninspectable(f"torch cannot list {where} ({type(error).__name__}).") from None
     if not isinstance(state, dict) or not all(
-        isinstance(name, str) and isinstance(each, torch.Tensor) for name, each in state.items()
+        isinstance(name, str) and isinstance(value, torch.Tensor) for name, value in state.items()
     ):
         raise CheckpointError(f"{where} is not a flat state dict. Save the model's own alone.")
     return {name: _pickled(file, tensor) for name, tensor in state.items()}
@@ -119,21 +103,19 @@ def pickle_header(source: Source, file: str) -> dict[str, TensorInfo]:
 def read_values(
     source: Source, tensor: TensorInfo, start: int = 0, most: int | None = None
 ) -> Sequence[float]:
-    """Of the flattened tensor. Nothing, if its type or its layout is one that we cannot read."""
-    code = _STRUCT_CODES.get(tensor.dtype)
+    """Read values of the flattened tensor, or none if its type or layout cannot be read."""
+    import torch
+
+    dtype = next((getattr(torch, n) for n in _FROM_TORCH if _FROM_TORCH[n] == tensor.dtype), 0)
     count = min(tensor.count - start, most or tensor.count)
-    if code is None or tensor.offset is None or count <= 0:
+    if not dtype or tensor.offset is None or count <= 0:
         return ()
-    width = struct.calcsize(code)
     with source.open(tensor.file) as stream:
-        stream.seek(tensor.offset + start * width)
-        data = stream.read(count * width)
-    if len(data) < count * width:
+        stream.seek(tensor.offset + start * dtype.itemsize)
+        data = bytearray(stream.read(count * dtype.itemsize))
+    if len(data) < count * dtype.itemsize:
         raise CheckpointError(f"{source.where(tensor.file)} is cut short. Download it again.")
-    values = struct.unpack(f"<{count}{code}", data)
-    if tensor.dtype == "BF16":  # the upper half of a float32
-        return struct.unpack(f"<{count}f", struct.pack(f"<{count}I", *(v << 16 for v in values)))
-    return values
+    return tuple(torch.frombuffer(data, dtype=dtype).tolist())
 
 
 def _expect_torch_archive(where: str, stream: BinaryIO) -> None:
@@ -149,7 +131,7 @@ def _expect_torch_archive(where: str, stream: BinaryIO) -> None:
         raise CheckpointError(
             f"{where} is cut short, or is not a torch file. Download it again."
         ) from None
-    table = sum(each.file_size for each in members if "/data/" not in each.filename)
+    table = sum(member.file_size for member in members if "/data/" not in member.filename)
     expect_within(f"The header of {where}", table, MAX_TABLE_BYTES)
     stream.seek(0)
 

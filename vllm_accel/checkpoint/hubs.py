@@ -27,7 +27,7 @@ class Access:
 
 
 def locate(name: str, access: Access) -> Source:
-    """Raises Uninspectable."""
+    """Find the checkpoint that vLLM would load under this name. Raises Uninspectable."""
     # os.path, because pathlib raises on a name that is too long or may not be searched.
     if not os.path.isdir(name) or "VLLM_MODEL_REDIRECT_PATH" in os.environ:  # noqa: PTH112
         from vllm.transformers_utils.utils import maybe_model_redirect
@@ -60,15 +60,15 @@ class Repository(Source):
         from vllm_accel.checkpoint.remote import RemoteFile
 
         caches = (self.access.download_dir, None)
-        copies = (try_to_load_from_cache(self.name, file, each, self.commit) for each in caches)
-        cached = next((Path(each) for each in copies if isinstance(each, str)), None)
+        copies = (try_to_load_from_cache(self.name, file, cache, self.commit) for cache in caches)
+        cached = next((Path(copy) for copy in copies if isinstance(copy, str)), None)
         remote = (self.name, file, self.commit, self.access.token)
         with _explained(self.name), cached.open("rb") if cached else RemoteFile(*remote) as stream:
             yield stream
 
 
 def _on_the_hub(name: str, access: Access) -> Source:
-    """Not by the client's model_info, which gives up at the first 429."""
+    """List a repository. The client's model_info is not used, since it gives up at a 429."""
     from huggingface_hub import constants
     from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
@@ -80,17 +80,17 @@ def _on_the_hub(name: str, access: Access) -> Source:
         with _explained(name):
             validate_repo_id(name)
             with remote.get(url, access.token) as response:
-                found = json.loads(remote.body(response))
-            files = frozenset(file["rfilename"] for file in found.get("siblings") or ())
+                listing = json.loads(remote.body(response))
+            files = frozenset(file["rfilename"] for file in listing.get("siblings") or ())
     except Unreachable:
         if cached := _cached(name, access):
             return cached
         raise
-    return Repository(name, files, False, found.get("sha") or access.revision or "main", access)
+    return Repository(name, files, False, listing.get("sha") or access.revision or "main", access)
 
 
 def _cached(name: str, access: Access) -> Repository | None:
-    """vLLM keeps the config in the default cache, and the weights in --download-dir."""
+    """Find a repository in the default cache, and its weights also in --download-dir."""
     from vllm.transformers_utils.repo_utils import try_get_local_file
 
     config = try_get_local_file(name, CONFIG, access.revision)
@@ -99,7 +99,7 @@ def _cached(name: str, access: Access) -> Repository | None:
     snapshots = [config.parent]
     if access.download_dir:
         snapshots.append(Path(access.download_dir, *config.parent.parts[-3:]))
-    folders = [Folder.at(name, each) for each in snapshots if each.is_dir()]
+    folders = [Folder.at(name, path) for path in snapshots if path.is_dir()]
     files = frozenset(file for folder in folders for file in folder.files)
     return Repository(name, files, True, config.parent.name, access)
 
@@ -127,12 +127,12 @@ def _explained(name: str) -> Iterator[None]:
     except Exception as error:
         causes = {
             errors.GatedRepoError: (
-                f"{name} is gated. Accept its terms on its page, then run `hf auth login`. "
-                f"`vllm-accel check` can also make do with a copy of its {CONFIG}."
+                f"{name} is gated. Accept its terms on its page, then run 'hf auth login'. "
+                f"vllm-accel check can also make do with a copy of its {CONFIG}."
             ),
             errors.RepositoryNotFoundError: (
                 f"{name} is neither a folder nor a repository that the hub shows you. "
-                "Check the name; for a private one, run `hf auth login`."
+                "Check the name; for a private one, run 'hf auth login'."
             ),
             errors.RevisionNotFoundError: f"{name} has no such revision.",
             errors.HFValidationError: f"{name!r} is neither a folder nor a repository's name.",
@@ -142,7 +142,7 @@ def _explained(name: str) -> Iterator[None]:
         if getattr(getattr(error, "response", None), "status_code", None) == 429:
             raise Unreachable(
                 f"The hub is limiting requests, and did not give {name}. "
-                "Try again later, or run `hf auth login`."
+                "Try again later, or run 'hf auth login'."
             ) from None
         chain = (error, error.__cause__)
         known = (why for kind, why in causes.items() if any(isinstance(e, kind) for e in chain))

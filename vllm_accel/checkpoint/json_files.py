@@ -1,10 +1,10 @@
 """JSON that comes with a checkpoint, read within limits."""
 
 import json
-from typing import Any
 
 from vllm_accel.checkpoint.errors import CheckpointError, Uninspectable, Unreachable, expect_content
 from vllm_accel.checkpoint.sources import Source, size_of
+from vllm_accel.compat.configs import Fields
 
 CONFIG = "config.json"
 MAX_CONFIG_BYTES = 16 << 20
@@ -12,7 +12,7 @@ MAX_TABLE_BYTES = 100_000_000  # for a header or an index: the safetensors libra
 MAX_NESTING = 64
 
 
-def read_config(source: Source) -> dict[str, Any]:
+def read_config(source: Source) -> Fields:
     if CONFIG in source.files:
         return read_object(source, CONFIG, MAX_CONFIG_BYTES)
     if "params.json" in source.files:
@@ -20,7 +20,7 @@ def read_config(source: Source) -> dict[str, Any]:
     raise Unreachable(f"{source.name} has no {CONFIG}. Name the folder that holds it.")
 
 
-def read_object(source: Source, file: str, limit: int) -> dict[str, Any]:
+def read_object(source: Source, file: str, limit: int) -> Fields:
     where = source.where(file)
     with source.open(file) as stream:
         size = size_of(stream)
@@ -37,22 +37,24 @@ def expect_within(where: str, size: int, limit: int) -> None:
         )
 
 
-def parse_object(where: str, text: bytes) -> dict[str, Any]:
-    too_deep = CheckpointError(f"{where} is nested more than {MAX_NESTING} levels deep.")
+def parse_object(where: str, text: bytes) -> Fields:
     try:
         value = json.loads(text)  # from bytes, so that it copes with a BOM and with UTF-16
+        _expect_shallow(value, MAX_NESTING)
     except RecursionError:
-        raise too_deep from None
+        raise CheckpointError(f"{where} is nested more than {MAX_NESTING} levels deep.") from None
     except ValueError as error:
         raise CheckpointError(
             f"{where} is not valid JSON ({error}). It is cut short, or was edited wrongly."
         ) from None
     if not isinstance(value, dict):
         raise CheckpointError(f"{where} holds a {type(value).__name__}, not a JSON object.")
-    level: list[Any] = [value]
-    for _ in range(MAX_NESTING):
-        members = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [each for group in members for each in group if isinstance(each, dict | list)]
-    if level:
-        raise too_deep
     return value
+
+
+def _expect_shallow(value: object, levels: int) -> None:
+    if isinstance(value, dict | list):
+        if not levels:
+            raise RecursionError
+        for member in value.values() if isinstance(value, dict) else value:
+            _expect_shallow(member, levels - 1)

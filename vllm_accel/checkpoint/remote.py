@@ -61,7 +61,7 @@ class RemoteFile(AbstractBufferedFile):
 
 @contextmanager
 def get(url: str, token: str | bool | None, **headers: str) -> Iterator[Any]:
-    """With the body still unread. The response is httpx's or, in older clients, requests'."""
+    """Request a URL, and leave the body unread. The response is httpx's, or else requests'."""
     client: Any = utils
     headers |= client.build_hf_headers(token=token) | {"Accept-Encoding": "identity"}
     if hasattr(client, "http_stream_backoff"):

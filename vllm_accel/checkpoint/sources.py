@@ -12,7 +12,7 @@ from vllm_accel.checkpoint.errors import Unreachable
 
 
 def size_of(stream: BinaryIO) -> int:
-    """It leaves the stream at its start."""
+    """Measure a stream, and leave it at its start."""
     size = stream.seek(0, os.SEEK_END)
     stream.seek(0)
     return size
@@ -30,7 +30,7 @@ class Source(ABC):
 
     @abstractmethod
     def open(self, file: str) -> AbstractContextManager[BinaryIO]:
-        """A stream that can seek, and fetches only what is read. Raises Unreachable."""
+        """Open a stream that can seek, and fetches only what is read. Raises Unreachable."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Folder(Source):
     def at(cls, name: str, path: Path, cache: bool = False) -> "Folder":
         try:
             with os.scandir(path) as entries:
-                files = frozenset(each.name for each in entries if each.is_file())
+                files = frozenset(entry.name for entry in entries if entry.is_file())
         except OSError as error:
             raise Unreachable(f"{name} cannot be listed: {error.strerror}.") from None
         return cls(name, files, cache, path)

@@ -19,7 +19,7 @@ READERS = 8
 
 
 def read_headers(source: Source) -> dict[str, TensorInfo]:
-    """Raises CheckpointError."""
+    """Describe every tensor that vLLM would load. Raises CheckpointError."""
     files, gone = weight_files(source)
     if gone:
         raise lacking(source, gone)
@@ -27,17 +27,17 @@ def read_headers(source: Source) -> dict[str, TensorInfo]:
 
 
 def in_files(source: Source, files: list[str]) -> list[tuple[str, TensorInfo]]:
-    """Two files may hold the same name."""
+    """List the tensors of these files. Two files may hold the same name."""
     if files[0].endswith(".safetensors"):
         with ThreadPoolExecutor(READERS) as pool:
             headers = list(pool.map(lambda file: formats.safetensors_header(source, file), files))
     else:
         headers = [formats.pickle_header(source, file) for file in files]
-    return [each for header in headers for each in header.items()]
+    return [entry for header in headers for entry in header.items()]
 
 
 def names(source: Source) -> list[str]:
-    """Of all its tensors. With an index, no other file is opened."""
+    """List the names of all tensors. With an index, no other file is opened."""
     files, _ = weight_files(source)
     if INDEX in source.files and set((index := _index(source)).values()) >= set(files):
         return list(index)
@@ -45,7 +45,7 @@ def names(source: Source) -> list[str]:
 
 
 def find(source: Source, endings: tuple[str, ...]) -> TensorInfo | None:
-    """The tensor with the shortest such name. With an index, only its own file is opened."""
+    """Find the tensor with the shortest such name. With an index, only its file is opened."""
 
     def shortest(names: Iterable[str]) -> str:
         return min((name for name in names if name.endswith(endings)), key=len, default="")
@@ -53,12 +53,12 @@ def find(source: Source, endings: tuple[str, ...]) -> TensorInfo | None:
     files, _ = weight_files(source)
     if INDEX in source.files and (file := (index := _index(source)).get(shortest(index))) in files:
         files = [file]
-    found = dict(in_files(source, files))
-    return found.get(shortest(found))
+    headers = dict(in_files(source, files))
+    return headers.get(shortest(headers))
 
 
 def weight_files(source: Source) -> tuple[list[str], list[str]]:
-    """Those that vLLM would load, and at least one; and those that only the index knows."""
+    """List the files that vLLM would load (at least one), and those that only the index has."""
     # vLLM's glob passes over hidden files, such as the ._ twins that macOS leaves.
     present = [file for file in sorted(source.files) if "/" not in file and file[0] != "."]
     matches = (
@@ -93,7 +93,7 @@ def lacking(source: Source, gone: list[str]) -> CheckpointError:
 
 
 def vllm_needs_every_listed_file() -> bool:
-    """Earlier releases load the files that are there."""
+    """Say whether vLLM refuses an index that lists a missing file. Earlier releases do not."""
     from vllm.model_executor.model_loader.weight_utils import filter_duplicate_safetensors_files
 
     return "FileNotFoundError" in probes.names_used(filter_duplicate_safetensors_files)
