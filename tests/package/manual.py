@@ -2,13 +2,24 @@
 
 import re
 import textwrap
+from functools import partial
 
 from packaging.version import Version
 
 from tests.support.generated import ROOT, markdown_table
 from vllm_accel import releases, settings
+from vllm_accel.findings import Consequence
 from vllm_accel.patching.registry import registry
 from vllm_accel.platforms.rocm.faults import FAULTS
+
+
+def span(package, bounds):
+    ends = [bounds.began and f"from {bounds.began}", bounds.fixed and f"before {bounds.fixed}"]
+    return f"{package} {', '.join(filter(None, ends))}" if any(ends) else ""
+
+
+def in_brackets(remarks):
+    return f" ({'; '.join(filter(None, remarks))})" if any(remarks) else ""
 
 
 def pinned_sets():
@@ -32,17 +43,10 @@ def rocm_choices():
 
 
 def rocm_faults():
-    def scope(fault):
-        parts = ", ".join(fault.archs), span("vLLM", fault.vllm), span("AITER", fault.aiter)
-        return "; ".join(filter(None, parts))
-
-    def span(package, bounds):
-        ends = [bounds.began and f"from {bounds.began}", bounds.fixed and f"before {bounds.fixed}"]
-        return f"{package} {', '.join(filter(None, ends))}" if any(ends) else ""
-
     groups = {}
     for fault in FAULTS:
-        line = f"- [{fault.effect}]({fault.link})" + (f" ({scope(fault)})" if scope(fault) else "")
+        scope = ", ".join(fault.archs), span("vLLM", fault.vllm), span("AITER", fault.aiter)
+        line = f"- [{fault.effect}]({fault.link}){in_brackets(scope)}"
         groups.setdefault(fault.backends, []).append(line + "\n")
     return "\n".join(
         f"{', '.join(f'`{name}`' for name in backends)}:\n\n{''.join(lines)}"
@@ -68,13 +72,17 @@ def findings():
     return textwrap.fill(f"{ids}.", 100, break_on_hyphens=False) + "\n"
 
 
-def patches():
+def patches(kind):
     """The first sentence of each patch's docstring, with a link to the rest."""
-    return "".join(
-        f"- [`{patch.name}`](../patches/{patch.name.replace('-', '_')}.py): "
-        f"{re.split(r'(?<=[.]) ', patch.why)[0]}\n"
-        for patch in registry().patches
-    )
+
+    def line(patch):
+        remarks = [span("vLLM", patch.releases)]
+        if kind == "fix" and patch.without is Consequence.WRONG_OUTPUT:
+            remarks.append("**prevents wrong output**")
+        link = f"[`{patch.name}`](../patches/{patch.name.replace('-', '_')}.py)"
+        return f"- {link}{in_brackets(remarks)}: {patch.why.split('. ')[0].rstrip('.')}.\n"
+
+    return "".join(line(patch) for patch in registry().patches if patch.kind == kind)
 
 
 SECTIONS = {
@@ -83,5 +91,7 @@ SECTIONS = {
     "faults": ("docs/rocm.md", rocm_faults),
     "variables": ("docs/reference.md", variables),
     "findings": ("docs/reference.md", findings),
-    "patches": ("docs/reference.md", patches),
+    "hooks": ("docs/reference.md", partial(patches, "hook")),
+    "features": ("docs/reference.md", partial(patches, "feature")),
+    "fixes": ("docs/reference.md", partial(patches, "fix")),
 }
