@@ -10,7 +10,7 @@ from tests.support.generated import ROOT, markdown_table
 from vllm_accel import releases, settings
 from vllm_accel.findings import Consequence
 from vllm_accel.patching.registry import registry
-from vllm_accel.platforms.rocm.faults import FAULTS
+from vllm_accel.platforms.rocm.rules import RULES
 
 
 def span(package, bounds):
@@ -44,9 +44,9 @@ def rocm_choices():
 
 def rocm_faults():
     groups = {}
-    for fault in FAULTS:
+    for fault in RULES:
         scope = ", ".join(fault.archs), span("vLLM", fault.vllm), span("AITER", fault.aiter)
-        line = f"- [{fault.effect}]({fault.link}){in_brackets(scope)}"
+        line = f"- [{fault.meaning}]({fault.source}){in_brackets(scope)}"
         groups.setdefault(fault.backends, []).append(line + "\n")
     return "\n".join(
         f"{', '.join(f'`{name}`' for name in backends)}:\n\n{''.join(lines)}"

@@ -1,15 +1,12 @@
 """Our platform over vLLM's real ROCm platform and selector."""
 
-import itertools
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from packaging.version import Version
 
 from tests.platforms import recipes
 from tests.platforms.recipes import AITER, SHUFFLED, ranks
@@ -19,7 +16,6 @@ from tests.simulated.machine import once
 from tests.simulated.rocm import ARCHS, on_rocm
 from tests.support.generated import assert_generated, markdown_table
 from tests.support.line import LINE
-from vllm_accel.platforms.rocm import cache_layout
 from vllm_accel.platforms.rocm.chips import with_arch
 from vllm_accel.releases import pinned_set
 
@@ -87,7 +83,6 @@ MORE = {
         "faulty, named": Case("mla", env=AITER | {DRAFT: "ROCM_AITER_FA"}),
         "unified off, MLA": Case("mla", env=AITER | {SWITCH: "0"}),
         "windows, flag": Case(shape=WINDOWS, args={"attention_backend": "ROCM_ATTN"}),
-        "windows, draft named": Case(shape=WINDOWS, env={DRAFT: "ROCM_ATTN"}),
         "windows, both named": Case(shape=WINDOWS, env={TARGET: "TRITON_ATTN", DRAFT: "ROCM_ATTN"}),
         "head size 80": Case(shape={"head_dim": 80}, env=AITER),
         "e5m2": Case(args={"kv_cache_dtype": "fp8_e5m2"}),
@@ -186,36 +181,6 @@ def mla_graph_offers():
     }
 
 
-def caches():
-    """Each dense backend's layout, and whether vLLM gives a draft a tensor that others use too."""
-    import torch
-    from vllm.v1.attention.backends.registry import AttentionBackendEnum
-    from vllm.v1.core import kv_cache_utils
-    from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec
-
-    def shares(full, windowed, alike):
-        shape = {"block_size": 16, "num_kv_heads": 8, "head_size": 128, "dtype": torch.bfloat16}
-        specs = {f"full.{n}": FullAttentionSpec(**shape) for n in range(full)}
-        specs |= {f"sw.{n}": SlidingWindowSpec(**shape, sliding_window=64) for n in range(windowed)}
-        specs["draft"] = FullAttentionSpec(
-            **shape | ({} if alike else {"num_kv_heads": 16, "head_size": 64})
-        )
-        groups = [
-            g.layer_names for g in kv_cache_utils._get_kv_cache_groups_uniform_page_size(specs)
-        ]
-        [place] = [group.index("draft") for group in groups if "draft" in group]
-        return sum(len(group) > place for group in groups) > 1
-
-    names = ("ROCM_ATTN", "ROCM_AITER_FA", "ROCM_AITER_UNIFIED_ATTN", "TRITON_ATTN")
-    shapes = {
-        n: AttentionBackendEnum[n].get_class().get_kv_cache_shape(99, 16, 8, 128) for n in names
-    }
-    layouts = {n: "(2, blocks)" if each[0] == 2 else "(blocks, 2)" for n, each in shapes.items()}
-    counts = itertools.product(range(20), range(1, 53, 3), (True, False))
-    with mock.patch.object(kv_cache_utils, "logger"):
-        return layouts, {each: shares(*each) for each in counts}
-
-
 def examine(arch):
     import sys
 
@@ -227,7 +192,6 @@ def examine(arch):
         name for name in sys.modules if name.startswith("vllm_accel.platforms.attention")
     ]
     found["MLA graphs"] = mla_graph_offers()
-    found["caches"] = caches() if arch == "gfx942" and LINE < "0.35" else None
     found["property"] = choices_that_upstream_rejects()
     return found | run_cases(MORE.get(arch, {}))
 
@@ -337,14 +301,8 @@ def test_eagle3_leaves_stocks_slow_default_and_says_why(stock):
         ("gfx1201", "unified on", on(v23=(ROCM, None), others=(UNIFIED, None))),
         ("gfx942", "unified off, MLA", on(v18=(TRITON_MLA, TRITON), others=(AITER_MLA, TRITON))),
         ("gfx942", "windows, flag", (ROCM, ROCM)),
-        *on(
-            v18=[],
-            v23=[("gfx942", "windows, draft named", (ROCM, ROCM))],
-            v35=[
-                ("gfx942", "windows, draft named", (TRITON, ROCM)),
-                ("gfx942", "layers of its own", (UNIFIED, UNIFIED)),
-            ],
-        ),
+        ("gfx942", "windows, both named", (TRITON, ROCM)),
+        *on(v35=[("gfx942", "layers of its own", (UNIFIED, UNIFIED))], others=[]),
         ("gfx942", "flag first", (ROCM, ROCM)),
         ("gfx942", "ours second", (ROCM, PLAIN_DRAFT)),
         ("gfx942", "old third", (ROCM, ROCM)),
@@ -375,7 +333,6 @@ def test_choice(arch, name, backends):
         ("CUDA's flag", "target", ["--attention-backend", "CUDA's FlashAttention"]),
         ("shuffled, named", "config", [TARGET, "cannot verify draft tokens", "would work:"]),
         ("shuffled, flag", "target", ["--attention-backend", "cannot verify draft tokens"]),
-        *on(v35=[], others=[("windows, both named", "config", ["share KV cache memory"])]),
         ("block size 1", "config", ["serve the draft", "Replace --block-size 1"]),
         *on(v18=[], others=[("CUDA's draft flag", "config", ["CUDA's Flash", "would work:"])]),
     ],
@@ -401,14 +358,6 @@ def test_a_leftover_variable_gives_way(name, cause):
     assert set(outcome.backends) <= {TRITON, UNIFIED, PLAIN_DRAFT}
     (warning,) = outcome.warnings
     assert cause in warning
-
-
-@pytest.mark.skipif(LINE >= "0.35", reason="it settles on one layout")
-def test_what_we_take_for_the_caches_layout_and_sharing_is_upstreams():
-    layouts, sharing = outcomes()["caches"]
-    assert layouts == {name: cache_layout.layout(name, Version(LINE)) for name in layouts}
-    assert sharing == {counts: cache_layout.shares(*counts) for counts in sharing}
-    assert set(sharing.values()) == {True, False}
 
 
 def test_the_old_variable_draws_the_same_message_as_a_warning():

@@ -4,7 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from vllm_accel.selection.options import Binding, BlockSizes, Candidate, Options, RequestedBackend
+from vllm_accel.selection.options import (
+    Binding,
+    BlockSizes,
+    Candidate,
+    Fault,
+    Options,
+    RequestedBackend,
+)
 from vllm_accel.selection.ranking import beside, choose, possible
 
 
@@ -22,7 +29,10 @@ def test_the_target_leaves_the_draft_a_block_size(exactly, block_size, backend):
 
 def test_the_target_keeps_a_slow_default_if_the_draft_has_nothing_sound_beside_another():
     targets = Candidate("SLOW", layout="a", slow="is slow"), Candidate("FAST", layout="b")
-    sound, faulty = Candidate("SLOW", layout="a"), Candidate("FAST", layout="b", faults=("fails",))
+    sound, faulty = (
+        Candidate("SLOW", layout="a"),
+        Candidate("FAST", layout="b", faults=(Fault("fails"),)),
+    )
     options = Options("target", "a card", targets)
     assert choose(beside(options, [sound, faulty])).backend == "SLOW"
     assert choose(beside(options, [sound, replace(faulty, faults=())])).backend == "FAST"
@@ -40,17 +50,17 @@ def test_unseen_layers_keep_every_block_size_of_the_default(seen, backend):
 
 
 @pytest.mark.parametrize(
-    ("binding", "trouble", "backend", "found"),
+    ("binding", "fatal", "backend", "found"),
     [
-        (Binding.STRICT, "faults", "NAMED", ["backend-fault"]),
-        (Binding.STRICT, "fatal", None, ["backend-unusable"]),
-        (Binding.LENIENT, "faults", "OTHER", ["backend-ignored"]),
-        (Binding.LENIENT, "fatal", "OTHER", ["backend-ignored"]),
-        (Binding.INHERITED, "faults", "OTHER", []),
+        (Binding.STRICT, False, "NAMED", ["backend-fault"]),
+        (Binding.STRICT, True, None, ["backend-unusable"]),
+        (Binding.LENIENT, False, "OTHER", ["backend-ignored"]),
+        (Binding.LENIENT, True, "OTHER", ["backend-ignored"]),
+        (Binding.INHERITED, False, "OTHER", []),
     ],
 )
-def test_how_a_name_fares_against_a_fault(binding, trouble, backend, found):
-    candidates = Candidate("OTHER"), Candidate("NAMED", **{trouble: ("crashes",)})
+def test_how_a_name_fares_against_a_fault(binding, fatal, backend, found):
+    candidates = Candidate("OTHER"), Candidate("NAMED", faults=(Fault("crashes", fatal=fatal),))
     choice = choose(
         Options("target", "a card", candidates, (RequestedBackend("NAMED", "it", binding),))
     )

@@ -38,7 +38,7 @@ def options(
     assert card.backends is not None
     wanted = requested(layer, setup, card)
     tuned = None if winner is None else winner.backend_of(layer.role)
-    named = [*(each.name for each in wanted), *filter(None, [tuned]), *also]
+    named = [*(each.name for each in wanted), *filter(None, [tuned]), *also, *card.reserves(layer)]
     found = tuple(card.judge(each, layer, setup) for each in card.backends.candidates(layer, named))
     names, device = tuple(card.backends.paths()), card.device
     # Recurrent layers stretch the attention block to hold their state, to sizes such as 544.

@@ -1,4 +1,4 @@
-"""All that start-up asks of a vendor. Each folder in platforms/ answers for its own cards."""
+"""All that the planner asks of a vendor. Each folder in platforms/ answers for its own cards."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
@@ -28,7 +28,7 @@ class Backends(ABC):
         """Those that upstream would consider, in its order, and those of `named` that exist."""
 
     def default(self, layer: Layer) -> str:
-        """The class path that the platform gives without us."""
+        """The class path that the platform gives without this plugin."""
         return self.paths()[self.candidates(layer, ())[0].name]
 
     def use(self, name: str, layer: Layer) -> str:
@@ -36,7 +36,7 @@ class Backends(ABC):
         return self.paths().get(name, name)
 
     def examine(self, name: str, layer: Layer, capability: object = None) -> Candidate:
-        """A backend that the user named, with its own verdict on the layer."""
+        """Ask a backend that upstream does not list for its own verdict on the layer."""
         from vllm.utils.import_utils import resolve_obj_by_qualname
 
         try:
@@ -49,11 +49,15 @@ class Backends(ABC):
 
 @dataclass(frozen=True)
 class Card:
-    """As it stands, a card of which we know nothing."""
+    """A card without rules, which vendors extend.
+
+    A card reads variables when it is made, and files in `with_target`. What the planner calls is
+    pure. The methods from `installation_fault` on serve the tools, and look at the machine.
+    """
 
     device: Device
     backends: Backends | None = None
-    """None where the platform is not ours, and so chooses for itself."""
+    """None under another plugin's platform, which chooses for itself."""
     present: bool = True
 
     backends_must_agree: ClassVar[bool] = False
@@ -67,16 +71,24 @@ class Card:
     timed_though_unlisted: ClassVar[tuple[str, ...]] = ()
     """Backends that upstream does not offer by itself, and that `tune` tries."""
 
+    def with_target(self, target: str) -> "Card":
+        """Read the vendor's files in the target's folder, and return a card that knows them."""
+        return self
+
+    def reserves(self, layer: Layer) -> tuple[str, ...]:
+        """Backends that upstream may not list, for when all that it lists are ruled out."""
+        return ()
+
     def honours(self, flag: str) -> bool:
         """Whether this value of vLLM's flag means a backend here."""
         return True
 
     def left_to_upstream(self, layer: Layer, setup: Setup) -> str | None:
-        """Why no rule of ours may choose for this layer."""
+        """Why no rule may choose for this layer."""
         return None
 
     def judge(self, candidate: Candidate, layer: Layer, setup: Setup) -> Candidate:
-        """With its known faults, and what is known of its speed."""
+        """Add the candidate's known faults, and what is known of its speed."""
         return candidate
 
     def limits(self, setup: Setup, plan: Plan) -> Iterable[Finding]:
@@ -85,11 +97,6 @@ class Card:
 
     def has_windows(self) -> bool:
         return True
-
-    def lookup_search(self) -> "Search":
-        from vllm_accel.kernels.lookup.search import search
-
-        return search
 
     def captures_itself(self, architecture: str) -> bool:
         """Whether the vendor's class for this target gives aux states, where vLLM's cannot."""
@@ -114,6 +121,11 @@ class Card:
     def installation_fault(self) -> str | None:
         """For `doctor`, in a process of its own: it may initialise the device."""
         return None
+
+    def lookup_search(self) -> "Search":
+        from vllm_accel.kernels.lookup.search import search
+
+        return search
 
     def unshard_tokens(self, additional_config: dict[str, object]) -> None:
         """Switch off whatever keeps the target from returning the rows of all its tokens."""

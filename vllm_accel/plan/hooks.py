@@ -164,7 +164,9 @@ def engine_configured(config: "VllmConfig", card: Card) -> None:
     if involved := bool(speculation or backends.named_by_a_variable() or policy.dry_run()):
         plan = _with_backends(plan, config, setup, card)
     if card.backends is not None:
-        plan = planner.limits(plan, setup, card)
+        plan = planner.limits(
+            plan, setup, card.with_target(setup.target.name) if speculation else card
+        )
     _leave(config, plan)
     _advance(config.model_config, plan)
     if involved or plan.added_graph_size:

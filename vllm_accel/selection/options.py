@@ -1,7 +1,9 @@
 """What a choice of backend is made from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
+
+from vllm_accel.findings import Consequence
 
 
 @dataclass(frozen=True)
@@ -20,30 +22,45 @@ class BlockSizes:
 
 
 @dataclass(frozen=True)
-class Candidate:
-    """A backend, with upstream's verdict on it for one layer, and then the vendor folder's.
+class Fault:
+    cause: str
+    """For a backend, this completes a sentence that starts with its name."""
+    way_out: str = ""
+    consequence: Consequence = Consequence.CRASH
+    fatal: bool = False
+    """Whether it refuses the start, or rules a backend out even for a user who names it."""
 
-    Each fault, fatal or not, and `slow` complete a sentence that starts with the backend's name.
-    """
+
+@dataclass(frozen=True)
+class Candidate:
+    """A backend, with upstream's verdict on it for one layer, and then the vendor's rules'."""
 
     name: str
     rejections: tuple[str, ...] = ()
     block_sizes: BlockSizes = BlockSizes()
     automatic: bool = True
     """False for one that is used only when someone names it."""
-    faults: tuple[str, ...] = ()
-    fatal: tuple[str, ...] = ()
-    """Faults that are certain, and so cannot be overruled by naming the backend."""
+    faults: tuple[Fault, ...] = ()
     layout: str = ""
-    """Of its KV cache, where the target and the draft share memory and so must agree."""
+    """The layout of its KV cache, where the target's and the draft's must be equal."""
     slow: str = ""
+    """Completes a sentence that starts with the backend's name."""
     priority: int = 0
     """Among those that could take the default's place, the lowest does."""
+
+    def with_fault(self, fault: Fault) -> "Candidate":
+        if fault.consequence is Consequence.LESS_SPEED:
+            return replace(self, slow=self.slow or fault.cause)
+        return replace(self, faults=tuple(dict.fromkeys((*self.faults, fault))))
+
+    @property
+    def fatal(self) -> list[Fault]:
+        return [fault for fault in self.faults if fault.fatal]
 
     @property
     def objections(self) -> str:
         """Why it cannot serve. Empty if it can."""
-        return ", ".join(sorted(self.rejections) or (f"it {each}" for each in self.fatal))
+        return ", ".join(sorted(self.rejections) or (f"it {fault.cause}" for fault in self.fatal))
 
 
 class Binding(Enum):
@@ -84,11 +101,15 @@ class Options:
 
     @property
     def usable(self) -> list[Candidate]:
-        return [each for each in self.candidates if each.automatic and not each.rejections]
+        return [
+            backend for backend in self.candidates if backend.automatic and not backend.rejections
+        ]
 
     @property
     def sound(self) -> list[Candidate]:
-        return [each for each in self.candidates if not each.objections and not each.faults]
+        return [
+            backend for backend in self.candidates if not (backend.rejections or backend.faults)
+        ]
 
     def named(self, name: str | None) -> list[Candidate]:
-        return [each for each in self.candidates if each.name == name]
+        return [backend for backend in self.candidates if backend.name == name]

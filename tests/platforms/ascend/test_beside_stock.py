@@ -6,8 +6,9 @@ from tests.platforms.ascend import models
 from tests.platforms.ascend.starting import allocating, answering
 from tests.simulated.ascend import on_card
 from tests.support import drafts
+from tests.support.isolated import IsolatedError
 from tests.support.line import LINE
-from tests.support.targets import CONFIGS, tiny
+from tests.support.targets import CONFIGS, MLA, tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
 
@@ -38,15 +39,10 @@ SERVED = [
     case("MoE", "minimax-m2"),
     case("MLA", "deepseek-v3"),
     case("MLA, an MLA draft", "deepseek-v3", "mla-v3", on=NEWER),
-    # vllm-ascend's windows are one token wider than transformers'.
-    # 0.18 decodes them in a layout that the simulated card lacks.
-    case("windows", "windows", on=NEWER, as_transformers=()),
-    case("windows, a draft", "windows", "llama", in_ci=EVERY_LINE, as_transformers=()),
     case("hybrid", "lfm2", on=["0.35"]),
     case("blocks of 16, corrected", "llama", "llama", block_size=16),
     case("blocks of 64", "llama", "llama", on=["0.18"], block_size=64, **OWN_BLOCKS),
-    # 0.23 writes such a cache in blocks of 128, and reads it in blocks of 256.
-    case("blocks of 256", "llama", as_transformers=["0.18", "0.35"], block_size=256, **OWN_BLOCKS),
+    case("blocks of 256", "llama", on=["0.18", "0.35"], block_size=256, **OWN_BLOCKS),
 ]
 ALLOCATED = [
     case("hybrid", "qwen3-next", in_ci=OLDER),
@@ -89,3 +85,45 @@ def test_the_same_cache_backends_and_tokens(tmp_path, deployment):
 @pytest.mark.parametrize("deployment", ALLOCATED)
 def test_the_same_cache_and_backends_where_the_card_lacks_the_operators(tmp_path, deployment):
     started_alike(allocating, tmp_path, *deployment[:3])
+
+
+def answers(folder, name, style=None, stock=False, draft_config=None, **args):
+    draft = style and drafts.draft(
+        folder, tiny(name if name in CONFIGS else "llama"), style, **draft_config or {}
+    )
+    config = draft and draft.speculative_config()
+    return on_card(answering, models.target(name), config, stock=stock, **args).answers
+
+
+STOCK = [False, pytest.param(True, marks=pytest.mark.survey)]
+OTHER_YARN = {"rope_scaling": MLA["rope_scaling"] | {"factor": 32.0}, "rope_theta": 100.0}
+newer = pytest.mark.skipif(LINE not in NEWER, reason="0.18 is refused.")
+
+
+@newer
+@pytest.mark.parametrize("stock", STOCK)
+def test_a_window_is_as_wide_as_in_transformers_which_stocks_is_not(tmp_path, stock):
+    is_right = answers(tmp_path, "windows", "llama", stock) == models.target("windows").answers
+    assert is_right != stock
+
+
+@newer
+@pytest.mark.parametrize("stock", STOCK)
+def test_an_mla_target_keeps_its_rotary_table_which_in_stock_it_loses(tmp_path, stock):
+    served = answers(tmp_path, "deepseek-v3", "mla-v3", stock, OTHER_YARN)
+    assert (served == tiny("deepseek-v3").answers) != stock
+
+
+@pytest.mark.survey
+@pytest.mark.parametrize(
+    "deployment",
+    [
+        case("windows", "windows", "llama", on=["0.18"]),
+        case("blocks of 256", "llama", on=["0.23"], block_size=256, **OWN_BLOCKS),
+    ],
+)
+def test_what_stock_answers_wrongly_is_refused(tmp_path, deployment):
+    name, draft, args, _ = deployment
+    assert answers(tmp_path, name, draft, stock=True, **args) != models.target(name).answers
+    with pytest.raises(IsolatedError, match="gives wrong output"):
+        answers(tmp_path, name, draft, **args)

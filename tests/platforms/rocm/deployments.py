@@ -53,6 +53,18 @@ def cases(name, *values, lines=EVERY_LINE, in_ci=()):
     return [pytest.param(*values, id=name, marks=marks)] if among(lines) else []
 
 
+def without(name):
+    """Return a `before` that leaves upstream's fault in place, with no rule knowing of that."""
+
+    def skip_the_patch():
+        from vllm_accel.patching.registry import registry
+
+        [patch] = [patch for patch in registry().patches if patch.name == name]
+        patch.needed = lambda _: False
+
+    return skip_the_patch
+
+
 def by_line(*values):
     return values[sum(line <= LINE for line in EVERY_LINE[1:])]
 

@@ -70,11 +70,17 @@ TARGETS = {
         "layer_types": ["full_attention"] * 3 + ["minimax_m3_sparse"],
     },
 }
+_ONE_WINDOW = {"layer_types": ["sliding_attention"]}
 DRAFTS = {
     "dense": ("llama", _HEADS),
     "narrow": ("llama", _HEADS | {"num_key_value_heads": 1}),
     "wide": ("llama", {"num_key_value_heads": 1, "head_dim": 128}),
     "mla": ("mla-v2", _LATENT),
+    "windowed": ("llama", _HEADS | _ONE_WINDOW | {"sliding_window": 48}),
+    "narrow, short window": (
+        "llama",
+        _HEADS | _ONE_WINDOW | {"num_key_value_heads": 1, "sliding_window": 8},
+    ),
 }
 
 

@@ -10,36 +10,30 @@ import pytest
 from tests.platforms.rocm.deployments import (
     AITER,
     FA,
-    ROCM,
     TRITON,
+    TRITON_MLA,
     UNCHUNKED_ON_0_23,
     UNIFIED,
     Deployment,
     assert_serves_rightly,
     by_line,
     cases,
+    without,
 )
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
 
-DRAFT = "VLLM_ACCEL_DRAFT_ATTENTION_BACKEND"
 NO_UNIFIED = AITER | {"VLLM_ROCM_USE_AITER_UNIFIED_ATTENTION": "0"}
 FIRST_RUNNER = {"VLLM_USE_V2_MODEL_RUNNER": "0"}  # It withholds the target's flag from the draft.
 WORKSPACES = NO_UNIFIED | by_line({}, FIRST_RUNNER, {})  # The second fails sooner: see below.
 
 
-def ignore_layouts():
-    from vllm_accel.platforms.rocm import cache_layout
-
-    cache_layout.must_agree = lambda *_: False
-
-
 def ignore_the_drafts_shape():
     from vllm.v1.attention.backends import rocm_aiter_fa
 
-    from vllm_accel.platforms.rocm import faults
+    from vllm_accel.platforms.rocm import rules
 
-    faults.FAULTS = [each for each in faults.FAULTS if "a draft w" not in each.effect]
+    rules.RULES = [rule for rule in rules.RULES if "a draft w" not in rule.meaning]
     gather = rocm_aiter_fa.cp_mha_gather_cache
 
     def checked(key_cache, value_cache, key, **others):
@@ -51,48 +45,15 @@ def ignore_the_drafts_shape():
 
 
 def ignore_the_runner():
-    from vllm_accel.platforms.rocm import faults
+    from vllm_accel.platforms.rocm import rules
 
-    faults.FAULTS = [each for each in faults.FAULTS if "runner" not in each.effect]
+    rules.RULES = [rule for rule in rules.RULES if "runner" not in rule.meaning]
 
 
 def ignore_unseen_layers():
     from vllm_accel.selection.options import BlockSizes
 
     BlockSizes.covers = lambda *_: True
-
-
-@pytest.mark.parametrize(
-    ("deployment", "backend"),
-    [
-        *cases(
-            "target named",
-            Deployment(
-                "windows", env=AITER | FIRST_RUNNER, args={"attention_backend": "ROCM_ATTN"}
-            ),
-            ROCM,
-            lines=["0.23"],
-            in_ci=["0.23"],
-        ),
-        *cases(
-            "draft named", Deployment("windows", env={DRAFT: "ROCM_ATTN"}), ROCM, lines=["0.23"]
-        ),
-        *cases("none named", Deployment("windows"), TRITON, lines=["0.23"]),
-        *cases(
-            "draft named",
-            Deployment("windows", env=AITER | {DRAFT: "TRITON_ATTN"}),
-            TRITON,
-            lines=["0.18"],
-            in_ci=["0.18"],
-        ),
-    ],
-)
-def test_a_draft_that_shares_the_targets_cache_shares_its_layout(deployment, backend):
-    assert_serves_rightly(deployment)
-    served, unguarded = deployment.serve(), deployment.serve(before=ignore_layouts)
-    assert (served.shared, served.backends) == (True, (backend, backend))
-    assert (unguarded.error, len(set(unguarded.backends))) == (None, 2)
-    assert unguarded.answers != served.answers
 
 
 @pytest.mark.parametrize(
@@ -149,22 +110,38 @@ def test_layers_with_backends_of_their_own_keep_their_block_size(deployment):
     assert "No common block size" in deployment.serve(before=ignore_unseen_layers).error
 
 
+AITER_MLA_EAGER, TRITON_MLA_ASYNC = Deployment("mla", "mla", AITER), Deployment("mla", "mla")
+
+
 @pytest.mark.parametrize(
     ("deployment", "patch"),
     [
         *cases(
-            "AITER",
-            Deployment("mla", "mla", AITER),
-            "aiter-mla-verify",
-            lines=["0.18", "0.23"],
-            in_ci=["0.23"],
+            "AITER", AITER_MLA_EAGER, "aiter-mla-verify", lines=["0.18", "0.23"], in_ci=["0.23"]
         ),
-        *cases("Triton", Deployment("mla", "mla"), "triton-mla-lengths", lines=["0.23"]),
+        *cases("Triton", TRITON_MLA_ASYNC, "triton-mla-lengths", lines=["0.23"]),
     ],
 )
 def test_mla_verifies_wrongly_without_its_patch(deployment, patch):
     assert_serves_rightly(deployment)
-    env = deployment.env | {"VLLM_ACCEL_DISABLE_PATCHES": patch}
-    unpatched = replace(deployment, env=env).serve()
+    unpatched = deployment.serve(before=without(patch))
     assert unpatched.error is None
     assert unpatched.answers != deployment.serve().answers
+
+
+def disabled(deployment, patch):
+    return replace(deployment, env=deployment.env | {"VLLM_ACCEL_DISABLE_PATCHES": patch})
+
+
+@pytest.mark.parametrize("deployment", cases("AITER", AITER_MLA_EAGER, lines=["0.18", "0.23"]))
+def test_with_its_patch_disabled_aiters_mla_gives_way(deployment):
+    served = disabled(deployment, "aiter-mla-verify").serve()
+    assert (served.error, served.backends) == (None, (TRITON_MLA, TRITON_MLA))
+    assert served.answers == deployment.checkpoints[0].answers
+
+
+@pytest.mark.parametrize(
+    "deployment", cases("Triton", TRITON_MLA_ASYNC, lines=["0.23"], in_ci=["0.23"])
+)
+def test_with_its_patch_disabled_tritons_mla_is_refused(deployment):
+    assert "Pass --no-async-scheduling." in disabled(deployment, "triton-mla-lengths").serve().error

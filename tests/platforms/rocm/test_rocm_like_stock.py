@@ -4,7 +4,15 @@ from dataclasses import replace
 
 import pytest
 
-from tests.platforms.rocm.deployments import AITER, EVERY_LINE, Deployment, by_line, cases
+from tests.platforms.rocm.deployments import (
+    AITER,
+    EVERY_LINE,
+    ROCM,
+    TRITON,
+    Deployment,
+    by_line,
+    cases,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
 
@@ -49,21 +57,37 @@ def test_it_serves_as_under_stock_vllm(deployment):
         assert ours.backends == stock.backends
 
 
-@pytest.mark.parametrize(
-    "deployment", cases("ROCM_ATTN", Deployment("short windows", None), lines=["0.18", "0.23"])
-)
-def test_upstreams_window_is_one_token_short(deployment):
-    """We leave it: real windows are hundreds of tokens long."""
-    longer = {"attention_backend": "ROCM_ATTN", "hf_overrides": {"sliding_window": 8 + 1}}
-    stock = replace(deployment, args=longer).serve(stock=True)
-    assert stock.answers == deployment.checkpoints[0].answers
+SHORT_WINDOWS = Deployment("short windows", None, args={"attention_backend": "ROCM_ATTN"})
+
+
+@pytest.mark.parametrize("deployment", cases("ROCM_ATTN", SHORT_WINDOWS, in_ci=["0.23"]))
+def test_rocm_attn_attends_to_the_whole_window(deployment):
+    served = deployment.serve()
+    assert (served.error, served.backends) == (None, (ROCM,))
+    assert served.answers == deployment.checkpoints[0].answers
+
+
+@pytest.mark.parametrize("deployment", cases("ROCM_ATTN", SHORT_WINDOWS, lines=["0.18", "0.23"]))
+def test_stocks_window_is_one_token_short(deployment):
+    longer = deployment.args | {"hf_overrides": {"sliding_window": 8 + 1}}
+    right = deployment.checkpoints[0].answers
+    assert replace(deployment, args=longer).serve(stock=True).answers == right
+    assert deployment.serve(stock=True).answers not in (None, right)
+
+
+CHUNKED_MAMBA = Deployment("hybrid", None, AITER)
 
 
 @pytest.mark.parametrize(
-    "deployment", cases("ROCM_AITER_FA", Deployment("hybrid", None, AITER), lines=["0.18"])
+    "deployment", cases("AITER", CHUNKED_MAMBA, lines=["0.18"], in_ci=["0.18"])
 )
-def test_upstream_misreads_a_hybrids_cache_in_a_chunked_prefill(deployment):
+def test_a_hybrids_chunked_prefill_leaves_aiters_flash_attention(deployment):
+    served = deployment.serve()
+    assert (served.error, served.backends) == (None, (TRITON,))
+    assert served.answers == deployment.checkpoints[0].answers
+
+
+@pytest.mark.parametrize("deployment", cases("AITER", CHUNKED_MAMBA, lines=["0.18"]))
+def test_stock_misreads_a_hybrids_cache_in_a_chunked_prefill(deployment):
     """Its gather takes blocks for contiguous, and beside Mamba they are not."""
-    stock, ours = deployment.serve(stock=True), deployment.serve()
-    assert stock.answers
-    assert ours.answers == stock.answers != deployment.checkpoints[0].answers
+    assert deployment.serve(stock=True).answers not in (None, deployment.checkpoints[0].answers)

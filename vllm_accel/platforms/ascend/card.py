@@ -2,57 +2,97 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
-from vllm_accel import methods
+from packaging.version import Version
+
 from vllm_accel.causes import one_line
 from vllm_accel.compat.configs import Model, Setup, Speculation
-from vllm_accel.compat.version import Span, vllm_release
-from vllm_accel.findings import Finding
+from vllm_accel.compat.version import Span, installed_version, vllm_release
+from vllm_accel.findings import Consequence, Finding, note, refusal, warning
 from vllm_accel.methods import targets
 from vllm_accel.plan.card import Card
 from vllm_accel.plan.device import Device
 from vllm_accel.plan.plan import Plan
-from vllm_accel.platforms.ascend import chips, limits, quarot
+from vllm_accel.platforms.ascend import chips, quarot, rules
 from vllm_accel.platforms.recorded import RecordedBackends
 
-WITHOUT_A_RELAY = Span(fixed="0.23")
-RELAYS_ONLY_A_MODELS_OWN_STATES = Span("0.23", "0.24")
-WITH_THE_FIRST_RUNNER = Span(fixed="0.35")
-# Its attention heeds a window only in steps of plain decoding, which a draft never takes.
-WITHOUT_DRAFT_WINDOWS = Span(fixed="0.19")
-OWN_CAPTURE = {"Qwen4ExpForCausalLM": Span("0.35")}
+
+def _read_release() -> Version | None:
+    """vllm-ascend is numbered like the vLLM that it needs, so it can tell for an untagged build."""
+    if release := vllm_release():
+        return release
+    vendors = installed_version("vllm-ascend")
+    return Version(vendors.base_version) if vendors and vendors.release > (0, 2) else None
 
 
+def _read_runner_v1() -> bool:
+    """Where vllm-ascend has two model runners, it goes by this variable alone."""
+    from vllm import envs
+
+    return not getattr(envs, "VLLM_USE_V2_MODEL_RUNNER", False)
+
+
+def _read_flashcomm() -> bool:
+    return os.environ.get("VLLM_ASCEND_ENABLE_FLASHCOMM1", "0") not in ("", "0")
+
+
+@dataclass(frozen=True)
 class AscendCard(Card):
+    release: Version | None = field(default_factory=_read_release)
+    runner_v1: bool = field(default_factory=_read_runner_v1)
+    flashcomm: bool = field(default_factory=_read_flashcomm)
+    target_is_rotated: bool = False
+
     has_own_gdn = True
+
+    def with_target(self, target: str) -> "AscendCard":
+        return replace(self, target_is_rotated=quarot.rotation_file(target) is not None)
 
     def honours(self, flag: str) -> bool:
         """vllm-ascend ignores or handles vLLM's own names, and scripts rely on that."""
         return flag.startswith("ASCEND")
 
     def limits(self, setup: Setup, plan: Plan) -> Iterable[Finding]:
-        target = plan.backends.get("target")
-        yield from limits.findings(self.device.arch, setup, target.backend if target else None)
-        method = methods.used_by(setup.speculation)
-        if setup.speculation and method.has_eagle3_draft:
-            yield from quarot.findings(setup.speculation, plan.draft_lacks_head)
-        elif setup.speculation and method.source is methods.Source.DRAFT:
-            yield from quarot.of_other_drafts(setup.speculation)
+        engine = rules.Engine(
+            setup,
+            backend=plan.backends["target"].backend if "target" in plan.backends else None,
+            runner_v1=self.runner_v1,
+            flashcomm=bool(setup.additional.get("enable_flashcomm1", self.flashcomm)),
+            rotated=self.target_is_rotated,
+            draft_lacks_head=plan.draft_lacks_head,
+        )
+        broken = set()
+        for rule in rules.RULES:
+            if fault := rule.fault(engine, self.device.arch, setup.release or self.release):
+                broken.add(rule.id)
+                message = f"{fault.cause}. {fault.way_out}"
+                if fault.consequence is Consequence.LESS_SPEED and not fault.fatal:
+                    yield warning(rule.id, message)
+                else:
+                    yield refusal(rule.id, message, unconfirmed=not fault.fatal)
+        if engine.rotates_the_draft and "ascend-quarot-draft" not in broken:
+            yield note(
+                "ascend-quarot",
+                "The target is rotated (QuaRot), so the draft is rotated as it loads. It must be "
+                "one that was made for the original model.",
+            )
 
     def has_windows(self) -> bool:
-        return self.device.arch != "310P" and vllm_release() not in WITHOUT_DRAFT_WINDOWS
+        """0.18 heeds a window only in steps of plain decoding, which a draft never takes."""
+        return self.device.arch != "310P" and self.release not in Span(fixed="0.19")
 
     def captures_itself(self, architecture: str) -> bool:
-        return architecture in OWN_CAPTURE and vllm_release() in OWN_CAPTURE[architecture]
+        return architecture == "Qwen4ExpForCausalLM" and self.release in Span(began="0.35")
 
     def keeps_drafts_whole(self) -> bool:
-        return vllm_release() in WITH_THE_FIRST_RUNNER and limits.first_runner()
+        return self.runner_v1 and self.release in Span(fixed="0.35")
 
     def pipelines_drafts(self) -> bool:
-        return vllm_release() not in WITHOUT_A_RELAY
+        return self.release not in Span(fixed="0.23")
 
     def relays_aux_states(self, speculation: Speculation) -> bool:
-        if vllm_release() in RELAYS_ONLY_A_MODELS_OWN_STATES:
+        if self.release in Span("0.23", "0.24"):  # It relays only the states of a model's own code.
             return not targets.is_hooked(speculation.target.architecture)
         return self.pipelines_drafts()
 
@@ -60,7 +100,7 @@ class AscendCard(Card):
         return (model.text_fields["model_type"], method) == ("minimax_m2", "fp8")
 
     def installation_fault(self) -> str | None:
-        """Each worker compares the build with the chip in this way, and stops if they differ."""
+        """Compare the build with the chip, as each worker does before it stops on a difference."""
         try:
             import torch_npu
             from vllm_ascend.utils import check_ascend_device_type
@@ -86,7 +126,7 @@ class AscendCard(Card):
         additional_config.update(dict.fromkeys(switches, False))
 
     def tuning_name(self) -> str:
-        """As results were first stored. vllm-ascend's own answer would initialise the device."""
+        """Name the chip as stored results do. Asking vllm-ascend would initialise the device."""
         member = {"A2": " (910B)", "A3": " (910C)", "A5": " (950)"}.get(self.device.arch, "")
         return f"Ascend {self.device.arch}".strip() + member
 

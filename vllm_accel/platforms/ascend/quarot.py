@@ -4,15 +4,13 @@ With the rotation Q, the target's states are `s @ Q`, so `fc` becomes `fc @ Q`, 
 rotation keeps a state's RMS, so a norm before `fc` still works once its weights have moved into it.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vllm_accel.checkpoint import CheckpointError, json_files, tensors
 from vllm_accel.checkpoint.sources import Folder
-from vllm_accel.compat.configs import Speculation
-from vllm_accel.findings import Finding, note, refusal, warning
-from vllm_accel.methods.eagle import fields, layout
+from vllm_accel.methods.eagle import layout
 from vllm_accel.methods.reader import EMBEDDINGS, MODELSLIM
 
 if TYPE_CHECKING:
@@ -22,7 +20,7 @@ ROTATION = "global_rotation"
 
 
 def rotation_file(target: str) -> Path | None:
-    """As vllm-ascend finds it, which is only in a local folder."""
+    """Find the target's rotation as vllm-ascend does, which is only in a local folder."""
     try:
         folder = Folder.at(target, Path(target))
         described = json_files.read_object(folder, MODELSLIM, json_files.MAX_TABLE_BYTES)
@@ -31,68 +29,24 @@ def rotation_file(target: str) -> Path | None:
         return None
 
 
-def findings(speculation: Speculation, lacks_head: bool) -> Iterator[Finding]:
-    if rotation_file(speculation.target.name) is None:
-        return
-    draft = speculation.draft_fields
-    llama = fields.architecture(draft) not in (*fields.MLA, fields.QWEN3)
-    obstacles = {
-        "takes the target's final state": not fields.uses_aux_states(draft),
-        "has no lm_head of its own": lacks_head,
-        "has both norm_before_fc and fc_norm": draft.get("norm_before_fc") and draft.get("fc_norm"),
-        "takes other than the three states that vllm-ascend rotates": llama
-        and fields.state_count(draft) != 3,
-    }
-    if fields.architecture(draft) not in fields.KNOWN:
-        return
-    if why := [what for what, holds in obstacles.items() if holds]:
-        yield refusal(
-            "ascend-quarot-draft",
-            f"The target is rotated (QuaRot), and the draft cannot follow it: it {why[0]}. "
-            "Use another draft, or a target that is quantised without a rotation.",
-        )
-    else:
-        yield note(
-            "ascend-quarot",
-            "The target is rotated (QuaRot), so the draft is rotated as it loads. It must be one "
-            "that was made for the original model.",
-        )
-
-
-def of_other_drafts(speculation: Speculation) -> Iterator[Finding]:
-    """vllm-ascend 0.35 rotates DSpark and DFlash2 drafts, and no release rotates plain DFlash."""
-    classes = speculation.draft_fields.get("architectures") or ()
-    plain = "DFlashDraftModel" in classes and not (
-        speculation.draft and speculation.draft.quantization
-    )
-    if plain and rotation_file(speculation.target.name):
-        yield warning(
-            "ascend-quarot-draft",
-            "The target is rotated (QuaRot), and vllm-ascend does not rotate a DFlash draft "
-            "(https://github.com/vllm-project/vllm-ascend/issues/11978). Unless this one was "
-            "rotated when it was made, none of its tokens is accepted. Use an Eagle3 draft, or a "
-            "target that is quantised without a rotation.",
-        )
-
-
 def with_norms_in_fc(weights: Iterable[tuple[str, "Tensor"]]) -> dict[str, "Tensor"]:
-    """The same function, in a form that a rotation of `fc` alone leaves right."""
+    """Move the weights of the norms before `fc` into it, so that rotating `fc` alone is right."""
     import torch
 
-    found = dict(weights)
-    names = {layout.canonical(name): name for name in found}
+    by_name = dict(weights)
+    names = {layout.canonical(name): name for name in by_name}
     norms = [name for name in ("input_norm.weight",) if name in names]
     norms = norms or [f"fc_norm.{at}.weight" for at in range(sum("fc_norm." in n for n in names))]
     fc = names.get("fc.weight")
-    if norms and fc and found[fc].is_floating_point():
-        scale = torch.cat([found[names[each]].float() for each in norms])
-        found[fc] = (found[fc].float() * scale).to(found[fc].dtype)
-        found |= {names[each]: torch.ones_like(found[names[each]]) for each in norms}
-    return found
+    if norms and fc and by_name[fc].is_floating_point():
+        scale = torch.cat([by_name[names[norm]].float() for norm in norms])
+        by_name[fc] = (by_name[fc].float() * scale).to(by_name[fc].dtype)
+        by_name |= {names[norm]: torch.ones_like(by_name[names[norm]]) for norm in norms}
+    return by_name
 
 
 def rotated(weights: dict[str, "Tensor"], target: str, file: Path) -> dict[str, "Tensor"]:
-    """For the draft classes that vllm-ascend leaves out."""
+    """Rotate the weights of a draft whose class vllm-ascend leaves out."""
     names = {layout.canonical(name): name for name in weights}
     fc = weights[names["fc.weight"]]
     rotation = _tensor(file, ROTATION).float()

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Collection
 from importlib.util import find_spec
 
+from packaging.version import Version
 from vllm import envs
 from vllm.platforms import rocm
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -11,10 +12,11 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm_accel.compat.attention import Layer, block_sizes, offer_to_flag
 from vllm_accel.compat.version import installed_version
 from vllm_accel.plan.card import Backends
+from vllm_accel.plan.device import Device
 from vllm_accel.platforms import own_backends
 from vllm_accel.platforms.base import AccelPlatform
 from vllm_accel.platforms.rocm import chips
-from vllm_accel.platforms.rocm.card import RocmCard
+from vllm_accel.platforms.rocm.card import RocmCard, read_aiter
 from vllm_accel.selection.options import BlockSizes, Candidate
 
 # They pass their own validation, and fail in the first step: vllm-project/recipes, pull 740.
@@ -26,43 +28,47 @@ NOT_BUILT = {
 
 class RocmPlatform(AccelPlatform, rocm.RocmPlatform):
     @classmethod
-    @functools.cache
     def accel_card(cls) -> RocmCard:
-        # Under WSL there is no amdsmi, and vLLM has asked torch.
-        arch = getattr(rocm, "_GCN_ARCH", "").partition(":")[0]
-        return RocmCard(
-            chips.listed_by_amdsmi() or chips.with_arch(arch),
-            RocmBackends(),
-            has_aiter=find_spec("aiter") is not None,
-            aiter_version=installed_version("amd-aiter", "aiter"),
-        )
+        device, has_aiter, aiter_version = _installation()
+        return RocmCard(device, RocmBackends(), aiter=read_aiter(has_aiter, aiter_version))
+
+
+@functools.cache
+def _installation() -> tuple[Device, bool, Version | None]:
+    # Under WSL there is no amdsmi, and vLLM has asked torch.
+    arch = getattr(rocm, "_GCN_ARCH", "").partition(":")[0]
+    device = chips.listed_by_amdsmi() or chips.with_arch(arch)
+    return device, find_spec("aiter") is not None, installed_version("amd-aiter", "aiter")
 
 
 class RocmBackends(Backends):
     def paths(self) -> dict[str, str]:
-        named = (each for each in AttentionBackendEnum if each.value or each.is_overridden())
-        return own_backends.TRITON | {each.name: each.get_path() for each in named}
+        named = (
+            member for member in AttentionBackendEnum if member.value or member.is_overridden()
+        )
+        return own_backends.TRITON | {member.name: member.get_path() for member in named}
 
     def candidates(self, layer: Layer, named: Collection[str]) -> list[Candidate]:
         capability = rocm.RocmPlatform.get_device_capability()
         valid, invalid = rocm.RocmPlatform.get_valid_backends(capability, *layer.arguments()[1:])
-        found = {
-            each.name: Candidate(each.name, (), BlockSizes(*block_sizes(each.get_class())))
-            for each, _ in sorted(valid, key=lambda pair: pair[1])
+        by_name = {
+            member.name: Candidate(member.name, (), BlockSizes(*block_sizes(member.get_class())))
+            for member, _ in sorted(valid, key=lambda pair: pair[1])
         }
-        found |= {each.name: Candidate(each.name, tuple(why)) for each, why in invalid.items()}
+        for member, reasons in invalid.items():
+            by_name[member.name] = Candidate(member.name, tuple(reasons))
         for name in named:
             if name in NOT_BUILT:
-                found[name] = Candidate(name, (NOT_BUILT[name],), automatic=False)
-            elif name not in found and name in self.paths():
-                found[name] = self.examine(name, layer, capability)
-        return list(found.values())
+                by_name[name] = Candidate(name, (NOT_BUILT[name],), automatic=False)
+            elif name not in by_name and name in self.paths():
+                by_name[name] = self.examine(name, layer, capability)
+        return list(by_name.values())
 
     def default(self, layer: Layer) -> str:
         return rocm.RocmPlatform.get_attn_backend_cls(*layer.arguments())
 
     def use(self, name: str, layer: Layer) -> str:
-        valid = (each.name for each in self.candidates(layer, ()) if not each.rejections)
+        valid = (backend.name for backend in self.candidates(layer, ()) if not backend.rejections)
         if name != (layer.flag or next(valid, None)):
             # A backend shapes the traced graph, and vLLM's cache key knows only of its flag.
             key = f"VLLM_ACCEL_CHOSE_{name}_FOR_{layer.role.upper()}"

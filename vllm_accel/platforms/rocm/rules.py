@@ -1,0 +1,376 @@
+"""What vLLM's validation accepts on ROCm, and then gives wrong output, crashes or runs slowly."""
+
+from dataclasses import dataclass
+
+from packaging.version import Version
+
+from vllm_accel import methods
+from vllm_accel.compat.attention import Layer
+from vllm_accel.compat.configs import Heads, Setup
+from vllm_accel.compat.version import EVERY_RELEASE, Span
+from vllm_accel.findings import Consequence
+from vllm_accel.plan.rules import Rule
+
+WRONG_OUTPUT, CRASH, LESS_SPEED = (
+    Consequence.WRONG_OUTPUT,
+    Consequence.CRASH,
+    Consequence.LESS_SPEED,
+)
+
+VLLM = "https://github.com/vllm-project/vllm"
+AITER = "https://github.com/ROCm/aiter"
+BACKENDS = f"{VLLM}/blob/v{{}}/vllm/v1/attention/backends"
+
+AITER_FA = ("ROCM_AITER_FA",)
+AITER_UNIFIED = ("ROCM_AITER_UNIFIED_ATTN",)
+AITER_MLA = ("ROCM_AITER_MLA", "ROCM_AITER_TRITON_MLA")  # They share their decode kernels.
+SHUFFLED = "VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT=1"
+
+
+@dataclass(frozen=True)
+class Aiter:
+    """AMD's kernel library, and vLLM's switches for it."""
+
+    installed: bool = False
+    version: Version | None = None
+    enabled: bool = False
+    unified_attention: bool | None = None
+    """None where the user has not set that switch."""
+    shuffled_cache: bool = False
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One attention layer, in its engine."""
+
+    layer: Layer
+    setup: Setup
+    aiter: Aiter
+
+    @property
+    def method(self) -> methods.Method:
+        return methods.used_by(self.setup.speculation)
+
+    @property
+    def verify_length(self) -> int:
+        speculation = self.setup.speculation
+        return speculation.tokens + 1 if speculation else 1
+
+    @property
+    def always_verifies(self) -> bool:
+        """Before vLLM 0.35, a text search that finds nothing leaves a plain decode step."""
+        searches = self.method in (methods.NGRAM, methods.NGRAM_GPU, methods.SUFFIX)
+        return self.method.has_draft or (searches and self.setup.release in Span(began="0.35"))
+
+    @property
+    def shaped_like_a_verify(self) -> bool:
+        """A block draft's one pass has many tokens. Other drafts' later passes have one."""
+        return self.always_verifies and (self.layer.role == "target" or self.method.drafts_blocks)
+
+    @property
+    def in_small_draft(self) -> bool:
+        small = self.method.has_draft and self.method is not methods.DRAFT_MODEL
+        return small and self.layer.role == "draft"
+
+    @property
+    def long_verify_on_few_heads(self) -> bool:
+        return self.verify_length > 4 and self.layer.heads in range(17)
+
+    @property
+    def target_heads(self) -> Heads:
+        """Some backends size their scratch memory by these, whichever model they serve."""
+        return self.setup.target.heads_on_a_rank(self.setup.parallel)
+
+    @property
+    def own_heads(self) -> Heads:
+        speculation = self.setup.speculation
+        draft = speculation.draft if speculation and self.layer.role == "draft" else None
+        return draft.heads_on_a_rank(self.setup.parallel) if draft else self.target_heads
+
+
+def priority(backend: str, arch: str, case: Attention) -> int:
+    """Rank a backend among the default's replacements: the lowest wins, and 0 keeps vLLM's order.
+
+    vLLM lists AITER's unified attention wherever AITER is installed, even if it is switched off.
+    """
+    wanted = case.aiter.unified_attention
+    if backend not in AITER_UNIFIED or not (case.always_verifies or wanted is False):
+        return 0
+    if wanted is False or not (case.aiter.enabled and (wanted or arch.startswith("gfx9"))):
+        return 1  # Without AITER, and on RDNA, the evidence for a move is TRITON_ATTN's alone.
+    # A draft is reported to be faster on it: https://github.com/vllm-project/vllm/pull/47882
+    return -1 if case.layer.role == "draft" else 0
+
+
+def _padded(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+RULES: tuple[Rule[Attention], ...] = (
+    Rule(
+        "needs AITER, which is not installed",
+        CRASH,
+        lambda case: not case.aiter.installed,
+        f"{VLLM}/blob/v0.18.0/vllm/platforms/rocm.py",
+        "Install AITER, or unset VLLM_ROCM_USE_AITER.",
+        backends=(*AITER_FA, *AITER_UNIFIED, *AITER_MLA),
+    ),
+    Rule(
+        f"cannot verify draft tokens with {SHUFFLED}",
+        CRASH,
+        lambda case: case.aiter.shuffled_cache and case.verify_length > 1,
+        f"{BACKENDS.format('0.36.0')}/rocm_aiter_fa.py",
+        backends=AITER_FA,
+        certain=True,
+    ),
+    Rule(
+        f"has no sinks or sliding window with {SHUFFLED}",
+        CRASH,
+        lambda case: case.aiter.shuffled_cache and (case.layer.sinks or case.layer.sliding_window),
+        f"{BACKENDS.format('0.36.0')}/rocm_aiter_fa.py",
+        backends=AITER_FA,
+        vllm=Span(began="0.23"),
+    ),
+    Rule(
+        f"is right only for a head size of 128 with {SHUFFLED}",
+        WRONG_OUTPUT,
+        lambda case: case.aiter.shuffled_cache and case.layer.head_size not in (None, 128),
+        f"{AITER}/pull/2273",
+        backends=AITER_FA,
+        aiter=Span(fixed="0.1.12"),
+    ),
+    Rule(
+        "misreads a cache that it shares with Mamba layers, on a chunked prefill or a prefix hit",
+        WRONG_OUTPUT,
+        lambda case: (
+            case.setup.target.recurrent
+            and (case.setup.chunked_prefill or case.setup.prefix_caching)
+        ),
+        f"{BACKENDS.format('0.18.0')}/rocm_aiter_fa.py",
+        backends=AITER_FA,
+        vllm=Span(fixed="0.19"),
+    ),
+    Rule(
+        "fails on a chunked prefill or a prefix hit of a draft whose KV heads or head size are not "
+        "the target's",
+        CRASH,
+        lambda case: (
+            case.own_heads.kv != case.target_heads.kv
+            or case.own_heads.size != case.target_heads.size
+        ),
+        f"{BACKENDS.format('0.36.0')}/rocm_aiter_fa.py",
+        backends=AITER_FA,
+    ),
+    Rule(
+        "stops on an assertion in a draft's second step under model runner V2",
+        CRASH,
+        lambda case: case.layer.role == "draft" and case.setup.runner_v2 and case.verify_length > 2,
+        f"{VLLM}/pull/44936",
+        backends=AITER_FA,
+        vllm=Span("0.20", "0.24"),
+        certain=True,
+    ),
+    Rule(
+        "has no graphs for requests of varying length, which adaptive verification needs",
+        CRASH,
+        lambda case: (
+            case.layer.role == "target"
+            and case.setup.speculation
+            and case.setup.speculation.adaptive
+        ),
+        f"{VLLM}/blob/v0.36.0/vllm/v1/worker/gpu/spec_decode/adaptive_verification.py",
+        backends=(*AITER_FA, "TRITON_MLA"),
+        vllm=Span(began="0.35"),
+        certain=True,
+    ),
+    *(
+        Rule[Attention](
+            "writes past its buffers for a draft with more heads than the target",
+            WRONG_OUTPUT,
+            lambda case: case.own_heads.queries > case.target_heads.queries,
+            f"{BACKENDS.format('0.23.0')}/triton_attn.py",
+            "Use vLLM 0.25 or later.",
+            backends=("TRITON_ATTN",),
+            vllm=releases,
+        )
+        for releases in (Span(fixed="0.22"), Span("0.23", "0.25"))
+    ),
+    Rule(
+        "writes past its buffers for a draft with wider heads than the target",
+        WRONG_OUTPUT,
+        lambda case: _padded(case.own_heads.size) > _padded(case.target_heads.size),
+        f"{BACKENDS.format('0.23.0')}/triton_attn.py",
+        "Use vLLM 0.34 or later.",
+        backends=("TRITON_ATTN",),
+        vllm=Span(fixed="0.34"),
+    ),
+    *(
+        Rule[Attention](
+            "quantises its queries, which vLLM refuses with an fp8_e5m2 cache",
+            CRASH,
+            lambda case: case.layer.cache_dtype == "fp8_e5m2",
+            f"{VLLM}/blob/v0.36.0/vllm/model_executor/layers/attention/attention.py",
+            "Use --kv-cache-dtype fp8.",
+            backends=backends,
+            archs=("gfx942", "gfx950", "gfx1201"),
+            vllm=Span(began),
+        )
+        for backends, began in ((AITER_UNIFIED, "0.23"), (("TRITON_ATTN",), "0.24"))
+    ),
+    Rule(
+        "can overflow RDNA4's LDS, so it is used only with VLLM_ROCM_USE_AITER_UNIFIED_ATTENTION=1",
+        CRASH,
+        lambda case: not case.aiter.unified_attention,
+        f"{VLLM}/issues/56021",
+        backends=AITER_UNIFIED,
+        archs=("gfx1201",),
+    ),
+    Rule(
+        "writes blocks of 16 or 32 tokens to the wrong place in a cache shared with Mamba layers",
+        WRONG_OUTPUT,
+        lambda case: case.setup.target.recurrent and (case.setup.block_size or 16) <= 32,
+        f"{BACKENDS.format('0.21.0')}/rocm_attn.py",
+        "Pass --block-size 64.",
+        backends=("ROCM_ATTN",),
+        vllm=Span(fixed="0.21"),
+    ),
+    Rule(
+        "attends to one token too few in a sliding window without the patch rocm-attn-window",
+        WRONG_OUTPUT,
+        lambda case: (
+            "rocm-attn-window" in case.setup.missing_fixes
+            and case.layer.role == "target"
+            and (case.layer.sliding_window or case.setup.target.window)
+        ),
+        f"{BACKENDS.format('0.23.0')}/rocm_attn.py",
+        backends=("ROCM_ATTN",),
+    ),
+    Rule(
+        "is reported to read stale blocks outside a block draft's window, so fewer are accepted",
+        LESS_SPEED,
+        lambda case: (
+            case.method.drafts_blocks and case.layer.role == "draft" and case.layer.sliding_window
+        ),
+        f"{VLLM}/issues/53323",
+        backends=("ROCM_ATTN",),
+    ),
+    *(
+        Rule[Attention](
+            "verifies draft tokens through a prefill kernel",
+            LESS_SPEED,
+            lambda case: case.shaped_like_a_verify or (case.in_small_draft and case.aiter.enabled),
+            f"{VLLM}/issues/46596",
+            backends=(backend,),
+            vllm=releases,
+        )
+        for backend, releases in (("ROCM_ATTN", EVERY_RELEASE), ("TRITON_MLA", Span(fixed="0.35")))
+    ),
+    # A draft that moves loses the decode kernel. Without AITER, that was first timed after 0.23.
+    *(
+        Rule[Attention](
+            "verifies draft tokens through a prefill kernel",
+            LESS_SPEED,
+            lambda case: case.in_small_draft,
+            "https://github.com/vllm-project/recipes/pull/615",
+            backends=(backend,),
+            vllm=Span("0.24", fixed),
+        )
+        for backend, fixed in (("ROCM_ATTN", None), ("TRITON_MLA", "0.35"))
+    ),
+    Rule(
+        "attends to rejected tokens under async scheduling without the patch triton-mla-lengths",
+        WRONG_OUTPUT,
+        lambda case: (
+            "triton-mla-lengths" in case.setup.missing_fixes
+            and case.verify_length > 1
+            and case.setup.async_scheduling
+        ),
+        f"{VLLM}/issues/29134",
+        "Pass --no-async-scheduling.",
+        backends=("TRITON_MLA",),
+    ),
+    Rule(
+        "verifies wrongly outside full graphs without the patch aiter-mla-verify",
+        WRONG_OUTPUT,
+        lambda case: (
+            "aiter-mla-verify" in case.setup.missing_fixes
+            and case.verify_length > 1
+            and "FULL" not in case.setup.graph_mode
+        ),
+        f"{VLLM}/pull/45227",
+        backends=AITER_MLA,
+    ),
+    Rule(
+        "needs AITER kernels that are not built for this architecture",
+        CRASH,
+        lambda _: True,
+        f"{VLLM}/pull/36702",
+        backends=AITER_MLA,
+        archs=("gfx90a",),
+    ),
+    Rule(
+        "gives every draft position the same output unless there are 1, 3, 7 or 15 draft tokens",
+        WRONG_OUTPUT,
+        lambda case: case.verify_length.bit_count() != 1,
+        f"{AITER}/issues/2720",
+        backends=AITER_MLA,
+        archs=("gfx950",),
+        vllm=Span(fixed="0.35"),  # which verifies with another kernel
+    ),
+    Rule(
+        "verifies more than 3 draft tokens wrongly with up to 16 heads a rank and a 16-bit cache",
+        WRONG_OUTPUT,
+        lambda case: case.long_verify_on_few_heads and not case.layer.fp8_cache,
+        f"{AITER}/issues/5679",
+        backends=AITER_MLA,
+        archs=("gfx942",),
+        vllm=Span(fixed="0.35"),  # which hands such steps to a Triton kernel
+        aiter=Span(began="0.1.21"),
+    ),
+    Rule(
+        "aborts on a non-causal draft of more than 3 tokens with an fp8 cache",
+        CRASH,
+        lambda case: (
+            case.long_verify_on_few_heads and case.layer.fp8_cache and not case.layer.causal
+        ),
+        f"{AITER}/issues/4752",
+        backends=AITER_MLA,
+        archs=("gfx950",),
+        vllm=Span(fixed="0.35"),  # which quantises the queries
+    ),
+    Rule(
+        "gives wrong output with an fp8 cache unless a rank has up to 16, 64 or 128 heads",
+        WRONG_OUTPUT,
+        lambda case: case.layer.fp8_cache and case.layer.heads not in (None, *range(17), 64, 128),
+        f"{VLLM}/pull/46952",
+        backends=AITER_MLA,
+        archs=("gfx950",),
+        aiter=Span("0.1.16.post2", "0.1.16.post3"),  # the one release that was reported
+    ),
+    Rule(
+        "needs 4 or 8 heads a rank, or a multiple of 16 up to 128",
+        CRASH,
+        lambda case: case.layer.heads not in (None, 4, 8, *range(16, 129, 16)),
+        f"{VLLM}/issues/35641",
+        "Try another --tensor-parallel-size.",
+        backends=AITER_MLA,
+        vllm=Span(fixed="0.19"),
+    ),
+    Rule(
+        "needs the heads of a rank to be a multiple or a divisor of 16",
+        CRASH,
+        lambda case: case.layer.heads and case.layer.heads % 16 and 16 % case.layer.heads,
+        f"{BACKENDS.format('0.23.0')}/mla/rocm_aiter_mla.py",
+        "Try another --tensor-parallel-size.",
+        backends=AITER_MLA,
+        vllm=Span("0.19", "0.35"),
+    ),
+    Rule(
+        "does not return the log-sum-exp that decode context parallelism needs",
+        CRASH,
+        lambda case: case.setup.parallel.decode_context > 1,
+        f"{BACKENDS.format('0.23.0')}/mla/rocm_aiter_mla.py",
+        backends=AITER_MLA,
+        vllm=Span(fixed="0.24"),
+    ),
+)
