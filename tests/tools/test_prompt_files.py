@@ -113,6 +113,7 @@ def test_a_whole_conversation_is_kept_with_its_temperature(tmp_path):
         ("p.json", '["a", "b"', "not valid JSON"),
         ("p.json", '["a"]\n["b"]', "name it .jsonl"),
         ("prompts", '{"prompt": "a"}', "needs a suffix that tells its format: .txt, .json"),
+        ("p.jsonl", '[{"prompt": "a"}]', "needs the suffix .json"),
         ("p.md", "Why?", "needs a suffix"),
         ("p.yaml", "[" * 5000, "nested too deeply"),
     ],

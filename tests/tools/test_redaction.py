@@ -40,6 +40,7 @@ def through_a_shell(line, **env):
             {"WATERMARK_CONFIG_KEY": "987654"},
         ),
         (["--a-config", '{"model": "it\'s", "password": 1234}'], {"A_CONFIG_PASSWORD": "1234"}),
+        (["--watermark-config.key", "42"], {"WATERMARK_CONFIG_KEY": "42"}),
         (["--a-config", '{"sasl.password": "s3cret"}'], {"A_CONFIG_SASL_PASSWORD": "s3cret"}),
         (["--a-config", '{"users": {"s3cret": true}}'], {"A_CONFIG_USERS": '{"s3cret": true}'}),
         (["--a-config", '{"pwd": ["s3cret", 1]}'], {"A_CONFIG_PWD": "s3cret"}),
@@ -112,7 +113,7 @@ def test_a_published_deployment_is_printed_whole():
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
     }
     words = shlex.split("""
-        vllm serve org/model --host 0.0.0.0 --port 8000 --seed 1024 -tp 8 -q ascend -O3 --hf-token
+        vllm serve org/model --host 0.0.0.0 --port 8000 --seed 1024 -tp 16 -dpl 16 -q ascend -O3 --hf-token
         --max-model-len 32k --max-num-batched-tokens 16384 --gpu-memory-utilization 0.85
         --served-model-name 'my model' --tool-call-parser hermes --config serve.yaml
         -cc.cudagraph_mode=PIECEWISE --compilation-config '{"cudagraph_capture_sizes":[4,160]}'

@@ -5,8 +5,9 @@ A value is harmless if its name says what it holds, and it looks like such a thi
 
 import re
 
-_SWITCH = r"|true|false|yes|no|on|off|none|null|auto|-?\d{1,2}|\d{1,2}\.\d{1,3}"
+_SWITCH = r"|true|false|yes|no|on|off|none|null|auto|-?\d(\.\d{1,2})?"
 _NUMBERS = r"-?\d[\d.,:|-]*(e-?\d+)?([kmgt]i?b?)?"
+_SHORT_FLAGS = "tp|dp[lnpr]?|pp|[dp]cp|asc|n|r"
 _IDENTIFIER = r"(?!.*://)[\w./,:+*~-]+"
 
 
@@ -18,7 +19,7 @@ _QUANTITIES = _ending_in("""
     size sizes buffsize len length count depth width window factor threshold budgets? theta rate
     ratio utilization timeout interval seconds s ms bytes kb mb gb space port ports rank threads
     layers experts steps iterations partition (token|device|layer)_ids (spec|corpus)_tokens
-    embeddings pixels fps temperature top_[kp] penalty nnodes nodes cpus bind unit dpp dpn dpr
+    embeddings pixels fps temperature top_[kp] penalty nnodes nodes cpus bind unit
     sample margin reqs size_local rounds step weight buckets watermark
 """)
 _CHOICES = _ending_in("""
@@ -29,7 +30,7 @@ _CHOICES = _ending_in("""
     ciphers for_endpoints offload_params location reduction ipc traces metrics runner convert
 """)
 _NAME_AND_VALUE = (
-    (rf"{_QUANTITIES}|(.+_)?(max|min|num)_.+|seed|tp|dp|pp", _NUMBERS),
+    (rf"{_QUANTITIES}|(.+_)?(max|min|num)_.+|seed|image|video|audio|{_SHORT_FLAGS}", _NUMBERS),
     (_CHOICES, _IDENTIFIER),
     (
         "middleware|logits_processors|ignore_patterns|allowed_media_domains|"

@@ -31,13 +31,13 @@ class Prompt:
 
     @property
     def messages(self) -> list[dict[str, str]]:
-        """Of the first turn, for a chat template."""
+        """Give the first turn in the form that a chat template takes."""
         system = [{"role": "system", "content": self.system}] if self.system else []
         return [*system, {"role": "user", "content": self.text}]
 
 
 def from_record(record: object) -> Prompt:
-    """Empty for a record that is. Raises ValueError, whose text follows the record's name."""
+    """Convert a record, which may be empty. Raises ValueError, whose text follows its name."""
     if isinstance(record, str):
         return Prompt(record.strip())
     if isinstance(record, list):
@@ -63,7 +63,7 @@ def from_record(record: object) -> Prompt:
 
 
 def temperature(value: object) -> float:
-    """Raises ValueError. A spreadsheet may write a decimal comma."""
+    """Read a temperature, which a spreadsheet may write with a comma. Raises ValueError."""
     if _is_blank(value):
         return 0.0
     with suppress(ValueError):
@@ -77,7 +77,7 @@ def _is_blank(value: object) -> bool:
 
 
 def _unpacked(value: str | list[object]) -> object:
-    """A table's cell holds a conversation as JSON."""
+    """Decode a conversation that a table's cell holds as JSON."""
     if isinstance(value, str) and value.lstrip().startswith(("[{", '["', "['")):
         try:
             return json.loads(value, strict=False)
@@ -87,11 +87,13 @@ def _unpacked(value: str | list[object]) -> object:
 
 
 def _conversation(turns: list[object]) -> Prompt:
-    """Empty if no user speaks: ShareGPT has many such."""
+    """Convert a conversation. It is empty if no user speaks, as in many of ShareGPT's."""
     system, answer, said = None, None, list[Turn]()
     for turn in turns:
         fields = {"role": "user", "content": turn} if isinstance(turn, str) else _fields(turn)
-        role = str(fields.get("role") or fields.get("from")).strip().lower()
+        role = str(fields.get("role") or fields.get("from") or "").strip().lower()
+        if not role and fields.keys() & KEYS:
+            raise ValueError("is an array of records. A file with one array needs the suffix .json")
         text = _text(fields.get("content", fields.get("value")))
         if role in USER_ROLES and text:
             said.append(Turn(answer, text))
