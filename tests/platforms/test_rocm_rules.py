@@ -9,6 +9,7 @@ from packaging.version import Version
 
 from tests.plan import made_up
 from vllm_accel.compat.attention import Kind, Layer
+from vllm_accel.plan.plan import Plan
 from vllm_accel.platforms import catalog
 from vllm_accel.platforms.rocm.card import RocmCard
 from vllm_accel.platforms.rocm.chips import with_arch
@@ -204,6 +205,30 @@ def test_it_says_why_not_the_others():
         (ROCM, "verifies draft tokens through a prefill kernel"),
         (FA, "no sinks"),
     )
+
+
+QWEN = made_up.model("Qwen3_5MoeForConditionalGeneration")
+SPARSE = made_up.model("DeepseekV32ForCausalLM")
+FUSED = Aiter(True, enabled=True, fuses_shared_experts=True)
+
+
+@pytest.mark.parametrize(
+    ("card", "vllm", "target", "aiter", "expected"),
+    [
+        *[("mi355x", vllm, QWEN, FUSED, ["rocm-fused-shared-experts"]) for vllm in ("0.23", None)],
+        *[("mi355x", vllm, QWEN, FUSED, []) for vllm in ("0.20", "0.25")],
+        ("mi355x", "0.23", QWEN, replace(FUSED, fuses_shared_experts=False), []),
+        ("mi355x", "0.23", SPARSE, FUSED, []),
+        ("mi355x", "0.23", SPARSE, Aiter(), ["rocm-sparse-without-aiter"]),
+        ("mi355x", "0.35", SPARSE, Aiter(), []),
+        ("mi300x", "0.36", SPARSE, Aiter(), ["rocm-sparse-without-aiter"]),
+    ],
+)
+def test_a_switch_that_does_not_suit_the_target(card, vllm, target, aiter, expected):
+    setup = replace(made_up.setup(made_up.speculation(target)), release=vllm and Version(vllm))
+    limits = list(RocmCard(catalog.find(card), aiter=aiter).limits(setup, Plan()))
+    assert [limit.id for limit in limits] == expected
+    assert all(limit.severity == "refusal" and not limit.unconfirmed for limit in limits)
 
 
 engines = st.builds(

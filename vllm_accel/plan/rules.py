@@ -1,13 +1,13 @@
 """A rule: one known fault of a vendor's software, and how severe it is in a given release."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from packaging.version import Version
 
 from vllm_accel.compat.version import EVERY_RELEASE, Span
-from vllm_accel.findings import Consequence
+from vllm_accel.findings import Consequence, Finding, refusal, warning
 from vllm_accel.selection.options import Fault
 
 Subject = TypeVar("Subject")
@@ -59,3 +59,16 @@ class Rule(Generic[Subject]):
             consequence=self.consequence,
             fatal=certain or self.consequence is Consequence.WRONG_OUTPUT,
         )
+
+
+def findings(
+    rules: Iterable[Rule[Subject]], subject: Subject, arch: str, vllm: Version | None
+) -> Iterator[Finding]:
+    """Apply the rules that are about a whole engine, and so name no backend."""
+    for rule in rules:
+        if not rule.backends and (fault := rule.fault(subject, arch, vllm)):
+            message = f"{fault.cause}. {fault.way_out}"
+            if fault.consequence is Consequence.LESS_SPEED and not fault.fatal:
+                yield warning(rule.id, message)
+            else:
+                yield refusal(rule.id, message, unconfirmed=not fault.fatal)

@@ -149,7 +149,7 @@ def test_on_rocm_selection_prefers_the_winner_to_the_rules():
 
     by_the_rules = "RocmAttentionBackend" if LINE == "0.23" else "TritonAttentionBackend"
     assert found["same"].backends == ("AccelVerifyBackend", by_the_rules)
-    assert "`vllm-accel tune` measured it fastest here" in found["same"].log[0]
+    assert "vllm-accel tune measured it fastest here" in found["same"].log[0]
     assert found["longer"].backends == ("RocmAttentionBackend", "AccelVerifyBackend")
     assert found["named"].target == "TritonAttentionBackend"
     for name in [*list(CASES)[4:], "stale"]:

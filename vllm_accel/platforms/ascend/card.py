@@ -9,11 +9,12 @@ from packaging.version import Version
 from vllm_accel.causes import one_line
 from vllm_accel.compat.configs import Model, Setup, Speculation
 from vllm_accel.compat.version import Span, installed_version, vllm_release
-from vllm_accel.findings import Consequence, Finding, note, refusal, warning
+from vllm_accel.findings import Finding, note
 from vllm_accel.methods import targets
 from vllm_accel.plan.card import Card
 from vllm_accel.plan.device import Device
 from vllm_accel.plan.plan import Plan
+from vllm_accel.plan.rules import findings
 from vllm_accel.platforms.ascend import chips, quarot, rules
 from vllm_accel.platforms.recorded import RecordedBackends
 
@@ -62,16 +63,11 @@ class AscendCard(Card):
             rotated=self.target_is_rotated,
             draft_lacks_head=plan.draft_lacks_head,
         )
-        broken = set()
-        for rule in rules.RULES:
-            if fault := rule.fault(engine, self.device.arch, setup.release or self.release):
-                broken.add(rule.id)
-                message = f"{fault.cause}. {fault.way_out}"
-                if fault.consequence is Consequence.LESS_SPEED and not fault.fatal:
-                    yield warning(rule.id, message)
-                else:
-                    yield refusal(rule.id, message, unconfirmed=not fault.fatal)
-        if engine.rotates_the_draft and "ascend-quarot-draft" not in broken:
+        limits = list(
+            findings(rules.RULES, engine, self.device.arch, setup.release or self.release)
+        )
+        yield from limits
+        if engine.rotates_the_draft and all(limit.id != "ascend-quarot-draft" for limit in limits):
             yield note(
                 "ascend-quarot",
                 "The target is rotated (QuaRot), so the draft is rotated as it loads. It must be "
@@ -92,8 +88,10 @@ class AscendCard(Card):
         return self.release not in Span(fixed="0.23")
 
     def relays_aux_states(self, speculation: Speculation) -> bool:
-        if self.release in Span("0.23", "0.24"):  # It relays only the states of a model's own code.
-            return not targets.is_hooked(speculation.target.architecture)
+        """0.23 relays only a model's own states, and its forward for DeepSeek cannot be called."""
+        target = speculation.target
+        if self.release in Span("0.23", "0.24"):
+            return not (targets.is_hooked(target.architecture) or target.mla)
         return self.pipelines_drafts()
 
     def dequantises(self, model: Model, method: str) -> bool:

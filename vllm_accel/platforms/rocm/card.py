@@ -1,6 +1,7 @@
 """What start-up needs to know of an AMD card, here or absent."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -10,8 +11,11 @@ from vllm_accel import releases
 from vllm_accel.compat.attention import Kind, Layer
 from vllm_accel.compat.configs import Setup
 from vllm_accel.compat.version import Span
+from vllm_accel.findings import Finding
 from vllm_accel.plan.card import Card
 from vllm_accel.plan.device import Device
+from vllm_accel.plan.plan import Plan
+from vllm_accel.plan.rules import findings
 from vllm_accel.platforms import own_backends
 from vllm_accel.platforms.recorded import RecordedBackends
 from vllm_accel.platforms.rocm import rules
@@ -37,7 +41,8 @@ def read_aiter(installed: bool, version: Version | None) -> rules.Aiter:
 
     unified = getattr(envs, UNIFIED_SWITCH) if UNIFIED_SWITCH in os.environ else None
     shuffled = envs.VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT
-    return rules.Aiter(installed, version, envs.VLLM_ROCM_USE_AITER, unified, shuffled)
+    fused = envs.VLLM_ROCM_USE_AITER_MOE and envs.VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS
+    return rules.Aiter(installed, version, envs.VLLM_ROCM_USE_AITER, unified, shuffled, fused)
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,10 @@ class RocmCard(Card):
         unaligned = "shared-cache-layout" in setup.missing_fixes and not setup.target.mla
         priority = rules.priority(name, self.device.arch, case)
         return replace(candidate, layout=name if unaligned else "", priority=priority)
+
+    def limits(self, setup: Setup, plan: Plan) -> Iterable[Finding]:
+        case = rules.Attention(Layer(), setup, self.aiter)
+        return findings(rules.RULES, case, self.device.arch, setup.release)
 
     def lookup_search(self) -> "Search":
         from vllm_accel.kernels.lookup.programs import search

@@ -24,6 +24,7 @@ BACKENDS = f"{VLLM}/blob/v{{}}/vllm/v1/attention/backends"
 AITER_FA = ("ROCM_AITER_FA",)
 AITER_UNIFIED = ("ROCM_AITER_UNIFIED_ATTN",)
 AITER_MLA = ("ROCM_AITER_MLA", "ROCM_AITER_TRITON_MLA")  # They share their decode kernels.
+WITH_AN_INDEXER = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
 SHUFFLED = "VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT=1"
 
 
@@ -37,6 +38,7 @@ class Aiter:
     unified_attention: bool | None = None
     """None where the user has not set that switch."""
     shuffled_cache: bool = False
+    fuses_shared_experts: bool = False
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,36 @@ def _padded(size: int) -> int:
 
 
 RULES: tuple[Rule[Attention], ...] = (
+    Rule(
+        "This vLLM does not load Qwen3.5's shared experts if they are fused, so output is wrong.",
+        WRONG_OUTPUT,
+        lambda case: (
+            case.aiter.enabled
+            and case.aiter.fuses_shared_experts
+            and case.setup.target.architecture.startswith("Qwen3_5Moe")
+        ),
+        f"{VLLM}/pull/44434",
+        "Unset VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS.",
+        id="rocm-fused-shared-experts",
+        archs=("gfx942", "gfx950"),
+        vllm=Span("0.21", "0.25"),
+    ),
+    *(
+        Rule[Attention](
+            "The target's sparse MLA indexer fails without AITER, once the weights have loaded.",
+            CRASH,
+            lambda case: (
+                case.setup.target.architecture in WITH_AN_INDEXER and not case.aiter.enabled
+            ),
+            f"{VLLM}/issues/51530",
+            "Set VLLM_ROCM_USE_AITER=1.",
+            id="rocm-sparse-without-aiter",
+            archs=(arch,),
+            vllm=releases,
+            certain=True,
+        )
+        for arch, releases in (("gfx942", EVERY_RELEASE), ("gfx950", Span(fixed="0.26")))
+    ),
     Rule(
         "needs AITER, which is not installed",
         CRASH,
