@@ -24,30 +24,36 @@ class AcceptanceWatch(Feature):
         edits.wrap(module.StatLoggerManager, "__init__", _then_watch)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.used_by(speculation).source is not None
+        return methods.used_by(speculation).proposes
 
 
 def _then_watch(
     initialize: Original, manager: Any, vllm_config: Any, *args: Any, **kwargs: Any
 ) -> None:
     initialize(manager, vllm_config, *args, **kwargs)
-    if methods.named(getattr(vllm_config.speculative_config, "method", None)).source is None:
+    if not methods.named(getattr(vllm_config.speculative_config, "method", None)).proposes:
         return
     try:
         from importlib.metadata import version
 
-        from vllm_accel.plan import policy
-        from vllm_accel.plan.hooks import plan_of
+        from vllm_accel.plan import policy, render
+        from vllm_accel.plan.apply import plan_of
         from vllm_accel.plan.plan import Plan
         from vllm_accel.runtime.watch.metrics import Metrics
         from vllm_accel.runtime.watch.watch import Watch
 
         exporter = next(each for each in manager.stat_loggers if hasattr(each, "_gauge_cls"))
         plan, engines = plan_of(vllm_config) or Plan(), manager.engine_indexes
-        known = plan.aux_layers, plan.tuned, plan.draft_layout if plan.layout_guessed else None
-        labels = plan.labels() | {"applied": "yes" if policy.applies() else "no"}
+        known = (
+            plan.aux_layers,
+            plan.tuned,
+            plan.draft.layout if plan.draft.layout_guessed else None,
+        )
+        labels = render.labels(plan) | {"applied": "yes" if policy.applies() else "no"}
         labels |= {"version": version("vllm-accel")}
-        metrics = Metrics(exporter, vllm_config.model_config.served_model_name, labels, plan.lookup)
+        metrics = Metrics(
+            exporter, vllm_config.model_config.served_model_name, labels, plan.features.lookup
+        )
         watch = Watch(vllm_config, engines, metrics, *known)
     except Exception as error:  # A server that works must not fail for want of a watch.
         logger.warning("vllm-accel cannot watch the draft's acceptance on this vLLM: %r", error)

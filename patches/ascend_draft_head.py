@@ -30,18 +30,18 @@ class AscendDraftHead(Fix):
         edits.wrap(module.AscendEagleProposer, SHARE, _lend_first)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.used_by(speculation).has_eagle3_draft and fields.has_whole_vocabulary(
+        return methods.used_by(speculation) is methods.EAGLE3 and fields.has_whole_vocabulary(
             speculation.draft_fields
         )
 
 
 def _lend_first(share: Original, proposer: Any, target: Any) -> None:
     """First, because the vendor's method may go on to wrap the draft for its graphs."""
-    from vllm_accel.plan.hooks import plan_of
+    from vllm_accel.plan.apply import plan_of
     from vllm_accel.runtime.capture.decoder import language_model_of
 
     plan = plan_of(proposer.vllm_config)
-    if plan and plan.draft_lacks_head:
+    if plan and plan.draft.lacks_head:
         proposer.model.lm_head = (
             getattr(target, "lm_head", None) or language_model_of(target).lm_head
         )

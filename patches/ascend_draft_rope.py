@@ -2,10 +2,11 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from vllm_accel import methods
+from vllm_accel import guard, methods
 from vllm_accel.methods.eagle import fields
 from vllm_accel.patching import Consequence, Edits, Fix, Misfit, Original, Span, Speculation, probes
 
+NAME = "ascend-draft-rope"
 SET_UP = "initialize_attn_backend"
 SLOTS = "slot_mapping_group"
 
@@ -56,12 +57,13 @@ def _separate_steps(set_up: Original, proposer: Any, *args: Any, **kwargs: Any) 
         )
         for slots in getattr(proposer, SLOTS)
     }
+    separate = partial(_build, angles)
     for group in proposer.draft_attn_groups:
         builder = group.get_metadata_builder()
-        builder.build_decode_metadata = partial(_build, builder.build_decode_metadata, angles)
+        builder.build_decode_metadata = guard.wrap(NAME, separate, builder.build_decode_metadata)
 
 
-def _build(build: Original, angles: dict[int, Any], prefix: int, common: Any) -> Any:
+def _build(angles: dict[int, Any], build: Original, prefix: int, common: Any) -> Any:
     decode = build(prefix, common)
     if (own := angles.get(common.slot_mapping.data_ptr())) is not None:
         cos, sin = own[:, : len(decode.cos)]

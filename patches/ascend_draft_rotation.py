@@ -1,7 +1,7 @@
 from types import ModuleType
 from typing import Any
 
-from vllm_accel import methods
+from vllm_accel import guard, methods
 from vllm_accel.compat.configs import Setup, Speculation
 from vllm_accel.methods.eagle import fields
 from vllm_accel.patching import Consequence, Edits, Fix, Original, probes
@@ -24,7 +24,7 @@ class AscendDraftRotation(Fix):
 
     def required_by(self, speculation: Speculation) -> bool:
         return (
-            methods.used_by(speculation).has_eagle3_draft
+            methods.used_by(speculation) is methods.EAGLE3
             and speculation.target.quantization == "ascend"
         )
 
@@ -46,9 +46,12 @@ def _rotating(load: Original, loader: Any, model: Any, model_config: Any) -> Non
     own = model.load_weights
     vendor_rotates = own.__module__.startswith("vllm_ascend.")
 
-    def load_rotated(weights: Any) -> Any:
+    def rotate(load_weights: Original, weights: Any) -> Any:
         ready = quarot.with_norms_in_fc(weights)
-        return own((ready if vendor_rotates else quarot.rotated(ready, target, file)).items())
+        ready = ready if vendor_rotates else quarot.rotated(ready, target, file)
+        return load_weights(ready.items())
 
-    with mock.patch.object(model, "load_weights", load_rotated):
+    # As a list, so that the weights are still there if the rotation fails.
+    guarded = guard.wrap("ascend-draft-rotation", rotate, own)
+    with mock.patch.object(model, "load_weights", lambda weights: guarded(list(weights))):
         return load(loader, model, model_config)

@@ -9,8 +9,8 @@ from vllm_accel.platforms.catalog import current_card
 
 
 class AuxCapture(Fix):
-    """Makes any decoder in the support table a target for Eagle3, DFlash and DSpark,
-    and gives the draft one state for each id, in the draft's order: repeated ids, unsorted ids,
+    """Makes any supported decoder a target for Eagle3, DFlash and DSpark.
+    It gives the draft one state for each id, in the draft's order: repeated ids, unsorted ids,
     layer 0 and the last boundary included. These drafts and EAGLE-1's also find the target's
     embeddings and head under any name.
 
@@ -32,7 +32,8 @@ class AuxCapture(Fix):
         if not methods.uses_aux_states(speculation):
             return False
         target = speculation.target
-        ids = aux_layers.interpret(methods.claims(speculation), target.depth).ids
+        claims = methods.used_by(speculation).claims(speculation.draft_fields)
+        ids = aux_layers.interpret(claims, target.depth).ids
         return targets.is_hooked(target.architecture) or not aux_layers.plain(ids, target.depth)
 
 
@@ -43,7 +44,7 @@ def _then_attach(class_of: Original, initialize: Original, vllm_config: Any, **k
         return model
     from vllm_accel.plan import hooks
 
-    hooks.model_built(vllm_config, speculation, current_card())
+    hooks.confirm_patches(vllm_config, current_card())
     takes_states = methods.uses_aux_states(speculation)
     if not (takes_states or methods.used_by(speculation) in methods.EAGLES):
         return model

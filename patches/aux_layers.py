@@ -1,33 +1,21 @@
 from types import ModuleType
-from typing import Any
 
 from vllm_accel import methods, settings
-from vllm_accel.patching import Consequence, Edits, Fix, Original, Speculation
-from vllm_accel.platforms.catalog import current_card
+from vllm_accel.patching import Consequence, Edits, Fix, Speculation
 
 
 class AuxLayers(Fix):
-    """Settles the draft's aux layers at configuration time: reads ids under `eagle_config`, which
-    vLLM ignores, checks them against the target's depth, maps them into a target that was shrunk
-    on purpose, and applies `VLLM_ACCEL_AUX_LAYERS`. An MTP head is checked at the same point."""
+    """Gives vLLM the draft's aux layer ids from wherever its trainer put them. vLLM ignores ids
+    under `eagle_config`. The ids are also checked against the target's depth, mapped into a target
+    that was shrunk on purpose, or taken from `VLLM_ACCEL_AUX_LAYERS`."""
 
     module = "vllm.config.vllm"
     upstream = "https://github.com/vllm-project/vllm/pull/48260"
     without = Consequence.LESS_SPEED
-    in_report_mode = True
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
-        edits.wrap(module.VllmConfig, "try_verify_and_update_config", _then_settle)
+        """Change no code. While this fix is on, the plan writes the ids into the config."""
 
     def required_by(self, speculation: Speculation) -> bool:
-        named = settings.AUX_LAYERS.value() or methods.claims(speculation).nested
-        return methods.uses_aux_states(speculation) and bool(named)
-
-
-def _then_settle(verify: Original, vllm_config: Any) -> None:
-    from vllm_accel.plan import hooks
-
-    hooks.before_defaults(vllm_config)  # gpt-oss is about to choose graph sizes for itself.
-    verify(vllm_config)
-    if vllm_config.speculative_config is not None and vllm_config.model_config is not None:
-        hooks.engine_begun(vllm_config, current_card())
+        nested = methods.used_by(speculation).claims(speculation.draft_fields).nested
+        return methods.uses_aux_states(speculation) and bool(settings.AUX_LAYERS.value() or nested)

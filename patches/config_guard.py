@@ -1,28 +1,24 @@
 from types import ModuleType
 from typing import Any
 
-from vllm_accel import methods
-from vllm_accel.patching import Edits, Hook, Original, Speculation
+from vllm_accel.patching import Edits, Hook, Original
 from vllm_accel.platforms.catalog import current_card
 
 
 class ConfigGuard(Hook):
-    """Stops start-up, before any weights load, when the configuration needs a declined patch, or
-    has pipeline stages that the target's states cannot cross."""
+    """Lets the planner see an engine's config as the user gave it, and after vLLM has refused it.
 
-    module = "vllm.config.speculative"
+    On a platform that is not ours, the plan is made here.
+    """
+
+    module = "vllm.config.vllm"
     upstream = "https://github.com/vllm-project/vllm-ascend/issues/7823"
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
-        edits.wrap(module.SpeculativeConfig, "__post_init__", _then_confirm)
-
-    def required_by(self, speculation: Speculation) -> bool:
-        return methods.used_by(speculation).takes_aux_states
+        edits.wrap(module.VllmConfig, "__post_init__", _with_a_plan)
 
 
-def _then_confirm(post_init: Original, speculative: Any) -> Any:
+def _with_a_plan(build: Original, vllm_config: Any) -> None:
     from vllm_accel.plan import hooks
 
-    result = post_init(speculative)
-    hooks.speculation_configured(speculative, current_card())
-    return result
+    hooks.build_config(build, vllm_config, current_card)

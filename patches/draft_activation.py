@@ -22,7 +22,7 @@ class DraftActivation(Fix):
         edits.wrap(module.BaseModelLoader, "load_model", _with_its_activation)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.used_by(speculation).has_eagle3_draft and _has_another(
+        return methods.used_by(speculation) is methods.EAGLE3 and _has_another(
             speculation.draft_fields
         )
 

@@ -1,9 +1,9 @@
 from types import ModuleType
 from typing import Any
 
-from vllm_accel import methods, settings
+from vllm_accel import methods
 from vllm_accel.compat.attention import role_being_built
-from vllm_accel.patching import Consequence, Edits, Fix, Misfit, Speculation, probes
+from vllm_accel.patching import Consequence, Edits, Fix, Misfit, Original, Speculation, probes
 
 
 class DraftBackend(Fix):
@@ -18,32 +18,30 @@ class DraftBackend(Fix):
     precautionary = True
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
-        cached = module._cached_get_attn_backend
-        if "_cached_get_attn_backend" not in probes.names_used(module.get_attn_backend):
+        select = probes.defined_in(module, module.get_attn_backend)
+        if "_cached_get_attn_backend" not in probes.names_used(select):
             raise Misfit("get_attn_backend no longer calls _cached_get_attn_backend")
-        edits.replace(module, "_cached_get_attn_backend", _PerModelCache(cached))
+        # In place, because every attention layer has imported it by name.
+        edits.wrap_in_place(select, _PerModel(module))
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.used_by(speculation).has_draft or bool(
-            settings.DRAFT_ATTENTION_BACKEND.text()
-        )
+        return methods.used_by(speculation).has_draft
 
 
-class _PerModelCache:
+class _PerModel:
     """Empties vLLM's cache whenever something else that our choice depends on has changed."""
 
-    def __init__(self, cached: Any) -> None:
-        self._cached, self.cache_clear = cached, cached.cache_clear
-        self._context: object = None
+    def __init__(self, selector: ModuleType) -> None:
+        self._selector, self._role = selector, ""
+        self._speculative: object = None
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, select: Original, /, *args: Any, **kwargs: Any) -> Any:
         from vllm.config import get_current_vllm_config_or_none
         from vllm.platforms import current_platform
 
-        if type(current_platform).__module__.startswith("vllm_accel."):
-            speculative = getattr(get_current_vllm_config_or_none(), "speculative_config", None)
-            context = role_being_built(), id(speculative)
-            if context != self._context:
-                self._context, self._keep_id_taken = context, speculative
-                self.cache_clear()
-        return self._cached(*args, **kwargs)
+        speculative = getattr(get_current_vllm_config_or_none(), "speculative_config", None)
+        changed = role_being_built() != self._role or speculative is not self._speculative
+        if changed and hasattr(type(current_platform), "accel_card"):
+            self._role, self._speculative = role_being_built(), speculative
+            self._selector._cached_get_attn_backend.cache_clear()
+        return select(*args, **kwargs)

@@ -27,10 +27,10 @@ class DraftLookup(Feature):
 def _then_wait_for_the_draft(initialize: Original, wrapper: Any) -> None:
     initialize(wrapper)
     if settings.DRAFT_LOOKUP.value() == "on":
-        from vllm_accel.plan.hooks import plan_of
+        from vllm_accel.plan.apply import plan_of
 
         worker = wrapper.worker
-        if (plan := plan_of(worker.vllm_config)) and plan.lookup:
+        if (plan := plan_of(worker.vllm_config)) and plan.features.lookup:
             worker.load_model = partial(_then_attach, worker.load_model, worker)
 
 

@@ -1,17 +1,17 @@
-from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from vllm_accel import methods
-from vllm_accel.compat.configs import DraftArguments, Speculation
+from vllm_accel.compat.configs import Speculation
 from vllm_accel.patching import Edits, Hook, Original, probes
+from vllm_accel.platforms.catalog import current_card
 
 
 class DraftReader(Hook):
-    """Reads a draft before vLLM does. It refuses one that cannot serve the target, and
-    gives vLLM a config that has every setting in the place where it looks, and agrees with the
-    tensors. No file changes.
+    """Lets the planner read a draft before vLLM does. One that cannot serve the target is refused.
+    vLLM gets a config that agrees with the tensors and has every setting where vLLM looks for it.
+    No file changes.
 
     vLLM derives much from the config as it parses it, so ours takes the place of the file's text.
     """
@@ -22,7 +22,8 @@ class DraftReader(Hook):
     def apply(self, module: ModuleType, edits: Edits) -> None:
         from transformers import PretrainedConfig
 
-        probes.expect_parameters(module.EngineArgs.create_speculative_config, "target_model_config")
+        create = module.EngineArgs.create_speculative_config
+        probes.expect_parameters(create, "target_model_config", "target_parallel_config")
         edits.wrap(module.EngineArgs, "create_speculative_config", _with_the_draft_read)
         edits.wrap(PretrainedConfig, "_dict_from_json_file", _or_the_translation)
 
@@ -31,18 +32,16 @@ class DraftReader(Hook):
 
 
 def _with_the_draft_read(
-    create: Original, engine_args: Any, target_model_config: Any, *args: Any, **kw: Any
+    create: Original, engine_args: Any, target_model_config: Any, target_parallel_config: Any
 ) -> Any:
-    proceed = partial(create, engine_args, target_model_config, *args, **kw)
-    names = [each.name for each in methods.TRAINED]
-    if (draft := DraftArguments.from_arguments(engine_args, target_model_config, names)) is None:
-        return proceed()
     from vllm_accel.plan import hooks
 
-    return hooks.before_the_draft_is_opened(engine_args, draft, target_model_config, proceed)
+    return hooks.open_draft(
+        create, engine_args, target_model_config, target_parallel_config, current_card()
+    )
 
 
 def _or_the_translation(parse: Original, cls: type, json_file: Any) -> Any:
     from vllm_accel.methods import translation
 
-    return translation.of(Path(json_file)) or parse(cls, json_file)
+    return translation.in_place_of(Path(json_file)) or parse(cls, json_file)

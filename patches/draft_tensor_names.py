@@ -23,7 +23,7 @@ class DraftTensorNames(Fix):
         edits.wrap(module.DefaultModelLoader, "get_all_weights", _unwrapped)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.used_by(speculation).has_eagle3_draft
+        return methods.used_by(speculation) is methods.EAGLE3
 
 
 def _unwrapped(get: Original, loader: Any, model_config: Any, *a: Any, **kw: Any) -> Any:

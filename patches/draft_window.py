@@ -41,7 +41,7 @@ def _with_the_window(initialize: Original, layer: Any, *args: Any, **kwargs: Any
 def _planned_window() -> int | None:
     from vllm.config import get_current_vllm_config
 
-    from vllm_accel.plan.hooks import plan_of
+    from vllm_accel.plan.apply import plan_of
 
     plan = plan_of(get_current_vllm_config()) if role_being_built() == "draft" else None
-    return plan.draft_window if plan else None
+    return plan.features.window if plan else None

@@ -33,7 +33,7 @@ class DraftWithoutAux(Fix):
 
 def _declines_states(speculation: Speculation) -> bool:
     method = methods.used_by(speculation)
-    return method.has_eagle3_draft and not methods.uses_aux_states(speculation)
+    return method is methods.EAGLE3 and not methods.uses_aux_states(speculation)
 
 
 def _then_ask_the_draft(initialize: Original, runner: Any, *args: Any, **kw: Any) -> None:

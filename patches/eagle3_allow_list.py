@@ -53,7 +53,7 @@ def _listed_types(validator: FunctionType) -> tuple[str, ...]:
 def _wrongly_refused(listed: tuple[str, ...], speculation: Speculation) -> bool:
     target = speculation.target
     return (
-        methods.used_by(speculation).takes_aux_states
+        methods.used_by(speculation) in methods.WITH_AUX_STATES
         and not any(name in target.text_fields["model_type"] for name in listed)
         and targets.refusal(target.architecture) is None
     )

@@ -21,9 +21,8 @@ class MLADraftRope(Fix):
         return "deepseek_yarn" in probes.constants_used(layer.__init__)
 
     def apply(self, module: ModuleType, edits: Edits) -> None:
-        attention = getattr(module, ATTENTION)
-        probes.expect_parameters(attention, "vllm_config", "config")
-        edits.replace(module, ATTENTION, lambda **kwargs: _with_own_rope(attention, **kwargs))
+        probes.expect_parameters(getattr(module, ATTENTION), "vllm_config", "config")
+        edits.wrap(module, ATTENTION, _with_own_rope)
 
     def required_by(self, speculation: Speculation) -> bool:
         rope = speculation.draft_fields.get("rope_parameters") or {}

@@ -26,7 +26,7 @@ class WholeVocabularyMap(Fix):
 
     def required_by(self, speculation: Speculation) -> bool:
         draft = speculation.draft_fields
-        return methods.used_by(speculation).has_eagle3_draft and fields.has_whole_vocabulary(draft)
+        return methods.used_by(speculation) is methods.EAGLE3 and fields.has_whole_vocabulary(draft)
 
 
 def _then_make_room(notice: Original, model: Any, name: str) -> None:

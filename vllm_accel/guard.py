@@ -6,12 +6,13 @@ switched off for the rest of the process, and vLLM goes on without it.
 
 from collections.abc import Callable
 from traceback import walk_tb
-from typing import Any
+from typing import Any, TypeVar
 
 from vllm_accel.findings import Refused
 from vllm_accel.log import get_logger
 
 logger = get_logger(__name__)
+Result = TypeVar("Result")
 
 failures: dict[str, str] = {}
 """The error of each part that has failed in this process. A patch goes by its name."""
@@ -47,6 +48,11 @@ def wrap(
         return original(*args, **kwargs)
 
     return guarded
+
+
+def attempt(part: str, step: Callable[[], Result]) -> Result | None:
+    """Run a step that has no counterpart in vLLM. Return None if it fails."""
+    return wrap(part, lambda _: step(), lambda: None)()
 
 
 def notify() -> None:

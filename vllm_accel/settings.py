@@ -137,6 +137,34 @@ def validate() -> None:
         variable.value()
 
 
+@dataclass(frozen=True)
+class Settings:
+    """The variables that the planner goes by, as they were at one moment."""
+
+    attention_backend: str | None = None
+    draft_attention_backend: str | None = None
+    legacy_attention_backend: str | None = None
+    aux_layers: tuple[int, ...] | None = None
+    lookup: bool = False
+    window: int | None = None
+
+    @property
+    def names_a_backend(self) -> bool:
+        names = self.attention_backend, self.draft_attention_backend, self.legacy_attention_backend
+        return any(names)
+
+    @classmethod
+    def from_environment(cls) -> "Settings":
+        return cls(
+            ATTENTION_BACKEND.text(),
+            DRAFT_ATTENTION_BACKEND.text(),
+            LEGACY_ATTENTION_BACKEND.text(),
+            AUX_LAYERS.value(),
+            DRAFT_LOOKUP.value() == "on",
+            DRAFT_WINDOW.value(),
+        )
+
+
 def present() -> tuple[Variable, ...]:
     """The variables that are in the environment, even if empty.
 

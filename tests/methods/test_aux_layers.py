@@ -13,7 +13,7 @@ DEPTHS = st.integers(1, 64)
 
 def test_a_refusal_names_the_ids_the_depth_and_the_way_out():
     with pytest.raises(AuxLayerError) as refusal:
-        aux_layers.fit((2, 30, 58), 8, shrunk=lambda: False)
+        aux_layers.fit((2, 30, 58), 8, shrunk=False)
     assert str(refusal.value) == (
         "The draft asks for hidden states from layers 2, 30 and 58, but the target has 8 layers. "
         "It was probably trained for another model. "
@@ -23,7 +23,7 @@ def test_a_refusal_names_the_ids_the_depth_and_the_way_out():
 
 @given(IDS, DEPTHS)
 def test_a_shrunk_target_always_gives_one_state_for_each_id(ids, depth):
-    layers = aux_layers.fit(ids, depth, shrunk=lambda: True)
+    layers = aux_layers.fit(ids, depth, shrunk=True)
     assert len(layers.ids) == len(ids)
     assert all(0 <= each <= depth for each in layers.ids)
     fitted = min(ids) >= 0 and max(ids) <= depth
@@ -33,7 +33,7 @@ def test_a_shrunk_target_always_gives_one_state_for_each_id(ids, depth):
 @given(st.integers(1, 6), DEPTHS)
 def test_the_suggested_setting_is_accepted(count, depth):
     with pytest.raises(AuxLayerError) as refusal:
-        aux_layers.fit((depth + 1,) * count, depth, shrunk=lambda: False)
+        aux_layers.fit((depth + 1,) * count, depth, shrunk=False)
     suggested = tuple(map(int, re.search(r"=([\d,]+)", str(refusal.value))[1].split(",")))
     assert aux_layers.override(suggested, depth, count).ids == suggested
 
@@ -41,7 +41,7 @@ def test_the_suggested_setting_is_accepted(count, depth):
 @pytest.mark.parametrize("ids", [(2, "4", 5), (2, None, 5), (2, 4.5, 5), (2, [4], 5)])
 def test_ids_that_are_not_whole_numbers_are_refused(ids):
     with pytest.raises(AuxLayerError, match=re.escape(repr(ids[1]))):
-        aux_layers.fit(ids, 8, shrunk=lambda: False)
+        aux_layers.fit(ids, 8, shrunk=False)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_a_wrong_override_is_refused(ids, cause):
 def test_nested_ids_are_read_by_the_evidence(nested, depth, inputs, guessed):
     layers = aux_layers.interpret(Claims(nested=nested), depth)
     assert (layers.ids, layers.guessed) == (inputs, guessed)
-    assert f"taken as {'inputs' if inputs == nested else 'outputs'} because" in layers.reason
+    assert ("as outputs" in layers.reason) == (inputs != nested)
 
 
 def test_top_level_ids_mean_inputs_and_absent_ones_are_a_guess():
@@ -79,7 +79,7 @@ def test_top_level_ids_mean_inputs_and_absent_ones_are_a_guess():
 
 def test_two_lists_must_name_the_same_layers_unless_the_user_chooses():
     def choose(nested, chosen=None):
-        return aux_layers.choose(Claims((2, 4, 6), nested), 8, 3, chosen, lambda: False).ids
+        return aux_layers.choose(Claims((2, 4, 6), nested), 8, 3, chosen, False).ids
 
     assert choose((2, 4, 6)) == choose((1, 3, 5)) == choose((1, 2, 3), (2, 4, 6)) == (2, 4, 6)
     with pytest.raises(AuxLayerError, match="2, 4 and 6 at its top level, but layers 1, 2 and 3"):

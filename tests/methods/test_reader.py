@@ -10,10 +10,12 @@ from tests.methods.eagle import published, sparse
 from tests.plan import made_up
 from vllm_accel import methods
 from vllm_accel.checkpoint.sources import Folder
-from vllm_accel.methods import mtp, reader
+from vllm_accel.methods import mtp_head, reader
 from vllm_accel.methods.aux_layers import AuxLayers
+from vllm_accel.methods.base import DraftPlan, Pairing
 from vllm_accel.methods.block import config as block
-from vllm_accel.plan import planner, tuned
+from vllm_accel.plan import planner, render, tuned
+from vllm_accel.plan.facts import Facts
 from vllm_accel.plan.plan import Plan
 from vllm_accel.platforms import catalog
 from vllm_accel.platforms.rocm.card import RocmCard
@@ -30,12 +32,13 @@ def planned(folder, config, changes=None, target=None):
     published.write(folder, config)
     sparse.save(folder / "model.safetensors", tensors)
     found = reader.read(str(folder))
-    return planner.draft_of_another_method(Plan(), found, found.method, target or made_up.model())
+    draft, findings = found.method.plan_draft(Pairing(found, target or made_up.model()))
+    return Plan(draft=draft).finding(*findings)
 
 
 def speculating(method, **fields):
     draft = made_up.model(name="draft", fields=fields)
-    return made_up.speculation(method=method, draft=draft, blocks=True)
+    return made_up.speculation(method=method, draft=draft)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +58,7 @@ def test_each_trainers_ids_become_inputs_in_the_drafts_order(config, ids):
 def test_a_draft_that_names_no_layers_gets_z_labs():
     """Those that z-lab publishes for Qwen3-8B are outputs 1, 9, 17, 25 and 33."""
     drafted = replace(speculating("dflash", num_hidden_layers=5), target=made_up.model(depth=36))
-    layers = planner.aux_layers(Plan(dialect="z-lab"), made_up.setup(drafted)).aux_layers
+    layers = methods.DFLASH.aux_layers(drafted, DraftPlan(dialect="z-lab"), None, False)
     assert (layers.ids, layers.guessed) == ((2, 10, 18, 26, 34), True)
 
 
@@ -88,9 +91,9 @@ def test_a_block_draft_that_cannot_work_is_refused(tmp_path, config, tensors, re
 
 def test_an_undeclared_layout_is_logged_as_a_guess(tmp_path):
     guessed, declared = (
-        list(planned(tmp_path, DSPARK | each).lines()) for each in ({}, {block.LAYOUT: False})
+        list(render.lines(planned(tmp_path, DSPARK | each))) for each in ({}, {block.LAYOUT: False})
     )
-    assert "Layout:      anchor-first (a guess): its config has no sample_from_anchor" in guessed
+    assert any(line.startswith("Layout:      anchor-first (a guess, ") for line in guessed)
     assert "Layout:      fill-in" in declared
 
 
@@ -121,9 +124,9 @@ def test_a_corrected_config_says_what_was_measured(saved, first):
 def test_a_dense_draft_does_not_inherit_sparse_mlas_cache_type():
     drafted = replace(speculating("dspark"), may_set_cache_dtype=True)
     sparse_mla = replace(made_up.setup(drafted), cache_dtype="fp8_ds_mla")
-    assert planner.pairing(Plan(), sparse_mla, MI300X).draft_cache_dtype == "auto"
+    assert planner.pairing(Plan(), Facts(sparse_mla, MI300X)).draft.cache_dtype == "auto"
     chosen = replace(sparse_mla, speculation=replace(drafted, cache_dtype="fp8"))
-    assert planner.pairing(Plan(), chosen, MI300X).draft_cache_dtype is None
+    assert planner.pairing(Plan(), Facts(chosen, MI300X)).draft.cache_dtype is None
 
 
 def head_findings(folder, names, quantisation=None, kind="deepseek_mtp", others=()):
@@ -134,8 +137,8 @@ def head_findings(folder, names, quantisation=None, kind="deepseek_mtp", others=
         (folder / file).touch()
     target = made_up.model(fields={"quantization_config": quantisation})
     draft = made_up.model("SomeMTP", fields={"model_type": kind})
-    head = mtp.read(Folder.at("target", folder), target.depth)
-    found = mtp.findings(head, made_up.speculation(target, method="mtp", draft=draft))
+    head = mtp_head.read(Folder.at("target", folder), target.depth)
+    found = mtp_head.findings(head, made_up.speculation(target, method="mtp", draft=draft))
     return [(each.id, each.unconfirmed) for each in found]
 
 

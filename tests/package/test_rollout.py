@@ -27,6 +27,7 @@ from tests.support.server import serve
 from tests.tools.support import SMOL, SMOL_DRAFT, tiny_flags
 from tests.tools.tune.test_tune import forked
 from vllm_accel.cli.main import main
+from vllm_accel.plan import render
 from vllm_accel.plan.plan import Plan
 from vllm_accel.runtime.watch.metrics import COUNTERS
 from vllm_accel.tools import processes
@@ -205,7 +206,7 @@ def test_each_alert_fires_for_the_odd_replica_alone(promtool, tmp_path):
         pairs = ",".join(f'{name}="{each}"' for name, each in labels.items())
         return {"series": f"vllm:accel_{metric}{{{pairs}}}", "values": f"{value}x90"}
 
-    usual = Plan("MI300X", method="eagle3").labels()
+    usual = render.labels(Plan("MI300X", method="eagle3"))
     fleet = {"a": ("healthy", 2.4), "b": ("healthy", 2.3), "c": ("under_break_even", 2.2)}
     given = [series("plan_info", 1, "e", **usual | {"device": "MI355X"})]
     for name, (verdict, length) in (fleet | {"d": ("collapsed", 1.0)}).items():

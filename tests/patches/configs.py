@@ -6,7 +6,7 @@ from tests.support import engines
 from tests.support.drafts import STYLES
 from vllm_accel.methods.eagle.fields import IDS_KEY
 
-STOCK = {"VLLM_ACCEL_DISABLE_PATCHES": "all"}
+STOCK = {"VLLM_ACCEL_MODE": "report"}
 
 
 def eagle3(folder, ids=None, style="llama", **fields):

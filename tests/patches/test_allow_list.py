@@ -97,11 +97,11 @@ def test_the_bypass_survives_a_change_of_text(tmp_path, old, new):
     assert isolated(on_an_edited_vllm, tmp_path, old, new) == ("applied", None, None)
 
 
-def test_a_change_of_logic_stops_only_the_target_that_needs_the_patch(tmp_path):
+def test_a_change_of_logic_stops_only_the_target_that_needs_the_patch(tmp_path, capsys):
     state, llama, minimax = isolated(on_an_edited_vllm, tmp_path, "not any(", "not max(")
     assert (state, llama) == ("declined", None)
-    assert "needs the patch eagle3-allow-list" in minimax
-    assert "It works on vLLM 0.18.0" in minimax
+    assert UPSTREAMS_REFUSAL in minimax
+    assert "may be why: eagle3-allow-list" in capsys.readouterr().out
 
 
 def test_patches_reach_the_model_inspection_subprocess():

@@ -81,8 +81,8 @@ def test_report_mode_logs_and_changes_nothing(tmp_path, capsys):
     assert found["too deep"] == found["dummy"] == found["chosen"] == TOO_DEEP
     log = capsys.readouterr().out
     assert "Would refuse to start: The draft asks for hidden states from layers 2, 30" in log
-    assert "Aux layers:  7, 1, 3: VLLM_ACCEL_AUX_LAYERS names them" in log
-    assert "(compile-cache-key)" in log
+    assert "Aux layers:  7, 1, 3 (from VLLM_ACCEL_AUX_LAYERS)" in log
+    assert "Would patch" not in log
 
 
 @pytest.mark.skipif(LINE < "0.35", reason="vLLM refuses Eagle3 with pipeline parallelism")
@@ -101,8 +101,7 @@ def test_the_compile_key_changes_only_when_a_patch_is_needed(tmp_path):
         found = {}
         for name, ids in {"plain": [2, 4, 5], "ends": [0, 4, 8]}.items():
             config = engine_config(tiny("llama"), eagle3(tmp_path, ids))
-            speculative = config.speculative_config
-            key = getattr(speculative, "compile_factors", None) or speculative.compute_hash
+            key = getattr(config, "compile_factors", None) or config.compute_hash
             found[name] = key(), config.additional_config
         return found
 

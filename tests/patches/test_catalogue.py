@@ -2,9 +2,12 @@ import ast
 import subprocess
 import sys
 
+from packaging.version import Version
+
+from tests.releases import table
 from tests.support.generated import ROOT
+from vllm_accel.findings import Consequence
 from vllm_accel.patching.registry import registry
-from vllm_accel.releases import LINES
 
 FILES = sorted(file for file in (ROOT / "patches").glob("*.py") if file.stem != "__init__")
 
@@ -14,10 +17,17 @@ def test_each_file_is_one_patch_that_declares_itself():
     assert [patch.name for patch in patches] == [file.stem.replace("_", "-") for file in FILES]
     for patch in patches:
         assert patch.why.endswith("."), patch.name
-        assert patch.removable, patch.name
-        assert patch.touches, patch.name
-        assert set() < set(patch.tested_on) <= set(LINES), patch.name
+        assert patch.kind != "fix" or isinstance(patch.without, Consequence), patch.name
         assert patch.upstream.startswith("https://"), patch.name
+
+
+def test_each_patch_states_the_releases_on_which_it_was_seen_to_apply():
+    rows = table.load()
+    for patch in registry().patches:
+        applied = [version for version, row in rows.items() if patch.name in row["applied"]]
+        if applied:
+            stated = [version for version in rows if Version(version) in patch.releases]
+            assert applied == stated, patch.name
 
 
 def test_no_patch_imports_another():

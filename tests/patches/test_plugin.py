@@ -29,8 +29,10 @@ def test_an_unknown_name_stops_start_up():
         isolated(load, env={"VLLM_ACCEL_DISABLE_PATCHES": "aux-layer"})
 
 
-@pytest.mark.parametrize("version", ["0.25.1+empty", "0.1.dev1+g5e40263c3.empty", "0.18.0+rocm700"])
+@pytest.mark.parametrize("version", ["0.25.1+empty", "0.1.dev1+g5e40263c3.empty", "0.99.0"])
 def test_the_code_decides_and_the_version_string_only_draws_a_line(version, capsys):
-    assert isolated(load, version) == isolated(load)
-    untested = not version.startswith("0.18")
+    usual = isolated(load)
+    capsys.readouterr()
+    assert isolated(load, version) == usual
+    untested = not version.startswith("0.25")
     assert capsys.readouterr().out.count("vllm-accel is untested on vLLM") == untested

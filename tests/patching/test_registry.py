@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from vllm_accel.patching import Misfit, Patch
+from vllm_accel import guard
+from vllm_accel.patching import Fix, Misfit
 from vllm_accel.patching.patch import State
 from vllm_accel.patching.registry import Registry
 from vllm_accel.settings import SettingError
@@ -78,9 +79,9 @@ PATCHED = (6, 2, 2, 2, {"old": 1, "new": 2})
 
 def make_patch(module, apply=edit_everything, file="sample_fix", **members):
     members |= {"module": module, "apply": staticmethod(apply), "__module__": f"patches.{file}"}
-    members |= {"touches": ("things",), "tested_on": ("0.18", "0.23"), "__doc__": "Why."}
-    members["required_by"] = lambda _, speculative: speculative == "needs it"
-    return type("Sample", (Patch,), members)()
+    members |= {"__doc__": "Why."}
+    members["concerns"] = lambda _, setup: setup == "needs it"
+    return type("Sample", (Fix,), members)()
 
 
 def installed(*patches, **options):
@@ -136,7 +137,7 @@ def test_it_retires_where_upstream_has_the_fix(name):
     registry = installed(patch)
     assert behaviour(importlib.import_module(name)) == STOCK
     assert registry.status(patch).state is State.NOT_NEEDED
-    assert registry.in_effect("needs it") == []
+    assert not registry.missing_fixes(None)
 
 
 def misfit(module, edits):
@@ -169,10 +170,10 @@ def test_an_attribute_has_one_owner(name):
     assert registry.status(second).reason == "Model.limit belongs to the patch sample-fix"
 
 
-def test_a_decline_is_heard_of_when_the_module_comes(name):
+def test_a_decline_is_heard_of_when_the_module_comes(name, monkeypatch):
     patch, heard = make_patch(name, misfit), []
     registry = installed(patch)
-    registry.on_decline = lambda: heard.append(registry.wanted_by("needs it"))
+    monkeypatch.setattr(guard, "listener", lambda: heard.append(registry.wanted_by("needs it")))
     importlib.import_module(name)
     assert heard == [{patch: (State.DECLINED, "the loop has moved")}]
     assert registry.wanted_by("does not need it") == {}
@@ -212,13 +213,13 @@ def test_a_disabled_patch_changes_and_stops_nothing(name, options):
     registry = installed(patch, **options)
     assert behaviour(importlib.import_module(name)) == STOCK
     assert registry.status(patch).state is State.DISABLED
-    assert registry.in_effect("needs it") == []
+    assert registry.missing_fixes(None) == ({"sample-fix"} if "disabled" in options else set())
 
 
-def test_report_mode_logs_what_it_would_do(name, log):
+def test_report_mode_probes_in_silence(name, log):
     importlib.import_module(name)
     registry = installed(make_patch(name), make_patch(name, misfit, "unfit"), only_report=True)
-    assert "Would patch things (sample-fix). Why." in log.text
+    assert not log.text
     states = [status.state for status in registry.wanted_by("needs it").values()]
     assert states == [State.APPLIED, State.DECLINED]
 
@@ -228,8 +229,14 @@ def test_a_misspelt_name_gets_the_nearest(name):
         installed(make_patch(name), disabled=["sampel-fix"])
 
 
-def test_only_required_patches_are_in_effect(name):
-    importlib.import_module(name)
-    registry = installed(make_patch(name))
-    assert registry.in_effect("needs it") == ["sample-fix"]
-    assert registry.in_effect("does not need it") == []
+def test_a_wrapper_that_raises_switches_its_whole_patch_off(name, log, monkeypatch):
+    def apply(module, edits):
+        edits.wrap(module.Model, "inherited", lambda *_: 1 / 0)
+        edits.wrap_in_place(module.double, plus_one)
+
+    monkeypatch.setattr(guard, "failures", {})
+    module, patch = importlib.import_module(name), make_patch(name, apply)
+    registry = installed(patch)
+    assert (module.double(2), module.Model().inherited(), module.double(2)) == (5, 1, 4)
+    assert registry.status(patch).state is State.FAILED
+    assert log.text.count("sample-fix (ZeroDivisionError in") == 1

@@ -1,14 +1,16 @@
-"""The stages' inputs as plain data, with no vLLM behind them."""
+"""The planner's inputs as plain data, with no vLLM behind them."""
 
 from dataclasses import replace
 
+from packaging.version import Version
+
 from vllm_accel.compat.configs import Model, Parallel, Setup, Speculation
+from vllm_accel.plan.facts import Facts
 
 _LLAMA = Model(
     name="llama",
     architecture="LlamaForCausalLM",
     depth=32,
-    saved_depth=lambda: 32,
     hidden_size=4096,
     intermediate_size=14336,
     vocab_size=128256,
@@ -40,8 +42,8 @@ def speculation(target=_LLAMA, **changes):
     )
 
 
-def setup(speculation):
-    return Setup(
+def setup(speculation, **changes):
+    plain = Setup(
         target=speculation.target,
         speculation=speculation,
         parallel=speculation.parallel,
@@ -53,4 +55,10 @@ def setup(speculation):
         hybrid_cache=True,
         dummy_weights=False,
         full_graphs=False,
+        release=Version("0.35.0"),
     )
+    return replace(plain, **changes)
+
+
+def facts(speculation, card, **changes):
+    return Facts(setup(speculation), card, vllm="0.35.0", **changes)

@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.every_line]
 def life_of_a_plan():
     from vllm.config import replace
 
-    from vllm_accel.plan.hooks import plan_of
+    from vllm_accel.plan.apply import plan_of
 
     cases.inspect_models_in_process()
     with tempfile.TemporaryDirectory() as folder, cases.recording(log := []):
@@ -48,13 +48,13 @@ def with_declined_patches(mode):
 
     os.environ["VLLM_ACCEL_MODE"] = mode
     patches = {patch.name: patch for patch in registry().patches}
-    for name in ("draft-reader", "acceptance-watch", "aux-layers"):
+    for name in ("draft-reader", "acceptance-watch", "longcat-ngram-history"):
         patches[name].apply = misfit
     patches["acceptance-watch"].module = "tabnanny"
-    nested = {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 5, 9]}}
-    found = cases.run_cases(
-        {"plain": Case(draft=None), "needs": Case(draft_shape=nested), "wants": Case()}
-    )
+    patches["longcat-ngram-history"].module = "vllm.config"
+    patches["longcat-ngram-history"].needed = lambda _: True
+    patches["longcat-ngram-history"].required_by = lambda speculation: speculation.tokens == 5
+    found = cases.run_cases({"plain": Case(draft=None), "needs": Case(tokens=5), "wants": Case()})
     with cases.recording(late := []):
         importlib.import_module("tabnanny")
     return found, late
@@ -65,12 +65,12 @@ def test_only_a_configuration_that_wanted_a_declined_patch_hears_of_it():
     assert (found["plain"].error, found["plain"].warnings) == (None, [])
     assert found["wants"].error is None
     [warning] = found["wants"].warnings
-    assert "the patch draft-reader, which is declined: it has moved" in warning
-    assert late.startswith("WARNING: This configuration works better with the patch acceptance-")
-    assert "needs the patch aux-layers, which is declined" in found["needs"].error
+    assert "The patch draft-reader is declined: it has moved" in warning
+    assert late.startswith("WARNING: The patch acceptance-watch is declined")
+    assert "Without it, this configuration gives wrong output" in found["needs"].error
 
 
 def test_report_mode_goes_on_past_a_declined_patch():
     outcome = isolated(with_declined_patches, "report")[0]["needs"]
     assert outcome.error is None
-    assert any("Would refuse to start: This configuration needs" in x for x in outcome.warnings)
+    assert any("Would refuse to start: The patch longcat" in x for x in outcome.warnings)

@@ -1,25 +1,37 @@
-"""The stages alone, on plain data."""
+"""The planner alone, on plain data."""
 
 import ast
 from dataclasses import replace
+from typing import get_args
 
 import pytest
+from packaging.version import Version
 
 from tests.plan import made_up
+from tests.releases import table
 from tests.support.generated import ROOT
+from vllm_accel import methods
 from vllm_accel.compat.configs import Parallel
-from vllm_accel.findings import Severity
-from vllm_accel.methods.eagle.fields import IDS_KEY, LLAMA, MLA
+from vllm_accel.findings import Consequence, Severity
+from vllm_accel.methods.base import DraftPlan
+from vllm_accel.methods.eagle import fields
+from vllm_accel.methods.eagle.fields import IDS_KEY, LLAMA
+from vllm_accel.methods.mtp_head import Head
 from vllm_accel.patching.patch import State, Status
 from vllm_accel.patching.registry import registry
 from vllm_accel.plan import planner
-from vllm_accel.plan.plan import Plan
+from vllm_accel.plan.card import Card
+from vllm_accel.plan.facts import Facts
+from vllm_accel.plan.plan import Features, Plan
 from vllm_accel.platforms import catalog
 from vllm_accel.platforms.ascend.card import AscendCard
-from vllm_accel.platforms.rocm.card import RocmCard
+from vllm_accel.selection.ranking import Choice
+from vllm_accel.settings import Settings
 
-MI300X = RocmCard(catalog.find("mi300x"))
+MI300X, A2 = Card(catalog.find("mi300x")), Card(catalog.find("910b"))
 PATCHES = {patch.name: patch for patch in registry().patches}
+BOTH = Settings(lookup=True, window=256)
+MLA = {"architectures": [fields.MLA[0]]}
 
 
 def drafted(target="LlamaForCausalLM", **fields):
@@ -27,9 +39,14 @@ def drafted(target="LlamaForCausalLM", **fields):
     return made_up.speculation(made_up.model(target), draft=draft)
 
 
-MLA = {"architectures": [MLA[0]]}
+def with_a_patch(name, state, card=MI300X, release="0.35.0", backend=None, missing=()):
+    """The plan for an engine that asks for this one patch."""
+    setup = made_up.setup(drafted(), release=release and Version(release), missing_fixes=missing)
+    facts = Facts(setup, card, patches={PATCHES[name]: Status(state, "it moved")})
+    return planner.patches(Plan(backends={"target": Choice(backend)}), facts)
+
+
 ASKS_FOR = {
-    "acceptance-watch": drafted(),
     "aiter-mla-verify": drafted(**MLA),
     "ascend-aux-layers": drafted(**{IDS_KEY: [1, 2, 3]}),
     "ascend-draft-head": drafted(vocab_size=8),
@@ -39,14 +56,9 @@ ASKS_FOR = {
     "aux-capture": drafted(**{IDS_KEY: [3, 2, 1]}),
     "aux-layers": drafted(eagle_config={IDS_KEY: [1, 2, 3]}),
     "aux-pipeline": replace(drafted(), parallel=Parallel(pipeline=2)),
-    "compile-cache-key": drafted(**{IDS_KEY: [3, 2, 1]}),
-    "config-guard": drafted(),
     "draft-activation": drafted(architectures=["Eagle3LlamaForCausalLM"], hidden_act="gelu"),
     "draft-backend": drafted(),
-    "draft-lookup": drafted(),
     "draft-reader": drafted(),
-    "draft-window": drafted(),
-    "lookup-stats": drafted(),
     "draft-tensor-names": drafted(),
     "draft-without-aux": drafted(eagle_config={"use_aux_hidden_state": False}),
     "llama-draft-eagle31": drafted(fc_norm=True),
@@ -59,50 +71,151 @@ ASKS_FOR = {
     "triton-mla-lengths": drafted(**MLA),
     "whole-vocabulary-map": drafted(vocab_size=8, draft_vocab_size=8),
 }
-# Its answer comes from 0.18's own validator: see tests/patches/test_allow_list.py.
-NEEDS_VLLM = "eagle3-allow-list"
 
 
-@pytest.fixture(autouse=True)
-def without_vllm(monkeypatch):
-    monkeypatch.setattr(planner, "vllm_version", lambda: "0.35.0")
-    monkeypatch.setattr(type(PATCHES[NEEDS_VLLM]), "required_by", lambda *_: False)
+@pytest.mark.parametrize("name", ASKS_FOR)
+def test_a_patch_concerns_only_the_engines_that_can_meet_its_fault(name):
+    assert PATCHES[name].concerns(made_up.setup(ASKS_FOR[name]))
+    other = made_up.speculation(method="custom_class", draft=None)
+    assert not PATCHES[name].concerns(made_up.setup(other))
 
 
-@pytest.mark.parametrize("name", sorted(PATCHES.keys() - {NEEDS_VLLM}))
-def test_a_configuration_that_wants_a_patch_hears_that_it_was_declined(name, monkeypatch):
-    monkeypatch.setenv("VLLM_ACCEL_DRAFT_LOOKUP", "on")
-    monkeypatch.setenv("VLLM_ACCEL_DRAFT_WINDOW", "256")
+@pytest.mark.parametrize("name", PATCHES)
+def test_a_declined_patch_is_refused_only_where_the_output_would_be_wrong(name):
     patch = PATCHES[name]
-    assert patch.required_by(ASKS_FOR[name])
-    assert not patch.required_by(made_up.speculation(method="custom_class", draft=None))
-    [finding] = planner.patches(
-        Plan(), {patch: Status(State.DECLINED, "it moved")}, MI300X
-    ).findings
-    assert finding.severity is (Severity.WARNING if patch.optional else Severity.REFUSAL)
-    assert f"{name}, which is declined: it moved. It works on vLLM 0." in finding.message
+    backends = getattr(patch, "backends", ())
+    plan = with_a_patch(name, State.DECLINED, backend=next(iter(backends), None), missing={name})
+    assert plan.patches == ()
+    wrong = getattr(patch, "without", None) is Consequence.WRONG_OUTPUT
+    if wrong and backends:  # The card's rules route around it.
+        assert plan.findings == ()
+        return
+    [finding] = plan.findings
+    assert finding.severity is (Severity.REFUSAL if wrong else Severity.WARNING)
+    assert f"{name} is declined: it moved." in finding.message
+    assert "It works on vLLM 0." in finding.message
 
 
-def test_a_workers_patch_is_planned_for_the_release_and_the_vendor_that_have_it(monkeypatch):
-    waiting = {PATCHES["ascend-aux-layers"]: Status(State.WAITING, "")}
-    ascend = AscendCard(catalog.find("910b"))
-    assert planner.patches(Plan(), waiting, ascend).patches == ()
-    monkeypatch.setattr(planner, "vllm_version", lambda: "0.18.0")
-    assert planner.patches(Plan(), waiting, ascend).patches == ("ascend-aux-layers",)
-    assert planner.patches(Plan(), waiting, MI300X).patches == ()
+@pytest.mark.parametrize(
+    ("name", "state", "release", "severities"),
+    [
+        ("longcat-ngram-history", State.DISABLED, "0.35.0", [Severity.REFUSAL]),
+        ("longcat-ngram-history", State.DISABLED, "0.99.0", [Severity.REFUSAL]),
+        ("longcat-ngram-history", State.DISABLED, None, [Severity.REFUSAL]),
+        ("longcat-ngram-history", State.DISABLED, "0.23.0", []),
+        ("aiter-mla-verify", State.FAILED, "0.23.0", [Severity.REFUSAL]),
+        ("aiter-mla-verify", State.DECLINED, "0.23.0", [Severity.REFUSAL]),  # after the choice
+        ("aux-capture", State.DISABLED, "0.35.0", [Severity.NOTE]),
+        ("aux-capture", State.FAILED, "0.35.0", []),
+    ],
+)
+def test_a_patch_that_is_disabled_or_has_failed(name, state, release, severities):
+    findings = with_a_patch(name, state, release=release, backend="ROCM_AITER_MLA").findings
+    assert [finding.severity for finding in findings] == severities
 
 
-def test_a_stage_returns_its_refusal_with_the_numbers_and_the_way_out():
-    plan = planner.aux_layers(Plan(), made_up.setup(drafted(**{IDS_KEY: [2, 30, 58]})))
+@pytest.mark.parametrize("release", table.load())
+def test_a_workers_patch_is_planned_on_each_release_that_applies_it(release):
+    for name in ("draft-without-aux", "mla-draft-rope", "longcat-ngram-history"):
+        planned = with_a_patch(name, State.WAITING, release=release).patches == (name,)
+        assert planned == (name in table.load()[release]["applied"])
+
+
+def test_a_patch_is_planned_only_for_its_vendor_and_its_backend():
+    assert with_a_patch("ascend-aux-layers", State.WAITING, A2, "0.18.0").patches
+    assert not with_a_patch("ascend-aux-layers", State.WAITING, MI300X, "0.18.0").patches
+    assert with_a_patch("triton-mla-lengths", State.APPLIED, backend="TRITON_MLA").patches
+    assert not with_a_patch("triton-mla-lengths", State.APPLIED, backend="ROCM_AITER_MLA").patches
+
+
+def test_a_refusal_has_the_numbers_and_the_way_out():
+    plan = planner.plan_engine(made_up.facts(drafted(**{IDS_KEY: [2, 30, 58]}), MI300X))
     [finding] = plan.findings
     assert (plan.aux_layers, finding.id) == (None, "aux-layers-unavailable")
     assert "layers 2, 30 and 58, but the target has 32" in finding.message
     assert "VLLM_ACCEL_AUX_LAYERS=2,16,29" in finding.message
 
 
-def files_with(found):
+def test_disabling_aux_layers_claims_no_layers_and_keeps_other_refusals():
+    head = made_up.model("SomeMTP", fields={"model_type": "deepseek_mtp"})
+    for speculation, facts, ids in (
+        (drafted(eagle_config={IDS_KEY: [1, 2, 3]}), {}, []),
+        (made_up.speculation(method="mtp", draft=head), {"head": Head(())}, ["mtp-head-missing"]),
+    ):
+        setup = made_up.setup(speculation, missing_fixes=frozenset({"aux-layers"}))
+        plan = planner.plan_engine(Facts(setup, MI300X, **facts))
+        assert (plan.aux_layers, [finding.id for finding in plan.findings]) == (None, ids)
+
+
+@pytest.mark.parametrize(
+    ("speculation", "changes", "ignored"),
+    [
+        (drafted(), {}, []),
+        (drafted(**MLA), {}, ["window"]),
+        (drafted(), {"all_layers_windowed": True}, ["window"]),
+        (made_up.speculation(method="dflash"), {}, ["window"]),
+        (made_up.speculation(method="dfly"), {}, ["window"]),
+        (made_up.speculation(unpadded=True), {}, ["lookup"]),
+        (made_up.speculation(prefill_only=True), {}, ["lookup"]),
+        (made_up.speculation(method="ngram", draft=None), {}, ["lookup", "window"]),
+        (made_up.speculation(method="single_forward", draft=None), {}, ["lookup", "window"]),
+    ],
+)
+def test_a_user_hears_where_lookup_or_a_window_cannot_be(speculation, changes, ignored):
+    plan = planner.features(Plan(), Facts(made_up.setup(speculation, **changes), MI300X, BOTH))
+    assert [finding.id for finding in plan.findings] == [f"{x}-unavailable" for x in ignored]
+    assert plan.features == Features("lookup" not in ignored, None if "window" in ignored else 256)
+
+
+def test_a_310p_has_no_window():
+    facts = made_up.facts(drafted(), AscendCard(catalog.find("310p")), settings=BOTH)
+    assert planner.features(Plan(), facts).features == Features(lookup=True)
+
+
+@pytest.mark.parametrize("state", [State.DISABLED, State.DECLINED])
+def test_the_plan_claims_no_feature_whose_patch_is_off(state):
+    off = {PATCHES[name]: Status(state, "") for name in ("draft-lookup", "draft-window")}
+    plan = planner.features(Plan(), made_up.facts(drafted(), MI300X, settings=BOTH, patches=off))
+    assert plan.features == Features()
+    assert [f"is {state.value}." in finding.message for finding in plan.findings] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("trained", "advice"), [(1024, ["=1024 "]), (4096, ["=2048 "]), (8192, [])]
+)
+def test_a_window_is_suggested_for_a_draft_that_was_trained_on_less(trained, advice):
+    plan = Plan(draft=DraftPlan(max_length=trained))
+    findings = planner.features(plan, made_up.facts(drafted(), MI300X)).findings
+    assert all(text in finding.message for text, finding in zip(advice, findings, strict=True))
+
+
+@pytest.mark.parametrize(("release", "refused"), [("0.23.0", True), (None, True), ("0.99", False)])
+def test_ngram_beside_gated_deltanet_counts_an_unreadable_version_as_affected(release, refused):
+    target = made_up.model(recurrent=True, text_fields={"linear_num_value_heads": 4})
+    speculation = made_up.speculation(target, method="ngram", draft=None)
+    setup = made_up.setup(speculation, release=release and Version(release))
+    assert bool(planner.pairing(Plan(), Facts(setup, MI300X)).findings) == refused
+
+
+def test_dfly_is_one_causal_pass_of_a_draft_that_vllm_reads_and_feeds():
+    speculation = made_up.speculation(method="dfly")
+    assert methods.DFLY.has_draft
+    assert methods.DFLY.drafts_in_one_pass(speculation)
+    assert methods.DFLY.is_causal(made_up.setup(speculation))
+    assert not methods.uses_aux_states(speculation)
+
+
+@pytest.mark.every_line
+def test_each_method_of_vllms_has_a_record_or_is_knowingly_left_to_it():
+    from vllm.config.speculative import SpeculativeMethod
+
+    unknown = {m for m in get_args(SpeculativeMethod) if methods.named(m) not in methods.RECORDS}
+    assert unknown <= {"medusa", "mlp_speculator", "custom_class"}
+
+
+def files_with(matches):
     files = [*(ROOT / "vllm_accel").rglob("*.py"), *(ROOT / "patches").glob("*.py")]
-    having = (file for file in files if any(map(found, ast.walk(ast.parse(file.read_text())))))
+    having = (file for file in files if any(map(matches, ast.walk(ast.parse(file.read_text())))))
     return sorted(str(file.relative_to(ROOT)) for file in having)
 
 
@@ -121,35 +234,7 @@ def test_one_place_acts_on_the_mode_once_the_plugin_has_loaded():
         )
 
     assert files_with(reads) == [
-        "vllm_accel/plugin.py",
         "vllm_accel/plan/policy.py",
+        "vllm_accel/plugin.py",
         "vllm_accel/tools/check/examine.py",  # only to say that it ignores it
     ]
-
-
-@pytest.mark.parametrize(
-    ("speculation", "card", "ignored"),
-    [
-        (drafted(), MI300X, []),
-        (drafted(**MLA), MI300X, ["window"]),
-        (drafted(), AscendCard(catalog.find("310p")), ["window"]),
-        (made_up.speculation(method="dflash"), MI300X, ["window"]),
-        (made_up.speculation(unpadded=True), MI300X, ["lookup"]),
-        (made_up.speculation(method="ngram", draft=None), MI300X, ["lookup", "window"]),
-    ],
-)
-def test_a_user_hears_where_lookup_or_a_window_cannot_be(speculation, card, ignored, monkeypatch):
-    monkeypatch.setenv("VLLM_ACCEL_DRAFT_LOOKUP", "on")
-    monkeypatch.setenv("VLLM_ACCEL_DRAFT_WINDOW", "256")
-    plan = planner.proposals(Plan(), made_up.setup(speculation), card)
-    assert [each.id for each in plan.findings] == [f"{each}-unavailable" for each in ignored]
-    assert plan.lookup == ("lookup" not in ignored)
-    assert plan.draft_window == (None if "window" in ignored else 256)
-
-
-@pytest.mark.parametrize(
-    ("trained", "advice"), [(1024, ["=1024 "]), (4096, ["=2048 "]), (8192, [])]
-)
-def test_a_window_is_suggested_for_a_draft_that_was_trained_on_less(trained, advice):
-    plan = planner.proposals(Plan(draft_max_length=trained), made_up.setup(drafted()), MI300X)
-    assert all(a in each.message for a, each in zip(advice, plan.findings, strict=True))

@@ -145,7 +145,7 @@ def work(target, drafts):
     from vllm import distributed
     from vllm.config import set_current_vllm_config
 
-    from vllm_accel.plan.hooks import plan_of
+    from vllm_accel.plan.apply import plan_of
 
     def configured(name):
         return engine_config(target, drafts[name], dtype="float16", enforce_eager=True)
@@ -202,7 +202,7 @@ def test_we_know_which_of_the_vendors_classes_give_aux_states(worker):
 
 def test_a_draft_on_one_rank_is_planned_as_the_runner_has_it(worker):
     outcome = worker.parallel["whole draft"]
-    assert outcome.plan.draft_whole == (LINE != "0.35")
+    assert outcome.plan.draft.unsharded == (LINE != "0.35")
     assert any("ignores that" in each for each in outcome.warnings) == (LINE == "0.35")
 
 

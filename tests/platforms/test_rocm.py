@@ -371,7 +371,9 @@ def test_the_old_variable_draws_the_same_message_as_a_warning():
 def test_report_mode_changes_nothing(stock):
     reported, misspelt = outcomes()["report"], outcomes()["report, misspelt"]
     assert reported.backends == misspelt.backends == stock["Eagle3"].backends
-    assert reported.log[0].startswith("INFO: Would follow this plan, but only reports:")
+    assert reported.log[0].startswith(
+        "INFO: Would follow this plan, but VLLM_ACCEL_MODE is report:"
+    )
     assert reported.told["target"] == ("ROCM_AITER_FA", f"{TARGET} names it")
     assert misspelt.warnings[0].startswith("WARNING: Would refuse to start:")
 

@@ -238,7 +238,7 @@ def _as_the_draft_sees_it(config):
 def _run(case, folder):
     from vllm import envs
 
-    from vllm_accel.plan.hooks import plan_of
+    from vllm_accel.plan.apply import plan_of
 
     outcome, stage = Outcome(), "config"
     with as_a_new_process(case.env), recording(outcome.log):
@@ -285,7 +285,10 @@ def recording(lines):
 
     def record_and_handle(logger, record):
         message = record.getMessage()
-        if logger.name.startswith("vllm.vllm_accel.plan") or "Unknown vLLM env" in message:
+        if (
+            logger.name.startswith(("vllm.vllm_accel.plan", "vllm.vllm_accel.guard"))
+            or "Unknown vLLM env" in message
+        ):
             lines.append(f"{record.levelname}: {message}")
         handle(logger, record)
 

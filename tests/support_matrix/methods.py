@@ -11,7 +11,7 @@ from filelock import FileLock
 
 import tests.conftest  # noqa: F401  (keeps vLLM to loopback and one thread)
 from tests.support.cache import cache_folder
-from vllm_accel.methods import mtp, support_matrix
+from vllm_accel.methods import mtp_head, support_matrix
 from vllm_accel.methods.support_matrix import Status
 from vllm_accel.releases import LINES
 
@@ -83,7 +83,7 @@ def _declare_a_head(target):
     from vllm.transformers_utils.config import get_config
 
     config = json.loads((target / "config.json").read_text())
-    config |= dict.fromkeys(mtp.COUNTS[:3], 1)
+    config |= dict.fromkeys(mtp_head.COUNTS[:3], 1)
     (target / "config.json").write_text(json.dumps(config))
     of_the_head = SpeculativeConfig.hf_config_override(get_config(target, False))
     return of_the_head.model_type in get_args(MTPModelTypes)

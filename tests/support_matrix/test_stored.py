@@ -14,7 +14,7 @@ from vllm_accel.compat import version as version_module
 from vllm_accel.compat.configs import Parallel
 from vllm_accel.methods import support_matrix, targets
 from vllm_accel.methods.support_matrix import Status
-from vllm_accel.plan import planner
+from vllm_accel.plan import planner, reading
 from vllm_accel.plan.plan import Plan
 from vllm_accel.platforms.ascend.card import AscendCard
 from vllm_accel.platforms.catalog import find
@@ -140,4 +140,5 @@ def test_where_states_cross_pipeline_stages(on, monkeypatch, release, architectu
     monkeypatch.setattr(version_module, "vllm_version", lambda: release)
     card = AscendCard(find("910b")) if ascend else RocmCard(find("mi300x"))
     speculation = made_up.speculation(made_up.model(architecture), parallel=Parallel(pipeline=2))
-    assert (planner.target_support(Plan(), speculation, card).findings == ()) == works
+    facts = made_up.facts(speculation, card, support=reading.target_support(speculation.target))
+    assert (planner.pairing(Plan(), facts).findings == ()) == works

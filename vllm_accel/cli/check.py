@@ -74,7 +74,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _lines(report: "Report") -> Iterator[str]:
-    yield from report.plan.lines(passed_over=True)
+    from vllm_accel.plan import render
+
+    yield from render.lines(report.plan, passed_over=True)
     if report.memory:
         yield f"Memory:      {_memory(report.memory)}"
     if report.capacity:

@@ -3,17 +3,15 @@
 import logging
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal
 
-from vllm_accel.compat.configs import Setup, name_of
+from vllm_accel.compat.configs import name_of
 
 Role = Literal["target", "draft"]
 
 _DRAFT_TAGS = ("eagle_head", "draft_model", "dflash_head", "dspark_head", "medusa_head")
-# A config does not say that its model has attention sinks.
-_WITH_SINKS = ("gpt_oss",)
 
 
 class Kind(Enum):
@@ -63,55 +61,15 @@ class Layer:
         )
 
     @classmethod
-    def being_built(cls, flag: Any, shape: Any, heads: int | None) -> "Layer":
-        """From the arguments of `Platform.get_attn_backend_cls`."""
-        return cls.from_selector(role_being_built(), name_of(flag), shape, heads)
-
-    @classmethod
-    def predicted(cls, setup: Setup, role: Role, draft_window: int | None = None) -> "Layer":
-        """What a typical layer of that model will ask, as far as the configs tell."""
-        import torch
-        from vllm import envs
-        from vllm.v1.attention.selector import AttentionSelectorConfig
-
-        model, cache_dtype, flag = setup.target, setup.cache_dtype, setup.backend
-        speculation, windowed, causal = setup.speculation, bool(model.window), True
-        adaptive, tag = bool(speculation and speculation.adaptive), cls.draft_tag
-        if role == "draft" and speculation:
-            windowed, causal = (
-                speculation.draft_windowed or bool(draft_window),
-                speculation.draft_causal,
-            )
-            tag = f"{speculation.method}_head" if speculation.blocks else tag
-            adaptive = adaptive and tag != "dspark_head"
-            model, cache_dtype = speculation.draft or model, speculation.cache_dtype or cache_dtype
-            flag = flag if setup.draft_inherits_backend else None
-        text, mla, head_size = model.text_fields, model.mla, model.head_size
-        if role == "draft" and text.get("kv_lora_rank") and not envs.VLLM_MLA_DISABLE:
-            # vLLM's config does not see the MLA of every draft: Kimi's, for one.
-            mla, head_size = True, text["kv_lora_rank"] + text.get("qk_rope_head_dim", 0)
-        options = {
-            "head_size": head_size,
-            "dtype": getattr(torch, model.dtype),
-            "kv_cache_dtype": cache_dtype,
-            "block_size": setup.block_size,
-            "use_mla": mla,
-            "use_sparse": mla and bool(text.get("index_topk")),
-            "has_sink": role == "target" and text["model_type"] in _WITH_SINKS,
-            "has_sliding_window": windowed and not mla,
-            "use_non_causal": not causal,
-            "use_adaptive_verification": adaptive,
-            "use_kv_connector": setup.kv_connector,
-            "use_batch_invariant": getattr(envs, "VLLM_BATCH_INVARIANT", False),
-            "use_dcp": setup.parallel.decode_context > 1,
-        }
-        known = {name: options[name] for name in options.keys() & AttentionSelectorConfig._fields}
-        heads = model.heads and model.heads // setup.parallel.tensor
-        layer = cls.from_selector(role, flag, AttentionSelectorConfig(**known), heads)
-        return replace(layer, draft_tag=tag)
+    def being_built(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> "Layer":
+        """Read the arguments of `Platform.get_attn_backend_cls`."""
+        flag = name_of(selected_backend)
+        return cls.from_selector(role_being_built(), flag, attn_selector_config, num_heads)
 
     def arguments(self) -> tuple[Any, Any, int | None]:
-        """For upstream's `get_attn_backend_cls`."""
+        """Return the arguments for upstream's `get_attn_backend_cls`."""
         from vllm.v1.attention.backends.registry import AttentionBackendEnum
         from vllm.v1.attention.selector import AttentionSelectorConfig
 
@@ -120,13 +78,13 @@ class Layer:
 
 
 def role_being_built() -> Role:
-    """vLLM tags the model that it is constructing, for the sake of its compile cache."""
+    """Tell which model is being built. vLLM tags the model for its compile cache."""
     tag = getattr(sys.modules.get("vllm.compilation.backends"), "model_tag", None)
     return "draft" if tag in _DRAFT_TAGS else "target"
 
 
 def block_sizes(backend: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The sizes that a backend's kernels take exactly, and those whose multiples they take."""
+    """Return the sizes that a backend takes exactly, and those whose multiples it takes."""
     sizes = backend.get_supported_kernel_block_sizes()
     exact = tuple(size for size in sizes if isinstance(size, int))
     return exact, tuple(size.base for size in sizes if not isinstance(size, int)) if sizes else (1,)

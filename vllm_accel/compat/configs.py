@@ -1,16 +1,16 @@
 """vLLM's configs as typed, frozen data."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from packaging.version import Version
 
-from vllm_accel.compat.version import Span, vllm_release
+from vllm_accel.compat.version import vllm_release
 
-_CAUSAL_BY_ONE_SWITCH = Span(fixed="0.24")
+_SLOTS = "max_num_new_slots_for_drafting"
+_PREFILL_ONLY = ("prefill_skip_draft_verification", "prefill_context_kv_only")
 
 Fields = dict[str, Any]
 """The content of a config.json."""
@@ -29,8 +29,6 @@ class Model:
     architecture: str
     depth: int
     """0 where the config names its layer count in a way that vLLM does not know."""
-    saved_depth: Callable[[], int]
-    """The depth before --hf-overrides. It reads the checkpoint's config again."""
     hidden_size: int
     intermediate_size: object
     vocab_size: int
@@ -64,7 +62,6 @@ class Model:
             name=model.model,
             architecture=model.architecture,
             depth=model.get_total_num_hidden_layers(),
-            saved_depth=partial(_saved_depth, model),
             hidden_size=model.get_hidden_size(),
             intermediate_size=_setting(text, "intermediate_size"),
             vocab_size=model.get_vocab_size(),
@@ -110,22 +107,28 @@ class Speculation:
     target: Model
     draft: Model | None
     parallel: Parallel
-    backend: str | None
+    backend: str | None = None
     """The draft's, where the speculative config names one."""
-    cache_dtype: str | None
-    scheduled: bool
+    cache_dtype: str | None = None
+    scheduled: bool = False
     """Whether the draft length varies with the batch size."""
     draft_tensor_parallel: int | None = None
-    blocks: bool = False
-    """Whether vLLM runs the draft in one pass over the target's projected states."""
     adaptive: bool = False
     """Whether drafts are trimmed on the device before they are verified."""
     may_set_cache_dtype: bool = False
     parallel_drafting: bool = False
     unpadded: bool = False
-    """Whether the first runner drafts only once the host has the sampled tokens."""
+    """Whether model runner V1 drafts only once the host has the sampled tokens."""
     samples_drafts: bool = False
     """Whether the draft's tokens are drawn from its distribution, which verifying then needs."""
+    requires_draft_logits: bool = False
+    """Whether verifying reads logits that the runner keeps apart, as it did before 0.23."""
+    prefill_only: bool = False
+    """Whether this is a prefill node that fills the draft's cache and verifies nothing."""
+    slots: int = 0
+    """The tokens of a step that drafting reserves for each request."""
+    unparsed_draft: Fields = field(default_factory=dict)
+    """The draft's config as we have read it, while vLLM has not yet opened it."""
 
     @property
     def draft_in_target(self) -> bool:
@@ -138,22 +141,16 @@ class Speculation:
         return bool(by_switch or "sliding_attention" in (fields.get("layer_types") or ()))
 
     @property
-    def draft_causal(self) -> bool:
-        """In all its layers. A block draft's windowed layers are, unless its config says."""
-        fields = self.draft_fields
-        said = (fields.get("is_causal"), (fields.get("dflash_config") or {}).get("causal"))
-        if vllm_release() in _CAUSAL_BY_ONE_SWITCH:
-            return not self.blocks or bool(said[1])
-        all_windowed = set(fields.get("layer_types") or ()) == {"sliding_attention"}
-        return not self.blocks or bool(next((s for s in said if s is not None), all_windowed))
+    def has_draft_config(self) -> bool:
+        return bool(self.draft or self.unparsed_draft)
 
     @property
     def draft_fields(self) -> Fields:
-        return self.draft.fields if self.draft else {}
+        return self.draft.fields if self.draft else self.unparsed_draft
 
     @classmethod
     def from_config(cls, speculative: Any) -> "Speculation | None":
-        """None without speculation, and for a config that belongs to no engine."""
+        """Return None without speculation, and for a config that belongs to no engine."""
         if speculative is None or speculative.target_model_config is None:
             return None
         draft, parallel = speculative.draft_model_config, speculative.target_parallel_config
@@ -169,13 +166,22 @@ class Speculation:
             cache_dtype=getattr(speculative, "kv_cache_dtype", None),
             scheduled=bool(getattr(speculative, "num_speculative_tokens_per_batch_size", None)),
             draft_tensor_parallel=speculative.draft_tensor_parallel_size,
-            blocks=speculative.method in ("dflash", "dspark", "dfly"),
             adaptive=bool(getattr(speculative, "enable_adaptive_verification", False)),
             may_set_cache_dtype=hasattr(speculative, "kv_cache_dtype"),
             parallel_drafting=speculative.parallel_drafting,
             unpadded=getattr(speculative, "disable_padded_drafter_batch", False),
             samples_drafts=getattr(speculative, "draft_sample_method", None) == "probabilistic",
+            requires_draft_logits=(
+                getattr(speculative, "rejection_sample_method", None) == "probabilistic"
+            ),
+            prefill_only=any(getattr(speculative, name, False) for name in _PREFILL_ONLY),
+            slots=getattr(speculative, _SLOTS, 0),
         )
+
+    def with_the_draft_of(self, other: "Speculation") -> "Speculation":
+        """Take from `other` all that follows from the draft's checkpoint."""
+        names = "method", "draft", "draft_tensor_parallel", "parallel_drafting", "slots"
+        return replace(self, **{name: getattr(other, name) for name in names})
 
 
 @dataclass(frozen=True)
@@ -184,32 +190,16 @@ class TokenBudget:
 
     tokens: int
     requests: int
-    slots: int
-    """For each request."""
-    draft_length: int
-
-    @property
-    def reserved(self) -> int:
-        return self.slots * self.requests
 
     @classmethod
     def from_config(cls, config: Any) -> "TokenBudget | None":
-        slots, speculative = "max_num_new_slots_for_drafting", config.speculative_config
         reserve = getattr(type(config), "_set_max_num_scheduled_tokens", None)
-        if not (speculative and reserve and slots in reserve.__code__.co_names):
+        if not (config.speculative_config and reserve and _SLOTS in reserve.__code__.co_names):
             return None
         sizes = config.scheduler_config
-        scheduled = sizes.max_num_scheduled_tokens
-        return (
-            None
-            if scheduled and scheduled > 0
-            else cls(
-                sizes.max_num_batched_tokens,
-                sizes.max_num_seqs,
-                getattr(speculative, slots),
-                speculative.num_speculative_tokens,
-            )
-        )
+        if (sizes.max_num_scheduled_tokens or 0) > 0:  # The user's, or one that vLLM has accepted.
+            return None
+        return cls(sizes.max_num_batched_tokens, sizes.max_num_seqs)
 
 
 @dataclass(frozen=True)
@@ -222,6 +212,7 @@ class Setup:
     backend: str | None
     """What --attention-backend names."""
     draft_inherits_backend: bool
+    """Whether this model runner hands --attention-backend on to a draft."""
     cache_dtype: str
     block_size: int | None
     """None where the user has left it to vLLM."""
@@ -235,9 +226,11 @@ class Setup:
     additional: Fields = field(default_factory=dict)
     """The vendor's settings in --additional-config."""
     runner_v2: bool = False
-    """Whether a draft would run in vLLM's second GPU model runner."""
+    """Whether a draft would run in model runner V2."""
     sharded_sampling: bool = False
     watermarked: bool = False
+    all_layers_windowed: bool = False
+    """Whether vLLM gives the target's sliding window to every layer, the draft's included."""
     async_scheduling: bool = False
     chunked_prefill: bool = True
     prefix_caching: bool = True
@@ -254,15 +247,13 @@ class Setup:
         uniform = config.scheduler_config.disable_hybrid_kv_cache_manager
         graphs = chosen(config.compilation_config.cudagraph_mode)
         backend, additional = name_of(config.attention_config.backend), config.additional_config
-        # vLLM never hands its flag to a block draft, unless that is a part of the target.
-        apart = speculation is None or (speculation.blocks and not speculation.draft_in_target)
         return cls(
             # While the draft loads, `model_config` may be the draft's.
             target=speculation.target if speculation else Model.from_config(config.model_config),
             speculation=speculation,
             parallel=Parallel.from_config(config.parallel_config),
             backend=backend,
-            draft_inherits_backend=bool(backend and not apart and _draft_inherits(config)),
+            draft_inherits_backend=bool(speculation and _draft_inherits(config)),
             cache_dtype=str(cache.cache_dtype),
             block_size=cache.block_size if cache.user_specified_block_size else None,
             kv_connector=connector,
@@ -278,6 +269,7 @@ class Setup:
                 getattr(config.parallel_config, "enable_batch_sharded_sampling", False)
             ),
             watermarked=getattr(config, "watermark_config", None) is not None,
+            all_layers_windowed=bool(cache.sliding_window),
             async_scheduling=bool(config.scheduler_config.async_scheduling),
             chunked_prefill=bool(config.scheduler_config.enable_chunked_prefill),
             prefix_caching=bool(cache.enable_prefix_caching),
@@ -300,8 +292,11 @@ class DraftArguments:
     def from_arguments(
         cls, arguments: Any, target: Any = None, methods: Collection[str] = ()
     ) -> "DraftArguments | None":
-        """With the target's config, it also finds a draft in a subfolder of the target: the one
-        that is named, or else the one that bears the name of one of `methods`."""
+        """Return None if they name no draft.
+
+        With the target's config, it also finds a draft in a subfolder of the target: the one that
+        is named, or else the one that bears the name of one of `methods`.
+        """
         given = {k.replace("-", "_"): v for k, v in (arguments.speculative_config or {}).items()}
         name = given.get("model") or getattr(arguments, "spec_model", None)
         method = given.get("method") or getattr(arguments, "spec_method", None)
@@ -336,26 +331,8 @@ def rename_draft(arguments: Any, name: str) -> None:
         arguments.speculative_config = arguments.speculative_config | {"model": name}
 
 
-def set_method(arguments: Any, method: str) -> None:
-    arguments.speculative_config = (arguments.speculative_config or {}) | {"method": method}
-
-
-def amend_draft(speculative: Any, changes: Fields) -> None:
-    """For settings that vLLM reads only once it builds the draft."""
-    for name, value in changes.items():
-        setattr(speculative.draft_model_config.hf_config, name, value)
-
-
-def count_draft_as_mla(config: Any) -> None:
-    """vLLM tells an MLA draft by its `model_type`, and does not list kimi_k2."""
-    draft = config.speculative_config.draft_model_config
-    if not draft.is_deepseek_mla:
-        draft.hf_config.model.model_type = "deepseek_v3"
-        draft.model_arch_config = draft.get_model_arch_config()
-
-
 def _in_subfolder(target: Any, subfolder: str, cache: str | None) -> str | None:
-    """As vLLM is about to find it, on the releases that look there."""
+    """Find the draft as vLLM is about to, on the releases that look there."""
     from vllm.config import SpeculativeConfig
     from vllm.transformers_utils import repo_utils
 
@@ -366,7 +343,7 @@ def _in_subfolder(target: Any, subfolder: str, cache: str | None) -> str | None:
 
 
 def name_of(backend: Any) -> str | None:
-    """Of a member of vLLM's enum of attention backends."""
+    """Name a member of vLLM's enum of attention backends."""
     return backend.name if backend else None
 
 
@@ -376,7 +353,7 @@ def draft_load_format(config: Any) -> str:
 
 
 def _draft_inherits(config: Any) -> bool:
-    """The first model runner withholds the flag from a draft that could have named its own."""
+    """Model runner V1 withholds the flag from a draft that could have named its own."""
     return not hasattr(config.speculative_config, "attention_backend") or uses_runner_v2(config)
 
 
@@ -387,7 +364,7 @@ def uses_runner_v2(config: Any) -> bool:
 
 
 def _module_of(model: Any) -> str:
-    """Of the model's class, without importing it."""
+    """Name the module of the model's class, without importing it."""
     entry = model.registry.models.get(model.architecture)
     return getattr(entry, "module_name", None) or getattr(entry, "model_cls", object).__module__
 
@@ -399,12 +376,16 @@ def _setting(config: Any, name: str) -> Any:
         return None
 
 
-def _saved_depth(model: Any) -> int:
-    """Overrides may be nested, aliased or a function, so they cannot be undone."""
+def is_shrunk(config: Any) -> bool:
+    """Tell whether the user has made the target smaller than its draft expects, on purpose."""
     from vllm.transformers_utils.config import get_config
 
+    model = config.speculative_config.target_model_config
+    if config.load_config.load_format == "dummy":
+        return True
     if not model.hf_overrides:
-        return model.get_total_num_hidden_layers()
+        return False
+    # Overrides may be nested, aliased or a function, so only the saved config shows their effect.
     saved = get_config(
         model.hf_config_path or model.model,
         model.trust_remote_code,
@@ -412,4 +393,5 @@ def _saved_depth(model: Any) -> int:
         model.code_revision,
         model.config_format,
     )
-    return getattr(saved.get_text_config(), "num_hidden_layers", 0)
+    depth = getattr(saved.get_text_config(), "num_hidden_layers", 0)
+    return model.get_total_num_hidden_layers() < depth

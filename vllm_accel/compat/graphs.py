@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from vllm_accel.compat.configs import chosen
+
 # Later releases list decode graphs by requests, and include the largest batch themselves.
 _BY_REQUESTS = "decode_cudagraph_capture_request_sizes"
 _SETTINGS = (
@@ -30,12 +32,13 @@ class DecodeGraphs:
 
     @classmethod
     def from_config(cls, config: Any) -> "DecodeGraphs | None":
-        """Once vLLM has filled in the sizes. None without full graphs."""
+        """Read the sizes once vLLM has filled them in. Return None without full graphs."""
         compilation, scheduler = config.compilation_config, config.scheduler_config
         mode, sizes = compilation.cudagraph_mode, compilation.cudagraph_capture_sizes
         if not sizes or not mode or not mode.has_full_cudagraphs():
             return None
-        length = 1 + (getattr(config.speculative_config, "num_speculative_tokens", None) or 0)
+        drafted = getattr(config.speculative_config, "num_speculative_tokens", None) or 0
+        length = 1 + getattr(config, "num_spec_tokens_for_verification", drafted)
         requests = min(scheduler.max_num_seqs, scheduler.max_num_batched_tokens // length)
         if by_requests := getattr(compilation, _BY_REQUESTS, None):
             most = (compilation.max_decode_cudagraph_capture_tokens or max(sizes)) // length
@@ -56,11 +59,6 @@ class DecodeGraphs:
 
 
 def sizes_are_chosen(config: Any) -> bool:
-    """Before vLLM and the vendor fill in their defaults."""
-    return any(getattr(config.compilation_config, name, None) is not None for name in _SETTINGS)
-
-
-def add_size(config: Any, tokens: int) -> None:
+    """Tell whether the user has set any size. Call it before vLLM fills in its defaults."""
     compilation = config.compilation_config
-    compilation.cudagraph_capture_sizes = sorted({*compilation.cudagraph_capture_sizes, tokens})
-    compilation.max_cudagraph_capture_size = compilation.cudagraph_capture_sizes[-1]
+    return any(chosen(getattr(compilation, name, None)) is not None for name in _SETTINGS)

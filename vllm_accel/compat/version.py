@@ -24,6 +24,10 @@ class Span:
             self.fixed is None or version < Version(self.fixed)
         )
 
+    def may_include(self, version: Version | None) -> bool:
+        """Tell whether a version is in the span, counting one that cannot be read as in it."""
+        return version is None or version in self
+
 
 EVERY_RELEASE = Span()
 

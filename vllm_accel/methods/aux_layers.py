@@ -4,13 +4,12 @@ An id names a boundary: k is the residual stream entering layer k. So 0 is the e
 target's depth is what leaves its last layer, before the final norm.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from itertools import pairwise
 
 from vllm_accel import settings
-from vllm_accel.compat.configs import Setup
 from vllm_accel.findings import Refused
 
 
@@ -33,8 +32,8 @@ class AuxLayers:
     ids: tuple[int, ...]
     warning: str | None = None
     origin: Origin = Origin.DECLARED
-    reason: str = "its config names them"
-    """Completes "The draft gets these layers: ..."."""
+    reason: str = "from the draft's config"
+    """Where the ids come from. It is shown in brackets after them."""
     guessed: bool = False
 
 
@@ -49,34 +48,31 @@ class Claims:
 
 
 def interpret(claims: Claims, depth: int) -> AuxLayers:
-    """The inputs that the draft most likely wants, in range or not."""
+    """Return the layer inputs that the draft most likely wants, in range or not."""
     if claims.ids:
         return AuxLayers(claims.ids)
     if not claims.nested:
-        reason = "its config names none, and these are the trainers' default"
+        reason = "the trainers' default, since the draft's config names no layers"
         return AuxLayers(default_ids(depth), None, Origin.DEFAULT, reason, guessed=True)
     nested, as_inputs = claims.nested, _outputs_as_inputs(claims.nested)
-    if depth in nested:
-        outputs, guessed, why = False, False, f"no layer {depth} has an output"
-    elif default_ids(depth) in (nested, as_inputs):
-        outputs, guessed, why = as_inputs == default_ids(depth), False, "that is the default"
-    else:
-        outputs, guessed = nested[0] == 1, True
-        why = f"the first is {'1' if outputs else 'not 1'}, which is only a hint"
-    reason = (
-        f"eagle_config names {name_layers(nested)}, taken as "
-        f"{'outputs' if outputs else 'inputs'} because {why}"
-    )
+    # Some trainers name layers' inputs there, and others their outputs. The last boundary is no
+    # layer's output, and the usual three layers are known in both forms. Otherwise we guess: only
+    # a list of outputs tends to begin with 1.
+    guessed = depth not in nested and default_ids(depth) not in (nested, as_inputs)
+    outputs = nested[0] == 1 if guessed else as_inputs == default_ids(depth)
+    reason = "from the draft's eagle_config"
+    if outputs or guessed:
+        reason += f", reading {name_layers(nested)} as {'outputs' if outputs else 'inputs'}"
     origin = Origin.NESTED_OUTPUT if outputs else Origin.NESTED_INPUT
     return AuxLayers(as_inputs if outputs else nested, None, origin, reason, guessed)
 
 
 def choose(
-    claims: Claims, depth: int, count: int, chosen: Sequence[int] | None, shrunk: Callable[[], bool]
+    claims: Claims, depth: int, count: int, chosen: Sequence[int] | None, shrunk: bool
 ) -> AuxLayers:
-    """The layers for a draft that takes `count` states, with the user's `chosen` first."""
+    """Choose the layers for a draft that takes `count` states, with the user's `chosen` first."""
     if not depth:  # vLLM's answer for a config that names its layer count in some other way
-        named = f"{settings.AUX_LAYERS.name} names them"
+        named = f"from {settings.AUX_LAYERS.name}"
         return (
             AuxLayers(tuple(chosen), None, Origin.OVERRIDE, named)
             if chosen
@@ -91,18 +87,13 @@ def choose(
     return fitted if fitted.warning else replace(wanted, ids=fitted.ids)
 
 
-def shrunk(setup: Setup) -> bool:
-    """Whether the user has made the target smaller than its draft expects, on purpose."""
-    return setup.dummy_weights or setup.target.depth < setup.target.saved_depth()
-
-
 def default_ids(depth: int) -> tuple[int, ...]:
-    """What vLLM and the trainers use for a draft that names no layers."""
+    """Return what vLLM and the trainers use for a draft that names no layers."""
     return (2, depth // 2, depth - 3)
 
 
 def spread(count: int, depth: int) -> tuple[int, ...]:
-    """A default for any number of states."""
+    """Return a default for any number of states."""
     default = default_ids(depth)
     if count == len(default) and plain(default, depth):
         return default
@@ -110,22 +101,22 @@ def spread(count: int, depth: int) -> tuple[int, ...]:
 
 
 def ascending(ids: Sequence[int]) -> bool:
-    """Whether the draft's order is the one in which a model meets these layers, each once."""
+    """Tell whether the draft's order is the one in which a model meets these layers, each once."""
     return all(earlier < later for earlier, later in pairwise(ids))
 
 
 def plain(ids: Sequence[int], depth: int) -> bool:
-    """Whether every model's own capture gets these ids right."""
-    return all(each in range(1, depth) for each in ids) and ascending(ids)
+    """Tell whether every model's own capture gets these ids right."""
+    return all(layer in range(1, depth) for layer in ids) and ascending(ids)
 
 
-def fit(ids: Sequence[int], depth: int, shrunk: Callable[[], bool]) -> AuxLayers:
-    """The draft's ids, moved into range only if the target was `shrunk` on purpose."""
+def fit(ids: Sequence[int], depth: int, shrunk: bool) -> AuxLayers:
+    """Return the draft's ids, moved into range only if the target was `shrunk` on purpose."""
     if _in_range(ids, depth):
-        return AuxLayers(tuple(int(each) for each in ids))
+        return AuxLayers(tuple(int(layer) for layer in ids))
     problem = f"The draft asks for hidden states from {_mismatch(ids, depth)}"
     fitting = spread(len(ids), depth)
-    if not shrunk():
+    if not shrunk:
         raise AuxLayerError(
             f"{problem} It was probably trained for another model. "
             f"To choose layers yourself, set {_assignment(fitting)}."
@@ -135,13 +126,13 @@ def fit(ids: Sequence[int], depth: int, shrunk: Callable[[], bool]) -> AuxLayers
         f"{problem} The target has dummy weights or was cut short, so the draft gets "
         f"{name_layers(fitting)} instead. Expect few of its tokens to be accepted.",
         Origin.MAPPED,
-        "the target lacks the layers that it asks for",
+        "spread over the target, which lacks the layers that the draft asks for",
         guessed=True,
     )
 
 
 def override(ids: Sequence[int], depth: int, count: int) -> AuxLayers:
-    """The user's ids, for a draft that takes `count` states."""
+    """Check the user's ids for a draft that takes `count` states."""
     name, example = settings.AUX_LAYERS.name, _assignment(spread(count, depth))
     if len(ids) != count:
         raise AuxLayerError(
@@ -152,7 +143,7 @@ def override(ids: Sequence[int], depth: int, count: int) -> AuxLayers:
         raise AuxLayerError(
             f"{name} names {_mismatch(ids, depth)} Use ids from 0 to {depth}, such as {example}."
         )
-    return AuxLayers(tuple(ids), None, Origin.OVERRIDE, f"{name} names them")
+    return AuxLayers(tuple(ids), None, Origin.OVERRIDE, f"from {name}")
 
 
 def _expect_agreement(claims: Claims) -> None:
@@ -165,11 +156,11 @@ def _expect_agreement(claims: Claims) -> None:
 
 
 def _outputs_as_inputs(ids: Sequence[int]) -> tuple[int, ...]:
-    return tuple(each + 1 for each in ids)
+    return tuple(layer + 1 for layer in ids)
 
 
 def _in_range(ids: Sequence[int], depth: int) -> bool:
-    return all(each in range(depth + 1) for each in ids)
+    return all(layer in range(depth + 1) for layer in ids)
 
 
 def _mismatch(ids: Sequence[int], depth: int) -> str:

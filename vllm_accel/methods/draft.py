@@ -1,13 +1,16 @@
-"""What a draft is, whoever trained it."""
+"""What a draft is, whoever trained it, and the checks that all methods share."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from vllm_accel.checkpoint import CheckpointError
+from vllm_accel import methods
+from vllm_accel.checkpoint import CheckpointError, NoWeights, Uninspectable, Unreachable
 from vllm_accel.checkpoint.formats import TensorInfo
 from vllm_accel.compat.configs import Fields
-from vllm_accel.methods import Method
+from vllm_accel.findings import Finding, note, refusal
+from vllm_accel.methods import length
 from vllm_accel.methods.aux_layers import Claims
+from vllm_accel.methods.base import DraftPlan, Method, Pairing
 from vllm_accel.methods.eagle import fields
 
 
@@ -55,7 +58,7 @@ class Draft:
         return fields.architecture(self.config)
 
     @property
-    def latent(self) -> bool:
+    def uses_mla(self) -> bool:
         return self.architecture in fields.MLA
 
     @property
@@ -84,3 +87,44 @@ class Draft:
             case (_, columns) if columns and columns % state_width == 0:
                 return columns // state_width
         return fields.state_count(self.config)
+
+
+def wrong_method(draft: Draft, method: Method, classes: Collection[str]) -> Finding | None:
+    """Refuse a draft that was made for another method."""
+    made_for = draft.method
+    if made_for is None or made_for == method:
+        return None
+    if made_for is methods.EAGLE3 and method is methods.EAGLE and not draft.uses_aux_states:
+        return None  # Both methods give it the final state.
+    if made_for in methods.BLOCK and method in methods.BLOCK and draft.dialect is None:
+        return None  # Only its name tells them apart.
+    if draft.dialect is None and draft.architecture in classes:  # a vendor's own class
+        return None
+    evidence = "config" if made_for in methods.BLOCK else "tensors"
+    return refusal(
+        "draft-method",
+        f"By its {evidence}, {draft.name} is {made_for.checkpoint}, but the method is "
+        f'{method.name}. Set "method": "{made_for.name}", or name {method.checkpoint}.',
+    )
+
+
+def left_to_vllm(method: Method, pairing: Pairing) -> tuple[DraftPlan, list[Finding]]:
+    """Plan a draft that vLLM reads as it is saved: check its method, and make it long enough."""
+    draft, target = pairing.draft, pairing.target
+    if not isinstance(draft, Draft):
+        return DraftPlan(), []
+    longer = target and length.long_enough(draft.saved, target.max_length)
+    certain = draft.dialect and draft.method in methods.WITH_AUX_STATES
+    wrong = wrong_method(draft, method, ()) if certain else None
+    return DraftPlan(translation=(draft.saved, longer) if longer else None), [
+        wrong
+    ] if wrong else []
+
+
+def unread(id: str, error: CheckpointError) -> Finding:
+    """Report a checkpoint that we could not look into. vLLM's loaders reach further than we do."""
+    if not isinstance(error, Uninspectable):
+        return refusal(id, str(error))
+    if isinstance(error, Unreachable | NoWeights):
+        return refusal(id, str(error), unconfirmed=True)
+    return note(id, f"{error} The tensors are not checked.")

@@ -15,7 +15,7 @@ _YARN = ("yarn", "deepseek_yarn", "deepseek_llama_scaling")
 
 
 def stretched(config: Fields, length: int) -> Fields:
-    """Each position that the draft already had keeps its rotation."""
+    """Return a config of at least that length, in which each old position keeps its rotation."""
     result, saved = dict(config), _positive(config.get(LENGTH)) or _LEAST_DEFAULT
     if saved < length:
         result[LENGTH] = length
@@ -34,6 +34,12 @@ def stretched(config: Fields, length: int) -> Fields:
             result[LENGTH] = max(saved, math.ceil(original * times * factor))
             result.pop(ORIGINAL, None)  # transformers would prefer it to the one above.
     return result
+
+
+def long_enough(saved: Fields, length: int) -> Fields | None:
+    """Stretch a config that states a length. Return None if it needs no change."""
+    longer = stretched(saved, length)
+    return longer if LENGTH in saved and longer != saved else None
 
 
 def _positive(value: Any) -> Any:

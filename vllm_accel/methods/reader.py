@@ -94,7 +94,7 @@ def _with_tensors(draft: Draft, source: Source) -> Draft:
     if not layout.is_known(shapes):
         why = Uninspectable(f"{draft.name} has tensors in no layout that vllm-accel knows.")
         return replace(draft, uninspected=tensors.lacking(source, gone) if gone else why)
-    if draft.method and not draft.method.has_eagle3_draft:  # Then they say nothing of its config.
+    if draft.method and draft.method is not methods.EAGLE3:  # Then they say nothing of its config.
         return draft
     changes = layout.implied_fields(draft.config, shapes)
     twice = ((name, each) for name, each in held if each is not found[name])

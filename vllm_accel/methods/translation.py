@@ -24,8 +24,8 @@ def reading(translation: Translation | None) -> Iterator[None]:
         _current.reset(token)
 
 
-def of(file: Path) -> Fields | None:
-    """None for any file but the draft's, which is told by its content."""
+def in_place_of(file: Path) -> Fields | None:
+    """Return None for any file but the draft's, which is told by its content."""
     if translation := _current.get():
         with suppress(CheckpointError):
             if json_files.parse_object(file.name, file.read_bytes()) == translation[0]:

@@ -64,7 +64,7 @@ class Edits:
         original = member.__func__ if kind else member
         call = self._around(original, wrapper)
 
-        @functools.wraps(original)
+        @functools.wraps(original, updated=() if inspect.isclass(original) else ("__dict__",))
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             return call(*args, **kwargs)
 

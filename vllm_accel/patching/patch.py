@@ -5,8 +5,6 @@ from enum import Enum
 from types import ModuleType
 from typing import ClassVar, NamedTuple
 
-from packaging.version import Version
-
 from vllm_accel.compat.configs import Setup, Speculation
 from vllm_accel.compat.version import EVERY_RELEASE, Span
 from vllm_accel.findings import Consequence
@@ -62,10 +60,6 @@ class Patch(ABC):
     def is_listed(self) -> bool:
         """Whether a plan names it, which also puts it into the compile-cache key."""
         return False
-
-    def is_needed_on(self, release: Version | None) -> bool:
-        """Predict what `needed` will find. A release that cannot be read counts as affected."""
-        return release is None or release in self.releases
 
     def needed(self, module: ModuleType) -> bool:
         """Return False where upstream's code shows that it has the fix."""

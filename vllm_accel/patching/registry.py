@@ -4,14 +4,15 @@ import difflib
 import functools
 import importlib
 import pkgutil
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from types import ModuleType
 
 import wrapt
+from packaging.version import Version
 
 from vllm_accel import guard, settings
-from vllm_accel.compat.configs import Speculation
+from vllm_accel.compat.configs import Setup
 from vllm_accel.log import get_logger
 from vllm_accel.patching.edits import Edits
 from vllm_accel.patching.patch import Feature, Fix, Hook, Misfit, Patch, State, Status
@@ -26,8 +27,6 @@ class Registry:
         self._edits: dict[str, Edits] = {}
         self._only_report = False
         self._reported: set[str] = set()
-        self.on_decline: Callable[[], None] | None = None
-        """Set once a configuration is known, since some modules are imported after start-up."""
 
     def install(self, disabled: Collection[str] = (), only_report: bool = False) -> None:
         """Apply each patch now, or when its module is imported. A second call changes nothing."""
@@ -57,23 +56,34 @@ class Registry:
             return Status(State.DISPLACED, f"something else has since patched {', '.join(lost)}")
         return self._statuses.get(patch.name, Status(State.DISABLED, "the plugin is not loaded"))
 
-    def wanted_by(self, speculation: Speculation, load: bool = False) -> dict[Patch, Status]:
-        """The patches that this configuration asks for. `load` imports their modules first.
+    def statuses(self) -> dict[Patch, Status]:
+        return {patch: self.status(patch) for patch in self.patches}
+
+    def wanted_by(self, setup: Setup, load: bool = False) -> dict[Patch, Status]:
+        """Return the patches that this engine asks for. `load` imports their modules first.
 
         One that report mode has held back counts as applied.
         """
-        wanted = [patch for patch in self.patches if patch.required_by(speculation)]
+        wanted = [patch for patch in self.patches if patch.concerns(setup)]
         for patch in wanted if load else ():
-            if patch.is_listed:
+            if patch.is_listed and not (isinstance(patch, Fix) and patch.backends):
                 with suppress(ImportError):
                     importlib.import_module(patch.module)
-        held_back = Status(State.APPLIED, "it would be")
-        return {p: held_back if p.name in self._reported else self.status(p) for p in wanted}
+        return {patch: self._status_in_a_plan(patch) for patch in wanted}
 
-    def in_effect(self, speculation: Speculation) -> list[str]:
-        """The names of the patches that this configuration needs, and has."""
-        applied = (p for p in self.patches if p.name in self._edits and p.is_listed)
-        return [patch.name for patch in applied if patch.required_by(speculation)]
+    def missing_fixes(self, release: Version | None) -> frozenset[str]:
+        """Name the fixes that this release needs, and that are not in place or on their way."""
+        missing = set()
+        for patch in self.patches:
+            state = self._status_in_a_plan(patch).state
+            disabled = state is State.DISABLED and patch.releases.may_include(release)
+            if isinstance(patch, Fix) and (disabled or state in (State.DECLINED, State.FAILED)):
+                missing.add(patch.name)
+        return frozenset(missing)
+
+    def _status_in_a_plan(self, patch: Patch) -> Status:
+        held_back = patch.name in self._reported
+        return Status(State.APPLIED, "it would be") if held_back else self.status(patch)
 
     def _apply(self, patch: Patch, module: ModuleType) -> None:
         if self.status(patch).state is not State.WAITING:
@@ -83,8 +93,7 @@ class Registry:
         except Exception as error:
             reason = str(error) if isinstance(error, Misfit) else repr(error)
             self._set(patch, State.DECLINED, reason)
-            if self.on_decline:
-                self.on_decline()
+            guard.notify()
 
     def _attempt(self, patch: Patch, module: ModuleType) -> tuple[State, str]:
         if not patch.needed(module):
@@ -124,9 +133,9 @@ class Registry:
 
 @functools.cache
 def registry() -> Registry:
-    """This process's registry of every patch in patches/."""
+    """Return this process's registry of every patch in patches/."""
     package = importlib.import_module("vllm_accel.patches")
-    files = sorted({found.name for found in pkgutil.iter_modules(package.__path__)})
+    files = sorted({file.name for file in pkgutil.iter_modules(package.__path__)})
     modules = [importlib.import_module(f"{package.__name__}.{file}") for file in files]
     return Registry(
         value()

@@ -1,1 +1,1 @@
-"""Everything that we decide about an engine. Start with `planner.py`."""
+"""Decides about an engine: facts are read, the planner makes a plan, and the plan is applied."""

@@ -1,12 +1,8 @@
-"""The backend for one layer, predicted or real: the user's choice, then `tune`, then rules."""
-
-from collections.abc import Collection
-from dataclasses import replace
+"""Chooses one layer's backend: the user's request, then `tune`'s result, then the rules."""
 
 from vllm_accel import methods, settings
-from vllm_accel.compat.attention import Layer
-from vllm_accel.compat.configs import Setup
-from vllm_accel.plan.card import Card
+from vllm_accel.compat.attention import Layer, Role
+from vllm_accel.plan.facts import Facts, Offer
 from vllm_accel.plan.plan import Plan
 from vllm_accel.plan.tuned_results import Winner
 from vllm_accel.selection import ranking
@@ -17,73 +13,74 @@ FLAG = "--attention-backend"
 DRAFT_FLAG = "attention_backend in --speculative-config"
 
 
-def choose(layer: Layer, setup: Setup, card: Card, plan: Plan) -> Choice:
-    """The target chooses first, but keeps in mind what the draft could use beside it."""
-    if (why := card.left_to_upstream(layer, setup)) and not _unfit_for_any_cache(layer, card):
+def choose(offer: Offer, facts: Facts, plan: Plan) -> Choice:
+    """Choose for a predicted or a real layer. The target keeps in mind what the draft could use."""
+    layer, card = offer.layer, facts.card
+    if (why := card.left_to_upstream(layer, facts.setup)) and not offer.flag_is_unfit:
         return Choice(layer.flag, why)
-    own, partners = options(layer, setup, card, plan.winner), []
-    if card.backends_must_agree and methods.used_by(setup.speculation).has_draft:
+    partners = []
+    if card.backends_must_agree and methods.used_by(facts.setup.speculation).has_draft:
         if layer.role == "target":
-            draft = Layer.predicted(setup, "draft")
-            partners = ranking.possible(options(draft, setup, card, plan.winner))
-        elif (target := plan.backends.get("target")) and (name := target.backend):
-            for_target = options(Layer.predicted(setup, "target"), setup, card, None, [name])
-            partners = for_target.named(name)
-    return ranking.choose(ranking.beside(own, partners))
+            partners = ranking.possible(
+                options(offer_for("draft", facts, plan), facts, plan.winner)
+            )
+        elif target := plan.backends.get("target"):
+            partners = options(facts.offers["target"], facts, None).named(target.backend)
+    return ranking.choose(ranking.beside(options(offer, facts, plan.winner), partners))
 
 
-def options(
-    layer: Layer, setup: Setup, card: Card, winner: Winner | None, also: Collection[str] = ()
-) -> Options:
-    assert card.backends is not None
-    wanted = requested(layer, setup, card)
-    tuned = None if winner is None else winner.backend_of(layer.role)
-    named = [*(each.name for each in wanted), *filter(None, [tuned]), *also, *card.reserves(layer)]
-    found = tuple(card.judge(each, layer, setup) for each in card.backends.candidates(layer, named))
-    names, device = tuple(card.backends.paths()), card.device
-    # Recurrent layers stretch the attention block to hold their state, to sizes such as 544.
-    seen = not (setup.target.may_bring_backends or setup.target.recurrent)
+def offer_for(role: Role, facts: Facts, plan: Plan) -> Offer:
+    if role == "draft" and plan.features.window and facts.windowed_draft:
+        return facts.windowed_draft
+    return facts.offers[role]
+
+
+def options(offer: Offer, facts: Facts, winner: Winner | None) -> Options:
+    """Add the card's rules and the user's requests to what upstream offers."""
+    layer, setup, card = offer.layer, facts.setup, facts.card
     return Options(
-        layer.role, device.name, found, wanted, tuned, names, setup.block_size, device.known, seen
+        layer.role,
+        card.device.name,
+        tuple(card.judge(candidate, layer, setup) for candidate in offer.candidates),
+        requested(layer, facts),
+        winner.backend_of(layer.role) if winner else None,
+        offer.names,
+        setup.block_size,
+        card.device.known,
+        # Recurrent layers stretch the attention block to hold their state, to sizes such as 544.
+        all_layers_seen=not (setup.target.may_bring_backends or setup.target.recurrent),
     )
 
 
-def requested(layer: Layer, setup: Setup, card: Card) -> tuple[RequestedBackend, ...]:
-    """In order of precedence."""
+def requested(layer: Layer, facts: Facts) -> tuple[RequestedBackend, ...]:
+    """List the backends that the user has named for this layer, in order of precedence."""
 
     def flag(name: str | None, source: str, binding: Binding) -> RequestedBackend | None:
-        return RequestedBackend(name, source, binding) if name and card.honours(name) else None
+        honoured = name and facts.card.honours(name)
+        return RequestedBackend(name, source, binding) if name and honoured else None
 
-    ours = _variable(settings.ATTENTION_BACKEND, Binding.STRICT)
+    given, speculation = facts.settings, facts.setup.speculation
+    variable = _variable(given.attention_backend, settings.ATTENTION_BACKEND, Binding.STRICT)
+    legacy = None if variable else given.legacy_attention_backend
     if layer.role == "target":
-        given = [
+        requests = [
             flag(layer.flag, FLAG, Binding.STRICT),
-            ours or _variable(settings.LEGACY_ATTENTION_BACKEND, Binding.LENIENT),
+            variable,
+            _variable(legacy, settings.LEGACY_ATTENTION_BACKEND, Binding.LENIENT),
         ]
     else:
-        own = setup.speculation.backend if setup.speculation else None
-        given = [
-            flag(own, DRAFT_FLAG, Binding.STRICT),
-            _variable(settings.DRAFT_ATTENTION_BACKEND, Binding.STRICT),
+        own = given.draft_attention_backend
+        requests = [
+            flag(speculation.backend if speculation else None, DRAFT_FLAG, Binding.STRICT),
+            _variable(own, settings.DRAFT_ATTENTION_BACKEND, Binding.STRICT),
             flag(layer.flag, FLAG, Binding.INHERITED),
-            None if ours else _variable(settings.LEGACY_ATTENTION_BACKEND, Binding.INHERITED),
+            _variable(legacy, settings.LEGACY_ATTENTION_BACKEND, Binding.INHERITED),
         ]
-    return tuple(filter(None, given))
+    return tuple(filter(None, requests))
 
 
-def named_by_a_variable() -> bool:
-    return any(variable.text() for variable in settings.BACKENDS)
-
-
-def _unfit_for_any_cache(layer: Layer, card: Card) -> bool:
-    """Whether upstream holds something against the flag's backend that is not the cache's type."""
-    assert card.backends is not None
-    plain = replace(layer, cache_dtype="auto", options={**layer.options, "kv_cache_dtype": "auto"})
-    found = (card.backends.candidates(each, [layer.flag or ""]) for each in (layer, plain))
-    held = [{why for c in each if c.name == layer.flag for why in c.rejections} for each in found]
-    return bool(held[0] & held[1])
-
-
-def _variable(variable: settings.Variable, binding: Binding) -> RequestedBackend | None:
-    name = (variable.text() or "AUTO").upper()  # as vLLM reads its flag
+def _variable(
+    text: str | None, variable: settings.Variable, binding: Binding
+) -> RequestedBackend | None:
+    name = (text or "AUTO").upper()  # as vLLM reads its flag
     return None if name == "AUTO" else RequestedBackend(name, variable.name, binding)

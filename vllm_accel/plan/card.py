@@ -64,6 +64,8 @@ class Card:
     """Whether the target's backend can rule out some of the draft's."""
     has_own_gdn: ClassVar[bool] = False
     """Whether the vendor replaces vLLM's Gated DeltaNet layers."""
+    needs_mla_draft_named: ClassVar[bool] = False
+    """Whether decode context parallelism goes by vLLM's list of the model types with MLA."""
     sizes_batches_by_memory: ClassVar[bool] = False
     """Whether vLLM learns its memory in time to choose the default batch sizes by it."""
     synchronous: ClassVar[bool] = False

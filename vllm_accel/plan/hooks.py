@@ -1,236 +1,214 @@
-"""Runs the stages as vLLM reaches them, and applies their decisions.
+"""The steps of vLLM's that reach the planner, in the order in which they come.
 
-vLLM builds its config in steps, so the plan is made in steps too. The patches and the platform
-classes call these functions, which stand here in the order of those calls.
+Each reads its facts, asks for a plan, acts on the findings, and applies the plan unless the mode is
+`report`. A patch or a platform class calls it from inside the guard, with vLLM's own step first.
 """
 
-import os
+import copy
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from pydantic import TypeAdapter
-
-from vllm_accel import methods
-from vllm_accel.checkpoint import CheckpointError
-from vllm_accel.checkpoint.hubs import Access, locate
-from vllm_accel.checkpoint.sources import Source
+from vllm_accel import guard, methods
 from vllm_accel.compat import graphs
 from vllm_accel.compat.attention import Layer
-from vllm_accel.compat.configs import (
-    DraftArguments,
-    Model,
-    Setup,
-    Speculation,
-    amend_draft,
-    draft_load_format,
-    rename_draft,
-    set_method,
-)
-from vllm_accel.compat.version import vllm_version
-from vllm_accel.findings import Severity, note, warning
-from vllm_accel.methods import bundled, mtp, reader, translation
-from vllm_accel.methods.aux_layers import Origin
-from vllm_accel.methods.block import config as block
-from vllm_accel.methods.draft import Draft
-from vllm_accel.methods.eagle import fields, fit
+from vllm_accel.compat.configs import DraftArguments, Setup, Speculation, name_of, rename_draft
+from vllm_accel.findings import Refused
+from vllm_accel.methods import bundled
 from vllm_accel.patching.registry import registry
-from vllm_accel.plan import backends, planner, policy
+from vllm_accel.plan import apply, backends, planner, policy, reading
+from vllm_accel.plan.apply import plan_of
 from vllm_accel.plan.card import Card
+from vllm_accel.plan.facts import Facts
 from vllm_accel.plan.plan import Plan
 
 if TYPE_CHECKING:
     from vllm import EngineArgs
-    from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
+    from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
 
-# On the device config, which every copy of an engine's config shares and no cache key covers.
-_ATTRIBUTE = "vllm_accel_plan"
-_PLAIN_DATA = TypeAdapter(Plan)
-# Until there is an engine config, a plan belongs to the target's.
-_begun: ContextVar[tuple[object, Plan]] = ContextVar("plan")
+Step = Callable[["VllmConfig"], None]
 
 
-def before_the_draft_is_opened(
+@dataclass(frozen=True)
+class _OpenedDraft:
+    """Carries the draft's plan to the engine's. Until then it belongs to the target's config."""
+
+    owner: "ModelConfig"
+    plan: Plan
+    speculation: Speculation | None
+    """As vLLM builds it under that plan, whether or not the plan is applied."""
+
+
+_opened: ContextVar[_OpenedDraft | None] = ContextVar("opened", default=None)
+_sizes_are_chosen: ContextVar[bool | None] = ContextVar("sizes_are_chosen", default=None)
+
+
+def open_draft(
+    create: Callable[..., "SpeculativeConfig"],
     engine_args: "EngineArgs",
-    arguments: DraftArguments,
     model: "ModelConfig",
-    create: Callable[[], "SpeculativeConfig"],
+    parallel: "ParallelConfig",
+    card: Card,
 ) -> "SpeculativeConfig":
-    """`create` is vLLM's own step, which then finds the draft's config as we have read it."""
-    from vllm import ModelRegistry
-
-    if (name := bundled.resolve(arguments.name)) != arguments.name:
-        rename_draft(engine_args, name)
-        arguments = replace(arguments, name=name)
-    asked = methods.asked_for(arguments)
-    # Without a method, `model` may also be a word such as ngram.
-    unnamed = arguments.method is None and ("/" in name or os.path.isdir(name))  # noqa: PTH112
-    in_target = asked.drafts_blocks and name == model.model
-    if in_target or not (unnamed or asked in methods.TRAINED):
-        return create()
-    plan, target, config, amended = Plan(), Model.from_config(model), None, None
-    try:
-        serving = policy.applies() and not policy.dry_run()
-        found = read_draft(arguments, serving, _weights_of(model, engine_args))
-        sure = isinstance(found, Draft) and (found.dialect or asked.has_eagle3_draft)
-        told = found.method if sure and isinstance(found, Draft) else None
-        if unnamed and told and told in methods.TRAINED:
-            asked = told  # vLLM would guess from the folder's name.
-            if policy.applies():
-                set_method(engine_args, asked.name)
-        if asked.has_eagle3_draft:
-            classes = ModelRegistry.get_supported_archs()
-            plan = planner.draft(plan, found, target, classes, arguments.parallel)
-            if isinstance(found, Draft) and (ours := fit.config_for_serving(found, target)):
-                config = found.saved, ours
-        elif asked in methods.TRAINED:
-            plan = planner.draft_of_another_method(plan, found, asked, target)
-            if isinstance(found, Draft) and (ours := fit.long_enough(found, target)):
-                config = found.saved, ours
-            amended = found if plan.draft_layout and isinstance(found, Draft) else None
-    except Exception as error:  # A fault of ours must not stop a start that would have worked.
-        unchecked = f"The draft is not checked, because reading it failed: {error!r}"
-        plan = plan.finding(warning("draft-unchecked", unchecked))
-    _advance(model, plan)
-    config = config if policy.applies() else None
-    with translation.reading(config):
-        speculative = create()
-    if config and speculative.max_model_len is None:
-        # vLLM takes the least of many fields, and would shorten the server to it.
-        speculative.draft_model_config.max_model_len = target.max_length
-    if amended and policy.applies():
-        parsed = vars(speculative.draft_model_config.hf_config)
-        amend_draft(speculative, block.amendments(amended.config, parsed, asked.name))
+    """Plan the draft, and let vLLM's `create` build the speculative config."""
+    step = partial(create, engine_args, model, parallel)
+    names = [method.name for method in methods.TRAINED]
+    if (arguments := DraftArguments.from_arguments(engine_args, model, names)) is None:
+        return step()
+    if (path := bundled.resolve(arguments.name)) != arguments.name:
+        rename_draft(engine_args, path)
+        arguments = replace(arguments, name=path)
+    if (facts := reading.draft_facts(arguments, engine_args, model, parallel, card)) is None:
+        return step()
+    plan = planner.plan_draft(facts)
+    policy.act_on(plan)
+    if policy.applies():
+        speculative = planned = apply.to_the_draft(plan, engine_args, partial(_explained, step))
+    else:
+        # The engine's plan must rest on the draft as mode `on` would have it, so copies get that.
+        copies = copy.deepcopy((engine_args, model, parallel))
+        speculative = planned = step()
+        with suppress(Exception):  # vLLM may need one of the fixes that report mode leaves out.
+            planned = apply.to_the_draft(plan, copies[0], partial(create, *copies))
+    _opened.set(_OpenedDraft(model, plan, Speculation.from_config(planned)))
     return speculative
 
 
-def speculation_configured(speculative: "SpeculativeConfig", card: Card) -> None:
-    """Before vLLM's own validators, whose refusals would name no way out."""
-    if speculation := Speculation.from_config(speculative):
-        model = speculative.target_model_config
-        plan = planner.target_support(_so_far(model), speculation, card)
-        _advance(model, _with_patches(plan, speculation, card))
-
-
-def before_defaults(config: "VllmConfig") -> None:
-    """While the config holds only what the user has set. Of several calls, the first counts."""
-    if _is_new(config) and (plan := _so_far(config.model_config)).graph_sizes_chosen is None:
-        chosen = graphs.sizes_are_chosen(config)
-        _advance(config.model_config, replace(plan, graph_sizes_chosen=chosen))
-
-
-def engine_begun(config: "VllmConfig", card: Card) -> None:
-    """Before vLLM and the vendor derive anything from the draft's layer ids."""
-    setup = Setup.from_config(config)
-    if plan_of(config) or setup.speculation is None:
-        return
-    plan, speculation = _so_far(config.model_config), setup.speculation
-    if methods.used_by(speculation).source is methods.Source.HEAD and (
-        head := _read_head(config, setup)
-    ):
-        plan = planner.mtp_head(plan, speculation, head)
-    plan = planner.aux_layers(planner.pairing(plan, setup, card), setup)
-    layers = _advance(config.model_config, plan).aux_layers
-    # A default stays unwritten, since a model may have its own.
-    if layers and layers.ids and layers.origin is not Origin.DEFAULT and policy.applies():
-        amend_draft(config.speculative_config, {fields.IDS_KEY: list(layers.ids)})
-    if plan.draft_cache_dtype and policy.applies():
-        config.speculative_config.kv_cache_dtype = plan.draft_cache_dtype
-    if card.backends is None:  # Another's platform will not call the next function.
-        engine_configured(config, card)
-
-
-def graphs_sized(config: "VllmConfig") -> None:
-    """Before the vendor's own adjustments, which thin the sizes out to what the card can hold."""
-    if _is_new(config):
-        plan = planner.graphs(_so_far(config.model_config), graphs.DecodeGraphs.from_config(config))
-        if (size := _advance(config.model_config, plan).added_graph_size) and policy.applies():
-            graphs.add_size(config, size)
-
-
-def engine_configured(config: "VllmConfig", card: Card) -> None:
-    """After the vendor's own adjustments. Completes the plan, and leaves it in the config."""
+def build_config(build: Step, config: "VllmConfig", card: Callable[[], Card]) -> None:
+    """Run all of vLLM's checks and defaults, in the midst of which our platforms make the plan."""
     if not _is_new(config):
-        return
-    setup, plan = Setup.from_config(config), _so_far(config.model_config)
-    plan = replace(plan, device=card.device.name, vllm=vllm_version())
-    plan = planner.proposals(plan, setup, card)
-    if speculation := setup.speculation:
-        plan = replace(plan, method=speculation.method, tokens=speculation.tokens)
-        plan = planner.tuning(_with_patches(plan, speculation, card), setup, card)
-    # Foreseeing imports backends into the API server, so it needs a cause.
-    if involved := bool(speculation or backends.named_by_a_variable() or policy.dry_run()):
-        plan = _with_backends(plan, config, setup, card)
-    if card.backends is not None:
-        plan = planner.limits(
-            plan, setup, card.with_target(setup.target.name) if speculation else card
-        )
-    _leave(config, plan)
-    _advance(config.model_config, plan)
-    if involved or plan.added_graph_size:
-        policy.announce(plan)
+        return build(config)
+    speculates = config.speculative_config is not None
+    token = _sizes_are_chosen.set(graphs.sizes_are_chosen(config))
+    try:
+        build(config)
+    except Exception as error:
+        # Where vLLM refuses before the plan is made, a refusal of ours may name the way out.
+        if speculates and _is_new(config) and not isinstance(error, Refused):
+            _refuse_in_our_words(config, card())
+        raise
+    finally:
+        _sizes_are_chosen.reset(token)
+    if speculates and card().backends is None:  # The platform is another's, and makes no plan.
+        _carry_out(_engine_facts(config, card()), config)
+    return None
 
 
-def model_built(config: "VllmConfig", speculation: Speculation, card: Card) -> None:
-    """In a worker, whose own modules and the model's have been patched by now."""
-    told = (plan_of(config) or Plan()).findings
-    found = _with_patches(Plan(), speculation, card).findings
-    policy.enforce(each for each in found if each not in told)
+def adjust_config(adjust: Step, config: "VllmConfig", card: Card) -> None:
+    """Plan the graphs, let the vendor `adjust` the config, and then plan the engine."""
+    if not _is_new(config):
+        return adjust(config)
+    Setup.from_config(config)  # If this cannot be read, nothing must have changed.
+    flag, graph_plan = name_of(config.attention_config.backend), Plan()
+    if (chosen := _sizes_are_chosen.get()) is not None:
+        graph_plan = planner.plan_graphs(graphs.DecodeGraphs.from_config(config), chosen)
+        if policy.applies():
+            apply.to_the_graphs(graph_plan, config)
+    adjust(config)
+    return _carry_out(replace(_engine_facts(config, card, flag), graph_plan=graph_plan), config)
 
 
-def backend_for(layer: Layer, card: Card) -> str:
-    """In a worker: a real layer's class path. It is logged only if the plan did not foresee it."""
+def confirm_patches(config: "VllmConfig", card: Card) -> None:
+    """Act on the patches that only a worker could try, before it loads any weights."""
+    facts = reading.basic_facts(Setup.from_config(config), card)
+    _listen(facts, plan_of(config) or Plan())
+    guard.notify()
+
+
+def choose_backend(default: Callable[[], str], layer: Callable[[], Layer], card: Card) -> str:
+    """Return the class path for a real layer, and log it if the plan predicted another."""
     from vllm.config import get_current_vllm_config_or_none
 
-    assert card.backends is not None
     config = get_current_vllm_config_or_none()
     if config is None or config.model_config is None:
-        return card.backends.default(layer)
-    setup, plan = Setup.from_config(config), plan_of(config) or Plan()
-    if card.left_to_upstream(layer, setup):
-        return card.backends.default(layer)
-    choice = backends.choose(layer, setup, card, plan)
-    policy.enforce(each for each in choice.findings if each not in plan.findings)
+        return default()
+    plan = plan_of(config) or Plan()
+    try:
+        path = _backend_for(layer(), config, card, plan)
+    except Refused:
+        raise
+    except Exception as error:
+        if policy.applies() and any(choice.default_is_wrong for choice in plan.backends.values()):
+            raise Refused(
+                "vllm-accel failed to choose an attention backend, and vLLM's default is known to "
+                "give wrong output here. Name the planned one with --attention-backend."
+            ) from error
+        raise
+    return path or default()
+
+
+def _explained(create: Callable[[], "SpeculativeConfig"]) -> "SpeculativeConfig":
+    """Name the declined patches if vLLM refuses the draft, since no plan will follow."""
+    try:
+        return create()
+    except Exception:
+        policy.enforce(planner.declined_fixes(registry().statuses()))
+        raise
+
+
+def _backend_for(layer: Layer, config: "VllmConfig", card: Card, plan: Plan) -> str | None:
+    assert card.backends is not None
+    facts = reading.basic_facts(Setup.from_config(config), card)
+    if card.left_to_upstream(layer, facts.setup):
+        return None
+    offer = reading.offer(layer, facts, plan.winner)
+    if card.backends_must_agree and facts.setup.speculation:
+        planned = [choice.backend for choice in plan.backends.values() if choice.backend]
+        facts = reading.with_offers(facts, plan.winner, also=planned[:1] * (layer.role == "draft"))
+    facts = reading.with_patches(facts)
+    choice = backends.choose(offer, facts, plan)
+    policy.enforce(finding for finding in choice.findings if finding not in plan.findings)
     predicted = plan.backends.get(layer.role)
     if choice.backend and not (predicted and predicted.backend == choice.backend):
         what = f"the {layer.role}'s {layer.kind.value} attention"
         policy.announce_backend(f"{choice.backend} for {what}: {choice.reason}.")
-        _leave(config, replace(plan, backends=plan.backends | {layer.role: choice}))
-    if choice.backend and policy.applies():
-        return card.backends.use(choice.backend, layer)
-    return card.backends.default(layer)
+        plan = replace(plan, backends=plan.backends | {layer.role: choice})
+        apply.store(plan, config)
+    _listen(facts, plan)
+    guard.notify()
+    return card.backends.use(choice.backend, layer) if choice.backend and policy.applies() else None
 
 
-def plan_of(config: "VllmConfig") -> Plan | None:
-    """In any process. It travels as plain data, so a worker without the plugin can unpickle it."""
-    stored = getattr(config.device_config, _ATTRIBUTE, None)
-    return _PLAIN_DATA.validate_python(stored) if stored else None
+def _engine_facts(config: "VllmConfig", card: Card, flag: str | None = None) -> Facts:
+    """`flag` is what --attention-backend named before the vendor's adjustments."""
+    setup, opened, draft_plan = Setup.from_config(config), _opened.get(), None
+    if flag and card.honours(flag):
+        setup = replace(setup, backend=flag)
+    if opened and opened.owner is config.model_config and setup.speculation and opened.speculation:
+        speculation = setup.speculation.with_the_draft_of(opened.speculation)
+        setup, draft_plan = replace(setup, speculation=speculation), opened.plan
+    return replace(reading.engine_facts(config, setup, card), draft_plan=draft_plan)
 
 
-def read_draft(
-    draft: DraftArguments, serving: bool, target: Callable[[], Source] | None = None
-) -> Draft | CheckpointError:
-    may_download = serving and draft.load_format in reader.PLAIN_LOAD_FORMATS
-    access = Access(draft.revision, draft.download_dir, may_download=may_download)
+def _carry_out(facts: Facts, config: "VllmConfig") -> None:
+    plan = planner.plan_engine(facts)
+    policy.act_on(plan)
+    (apply.to_the_engine if policy.applies() else apply.store)(plan, config)
+    _listen(facts, plan)
+    if plan.method or facts.settings.names_a_backend or plan.added_graph_size:
+        policy.announce(plan)
+
+
+def _refuse_in_our_words(config: "VllmConfig", card: Card) -> None:
     try:
-        return reader.read(draft.name, access, draft.load_format, target)
-    except CheckpointError as error:
-        return error
+        plan = planner.plan_engine(_engine_facts(config, card))
+    except Exception:  # The config is half built, and vLLM's own error stands.
+        return
+    policy.act_on(plan)
 
 
-def _read_head(config: "VllmConfig", setup: Setup) -> mtp.Head | CheckpointError | None:
-    """None for a head that is not loaded from the target's own files."""
-    model, loading = config.model_config, config.load_config
-    plain = draft_load_format(config) in reader.PLAIN_LOAD_FORMATS
-    if not (plain and setup.speculation and setup.speculation.draft_in_target):
-        return None
-    try:
-        source = locate(model.model, Access(model.revision, loading.download_dir, model.hf_token))
-        return mtp.read(source, setup.target.depth)
-    except CheckpointError as error:
-        return error
+def _listen(facts: Facts, plan: Plan) -> None:
+    """Act on each patch that is lost from now on: some modules are imported after start-up."""
+
+    def judge_the_patches() -> None:
+        now = replace(facts, patches=registry().wanted_by(facts.setup))
+        findings = planner.patches(plan, now).findings
+        policy.enforce(finding for finding in findings if finding not in plan.findings)
+
+    guard.listener = None if policy.dry_run() else judge_the_patches
 
 
 def _is_new(config: "VllmConfig") -> bool:
@@ -238,48 +216,3 @@ def _is_new(config: "VllmConfig") -> bool:
     from vllm.config import get_current_vllm_config_or_none
 
     return bool(config.model_config and not (plan_of(config) or get_current_vllm_config_or_none()))
-
-
-def _leave(config: "VllmConfig", plan: Plan) -> None:
-    setattr(config.device_config, _ATTRIBUTE, _PLAIN_DATA.dump_python(plan, mode="json"))
-
-
-def _weights_of(model: "ModelConfig", engine_args: "EngineArgs") -> Callable[[], Source] | None:
-    access = Access(model.revision, engine_args.download_dir, model.hf_token)
-    dummy = str(engine_args.load_format).lower() == "dummy"
-    return None if dummy else partial(locate, model.model, access)
-
-
-def _so_far(model: "ModelConfig") -> Plan:
-    owner, plan = _begun.get((None, Plan()))
-    return plan if owner is model else Plan()
-
-
-def _advance(model: "ModelConfig", plan: Plan) -> Plan:
-    _begun.set((model, plan))
-    if run := policy.dry_run():
-        run.plan = plan
-    policy.enforce(plan.findings)
-    return plan
-
-
-def _with_backends(plan: Plan, config: "VllmConfig", setup: Setup, card: Card) -> Plan:
-    from vllm.config import set_current_vllm_config
-
-    try:
-        with set_current_vllm_config(config):
-            return planner.backends(plan, setup, card)
-    except Exception as error:  # Upstream wrote its backends to be asked in a worker.
-        unforeseen = f"Each layer's backend is chosen as it is built ({error!r})."
-        return plan.finding(note("backends-unforeseen", unforeseen))
-
-
-def _with_patches(plan: Plan, speculation: Speculation, card: Card) -> Plan:
-    def warn_of_a_late_decline() -> None:
-        found = planner.patches(Plan(), registry().wanted_by(speculation), card).findings
-        policy.warn(each for each in found if each.severity is not Severity.NOTE)
-
-    # A dry run has no workers, so it imports what they would.
-    dry = policy.dry_run() is not None
-    registry().on_decline = None if dry else warn_of_a_late_decline
-    return planner.patches(plan, registry().wanted_by(speculation, load=dry), card)

@@ -1,304 +1,345 @@
 """Everything that we decide about an engine, in the order in which we decide it.
 
-    draft -> target support -> MTP head -> pairing -> aux layers
-          -> graphs -> proposals -> patches -> tuning -> backends -> limits
+vLLM builds its config in steps, so it asks three times: `plan_draft` before it opens the draft,
+`plan_graphs` before the vendor thins out the graph sizes, and `plan_engine` once the vendor is
+done. The last takes over the first two.
 
-A stage takes the plan so far and plain data, and returns the plan with its decision and its
-findings. It changes nothing, logs nothing and refuses nothing: `seams` applies the decisions as
-vLLM builds its config, and `policy` acts on the findings.
+These functions are pure. They read no variable, file, registry or vLLM object, and they change,
+log and raise nothing. What is particular to a method, they ask of its record in `methods/`, and
+what is particular to a vendor, of its card's rules.
 """
 
-import os
-from collections.abc import Collection, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from vllm_accel import methods, releases, settings
-from vllm_accel.checkpoint import CheckpointError, NoWeights, Uninspectable, Unreachable
-from vllm_accel.compat.attention import Layer, Role
-from vllm_accel.compat.configs import Model, Setup, Speculation
+from vllm_accel.checkpoint import CheckpointError
+from vllm_accel.compat.configs import Setup, Speculation
 from vllm_accel.compat.graphs import DecodeGraphs
-from vllm_accel.compat.version import vllm_release
-from vllm_accel.findings import Finding, Severity, note, refusal, warning
-from vllm_accel.methods import Method, mtp, pairings, targets
-from vllm_accel.methods import aux_layers as layer_ids
-from vllm_accel.methods.aux_layers import AuxLayerError, AuxLayers, Origin
-from vllm_accel.methods.block import config as block
-from vllm_accel.methods.block import fit as block_fit
+from vllm_accel.findings import Consequence, Finding, Severity, note, refusal, warning
+from vllm_accel.methods import mtp_head
+from vllm_accel.methods.aux_layers import AuxLayerError, ascending, name_layers
 from vllm_accel.methods.draft import Draft
-from vllm_accel.methods.eagle import fit
-from vllm_accel.patching.patch import Patch, State, Status
-from vllm_accel.plan import backends as layer_backends
-from vllm_accel.plan import obstacles, tuned
-from vllm_accel.plan import tuned_results as results
+from vllm_accel.methods.eagle.fields import is_mla
+from vllm_accel.patching.patch import Fix, Patch, State, Status
+from vllm_accel.plan import backends
 from vllm_accel.plan.card import Card
-from vllm_accel.plan.plan import Plan
+from vllm_accel.plan.facts import DraftFacts, Facts, TargetSupport
+from vllm_accel.plan.plan import Features, Plan
+from vllm_accel.plan.tuned_results import UnusableResult
 from vllm_accel.selection.options import Binding
 
 # In tokens. Both vendors stop here by default, since a graph pays little on a larger batch.
 LARGEST_GRAPH = 512
+SUGGESTED_WINDOWS = (256, 2048)
 
 
-def draft(
-    plan: Plan,
-    found: Draft | CheckpointError,
-    target: Model | None,
-    classes: Collection[str],
-    parallel: bool = False,
-) -> Plan:
-    """Whether an Eagle3 draft can serve this target. `classes` are vLLM's architectures."""
-    if isinstance(found, CheckpointError):
-        return plan.finding(unread("draft-unreadable", found))
-    plan = replace(plan, dialect=found.dialect, draft_bytes=found.weight_bytes)
-    plan = replace(plan, draft_lacks_head=bool(found.tensors) and not found.shape("lm_head.weight"))
-    if other := fit.of_the_method(found, methods.EAGLE3, classes):
-        return plan.finding(other)
-    if found.uninspected:
-        plan = plan.finding(unread("draft-tensors-unread", found.uninspected))
-    if found.dialect is None or target is None or not target.hidden_size:
-        return plan
-    plan = plan.finding(*fit.findings(found, fit.Target.of(target), classes))
-    plan = plan.finding(*fit.of_parallel_drafting(found)) if parallel else plan
-    if found.corrections:
-        overruled = f"The draft's tensors overrule its config: {', '.join(found.corrections)}."
-        plan = plan.finding(note("draft-config-overruled", overruled))
-    length = found.config.get("max_position_embeddings")
-    plan = replace(plan, draft_max_length=length)
-    if length and length < target.max_length:
-        too_short = (
-            f"The draft was made for {length:,} tokens, and requests may have "
-            f"{target.max_length:,}. Beyond its length, expect it to cost more than it saves."
+def plan_draft(facts: DraftFacts) -> Plan:
+    """Decide which method a draft is for, whether it fits, and how vLLM is to read it."""
+    method, draft = methods.asked_for(facts.arguments), facts.pairing.draft
+    if not isinstance(draft, Draft):
+        draft_plan, findings = method.plan_draft(facts.pairing)
+        return Plan(draft=draft_plan).finding(*findings)
+    recognised = draft.method in methods.TRAINED and (draft.dialect or method is methods.EAGLE3)
+    if facts.arguments.method is None and recognised and draft.method:
+        method = draft.method  # vLLM would guess from the folder's name.
+    draft_plan, findings = method.plan_draft(facts.pairing)
+    # Otherwise vllm-ascend holds an MLA draft that vLLM does not know to the rule for GQA.
+    splits_context = facts.parallel.decode_context > 1 and facts.card.needs_mla_draft_named
+    draft_plan = replace(draft_plan, named_as_mla=splits_context and is_mla(draft.config))
+    # vLLM's validators are next, and their errors for such a target name no way out.
+    speculation = Speculation(
+        method.name, 0, facts.target, None, facts.parallel, unparsed_draft=draft.config
+    )
+    findings += _unsupported_target(speculation, facts.card, facts.support)
+    named = method.name if method in methods.TRAINED else None
+    return Plan(method=named, draft=draft_plan).finding(*findings)
+
+
+def plan_graphs(graphs: DecodeGraphs | None, sizes_are_chosen: bool) -> Plan:
+    """See that the largest decode batch has a graph. Upstream's sizes can step over it."""
+    if graphs is None or graphs.covered >= graphs.requests:
+        return Plan()
+    if sizes_are_chosen:
+        uncovered = (
+            f"With the graph sizes that you chose, steps of more than {graphs.covered} requests "
+            "run without a full graph, which can be several times slower. Set --max-num-seqs "
+            f"{graphs.covered or 1}, or add the size of {graphs.query_length} x --max-num-seqs."
         )
-        plan = plan.finding(note("draft-length", too_short))
+        return Plan().finding(warning("graphs-too-small", uncovered))
+    fits = graphs.extensible and graphs.tokens <= LARGEST_GRAPH
+    return Plan(added_graph_size=graphs.tokens if fits else None)
+
+
+def plan_engine(facts: Facts) -> Plan:
+    """Decide all the rest. Each step gets the plan so far, and returns it with its own part."""
+    speculation, earlier = facts.setup.speculation, facts.draft_plan or Plan()
+    plan = Plan(
+        facts.card.device.name,
+        facts.vllm,
+        speculation.method if speculation else None,
+        speculation.tokens if speculation else 0,
+        draft=replace(earlier.draft, translation=None, block_config=None),  # They have been used.
+        backend_flag=facts.setup.backend,
+        added_graph_size=facts.graph_plan.added_graph_size,
+    ).finding(*earlier.findings, *facts.graph_plan.findings)
+    for step in (pairing, aux_layers, features, tuning, attention_backends, patches, limits):
+        plan = step(plan, facts)
     return plan
 
 
-def block_draft(plan: Plan, found: Draft, asked: Method, target: Model | None) -> Plan:
-    """Whether a DFlash or DSpark draft can serve this target."""
-    plan = replace(plan, dialect=found.dialect, draft_bytes=found.weight_bytes)
-    if found.dialect is None:  # A class of one model's own, which vLLM knows better.
+def pairing(plan: Plan, facts: Facts) -> Plan:
+    """Check that the method suits the target, its cache and the scheduler."""
+    setup, speculation = facts.setup, facts.setup.speculation
+    if speculation is None:
         return plan
-    undeclared = block.setting(found.config, block.LAYOUT) is None
-    first = block.anchor_first(found.config, asked.name)
-    plan = replace(plan, draft_layout=block.LAYOUTS[first], layout_guessed=undeclared and first)
-    if found.uninspected:
-        plan = plan.finding(unread("draft-tensors-unread", found.uninspected))
-    if target is None or not target.hidden_size:
-        return plan
-    return plan.finding(*block_fit.findings(found, fit.Target.of(target)))
-
-
-def draft_of_another_method(
-    plan: Plan, found: Draft | CheckpointError, asked: Method, target: Model | None
-) -> Plan:
-    """What we cannot read is left to vLLM."""
-    if isinstance(found, CheckpointError) or found.method is None:
-        return plan
-    known = found.dialect and found.method.takes_aux_states
-    if known and (other := fit.of_the_method(found, asked, ())):
-        return plan.finding(other)
-    of_blocks = asked.drafts_blocks and found.method.drafts_blocks
-    return block_draft(plan, found, asked, target) if of_blocks else plan
-
-
-def target_support(plan: Plan, speculation: Speculation, card: Card) -> Plan:
-    """Whether the target can hand over aux states."""
-    if not methods.uses_aux_states(speculation):
-        return plan
-    architecture = speculation.target.architecture
-    if (why := targets.refusal(architecture)) and not card.captures_itself(architecture):
-        # A vendor may register a class of its own under that name, so the built model decides.
-        plan = plan.finding(refusal("target-unsupported", why, unconfirmed=True))
-    pipelined = speculation.parallel.pipeline > 1 and not card.relays_aux_states(speculation)
-    if pipelined and (why := targets.pipeline_refusal(architecture)):
-        plan = plan.finding(refusal("target-pipeline", why))
-    return plan
-
-
-def mtp_head(plan: Plan, speculation: Speculation, found: mtp.Head | CheckpointError) -> Plan:
-    """Whether the target holds the head. vLLM finds out late, or for a quantised one never."""
-    if isinstance(found, CheckpointError):
-        return plan.finding(note("mtp-head-unchecked", f"The MTP head is not checked. {found}"))
-    return plan.finding(*mtp.findings(found, speculation))
-
-
-def pairing(plan: Plan, setup: Setup, card: Card) -> Plan:
-    """Whether the method suits the target, its cache and the scheduler."""
-    speculation, method = setup.speculation, methods.used_by(setup.speculation)
-    assert speculation is not None
-    plan = plan.finding(*pairings.findings(setup, card.has_own_gdn))
-    if method.drafts_blocks:
-        plan = plan.finding(*block_fit.of_the_block(speculation))
+    method = methods.used_by(speculation)
+    plan = plan.finding(*_unsupported_target(speculation, facts.card, facts.support))
+    if isinstance(facts.head, CheckpointError):
+        plan = plan.finding(
+            note("mtp-head-unchecked", f"The MTP head is not checked. {facts.head}")
+        )
+    elif facts.head:
+        plan = plan.finding(*mtp_head.findings(facts.head, speculation))
+    for finding in method.findings(setup):
+        # That fault is in vLLM's Gated DeltaNet layers, which a vendor may have replaced.
+        replaced = finding.id == "lookup-corrupts-state" and facts.card.has_own_gdn
+        plan = plan.finding(_unconfirmed(finding) if replaced else finding)
+    budget, slots = setup.budget, speculation.slots
+    if budget and slots * budget.requests >= budget.tokens:
+        enough = budget.requests * (slots + method.verify_length(speculation.tokens))
+        exhausted = (
+            f"Drafting reserves {slots} tokens for each of {budget.requests} requests, which "
+            f"leaves nothing of --max-num-batched-tokens {budget.tokens}. It must be at least "
+            f"{slots * budget.requests + 1}, and {enough} lets every request step. Or lower "
+            "--max-num-seqs."
+        )
+        plan = plan.finding(refusal("token-budget", exhausted))
     inherited = speculation.cache_dtype is None and setup.cache_dtype.endswith("_ds_mla")
     if inherited and speculation.draft and speculation.may_set_cache_dtype:
         sparse = speculation.draft_in_target or speculation.draft.text_fields.get("index_topk")
-        plan = plan if sparse else replace(plan, draft_cache_dtype="auto")
+        plan = plan if sparse else replace(plan, draft=replace(plan.draft, cache_dtype="auto"))
     return plan
 
 
-def aux_layers(plan: Plan, setup: Setup) -> Plan:
-    """Which of the target's layers feed the draft."""
-    speculation, method = setup.speculation, methods.used_by(setup.speculation)
-    if speculation is None or not method.takes_aux_states:
+def aux_layers(plan: Plan, facts: Facts) -> Plan:
+    """Choose the target's layers that feed the draft."""
+    speculation = facts.setup.speculation
+    if speculation is None or "aux-layers" in facts.setup.missing_fixes:
         return plan
-    if method.drafts_blocks and speculation.draft_in_target:
-        return plan
-    if not methods.uses_aux_states(speculation):
-        return replace(plan, aux_layers=AuxLayers((), reason="it takes the target's final state"))
-    claims, count = methods.claims(speculation), methods.state_count(speculation)
-    chosen, depth = settings.AUX_LAYERS.value() if method.has_draft else None, setup.target.depth
-    if method.drafts_blocks and not (claims.ids or chosen):
-        if not (plan.dialect and depth):
-            return plan
-        reason = "its config names none, and these are z-lab's default"
-        spread = AuxLayers(block.default_ids(count, depth), None, Origin.SPREAD, reason, True)
-        return replace(plan, aux_layers=spread)
+    method, chosen = methods.used_by(speculation), facts.settings.aux_layers
     try:
-        layers = layer_ids.choose(claims, depth, count, chosen, lambda: layer_ids.shrunk(setup))
+        layers = method.aux_layers(speculation, plan.draft, chosen, facts.shrunk)
     except AuxLayerError as error:
         return plan.finding(refusal("aux-layers-unavailable", str(error)))
-    if setup.parallel.pipeline > 1 and not layer_ids.ascending(layers.ids):
+    if layers and speculation.parallel.pipeline > 1 and not ascending(layers.ids):
         unordered = (
-            f"The draft takes hidden states from layers {layers.ids}, but pipeline stages pass "
-            "them on in ascending order, each once. Use --pipeline-parallel-size 1."
+            f"The draft takes hidden states from {name_layers(layers.ids)}, but pipeline stages "
+            "pass them on in ascending order, each once. Use --pipeline-parallel-size 1."
         )
         return plan.finding(refusal("aux-layers-unordered", unordered))
-    plan = replace(plan, aux_layers=layers)
-    return plan.finding(warning("aux-layers-mapped", layers.warning)) if layers.warning else plan
+    if layers and layers.warning:
+        plan = plan.finding(warning("aux-layers-mapped", layers.warning))
+    return replace(plan, aux_layers=layers)
 
 
-def graphs(plan: Plan, found: DecodeGraphs | None) -> Plan:
-    """Whether the largest decode batch has a graph. Upstream's sizes can step over it."""
-    if found is None or found.covered >= found.requests:
-        return plan
-    if plan.graph_sizes_chosen:
-        uncovered = (
-            f"With the graph sizes that you chose, steps of more than {found.covered} requests run "
-            "without a full graph, which can be several times slower. Set --max-num-seqs "
-            f"{found.covered or 1}, or add the size of {found.query_length} x --max-num-seqs."
-        )
-        return plan.finding(warning("graphs-too-small", uncovered))
-    fits = found.extensible and found.tokens <= LARGEST_GRAPH
-    return replace(plan, added_graph_size=found.tokens) if fits else plan
-
-
-def proposals(plan: Plan, setup: Setup, card: Card) -> Plan:
-    """Whether the draft gets lookup and a window, where the user has asked for them."""
-    if settings.DRAFT_LOOKUP.value() == "on":
-        plan = replace(plan, lookup=not (why := obstacles.to_lookup(setup)))
-        if why:
-            ignored = f"{settings.DRAFT_LOOKUP.name} is ignored: {why}."
-            plan = plan.finding(warning("lookup-unavailable", ignored))
-    window, why = settings.DRAFT_WINDOW.value(), obstacles.to_a_window(setup)
-    if not (why or card.has_windows()):
-        why = f"{card.device.name} has no windowed attention for a draft in this release"
+def features(plan: Plan, facts: Facts) -> Plan:
+    """Give the draft lookup and a window, where the user has asked for them and they can work."""
+    setup, lookup, window = facts.setup, facts.settings.lookup, facts.settings.window
+    if lookup and (why := why_no_lookup(setup) or _why_off("draft-lookup", facts)):
+        ignored = f"{settings.DRAFT_LOOKUP.name} is ignored: {why}."
+        plan, lookup = plan.finding(warning("lookup-unavailable", ignored)), False
+    why = why_no_window(setup, facts.card) or _why_off("draft-window", facts)
+    trained = plan.draft.max_length
     if window and why:
         ignored = f"{settings.DRAFT_WINDOW.name} is ignored: {why}."
-        return plan.finding(warning("window-unavailable", ignored))
-    trained = plan.draft_max_length
-    if not (window or why) and trained and trained < setup.target.max_length:
-        suggested = min(trained, obstacles.SUGGESTED_WINDOWS[-1])
+        plan, window = plan.finding(warning("window-unavailable", ignored)), None
+    elif not (window or why) and trained and trained < setup.target.max_length:
         advice = (
-            f"{settings.DRAFT_WINDOW.name}={suggested} keeps the draft to a context like those "
-            "that it has learnt from. `vllm-accel tune` on long prompts measures whether that pays."
+            f"{settings.DRAFT_WINDOW.name}={min(trained, SUGGESTED_WINDOWS[-1])} keeps the draft "
+            "to contexts like those that it was trained on. To measure whether that pays, run "
+            "vllm-accel tune on long prompts."
         )
         plan = plan.finding(note("window-suggested", advice))
-    return replace(plan, draft_window=window)
+    return replace(plan, features=Features(lookup, window))
 
 
-def patches(plan: Plan, wanted: Mapping[Patch, Status], card: Card) -> Plan:
-    """Whether the patches that the configuration asks for are in place."""
-    needed = []
-    for patch, (state, reason) in wanted.items():
-        verb = "works better with" if not patch.is_listed else "needs"
-        fault = (
-            f"This configuration {verb} the patch {patch.name}, which is {state.value}: {reason}."
-        )
-        if state is State.DECLINED:
-            way_out = f"It works on {releases.working_release(releases.LINES)}."
-            kind = warning if not patch.is_listed else refusal
-            plan = plan.finding(kind("patch-declined", f"{fault} {way_out}"))
-        elif state is State.DISPLACED:  # It may only have been wrapped.
-            plan = plan.finding(warning("patch-displaced", fault))
-        elif state is State.DISABLED and patch.is_listed:
-            plan = plan.finding(note("patch-disabled", f"It may need {patch.name}: {reason}."))
-        # Only a worker imports its own modules, so until then the release has to tell.
-        here = patch.module.startswith(("vllm.", f"vllm_{card.device.vendor}."))
-        coming = state is State.WAITING and here and patch.is_needed_on(vllm_release())
-        if (
-            patch.is_listed
-            and not getattr(patch, "backends", ())
-            and (coming or state in (State.APPLIED, State.DECLINED, State.DISPLACED))
-        ):
-            needed.append(patch.name)
-    return replace(plan, patches=tuple(needed))
+def why_no_lookup(setup: Setup) -> str | None:
+    speculation = setup.speculation
+    if speculation is None or not methods.used_by(speculation).has_draft:
+        return "it works beside a draft, and this engine has none"
+    if speculation.prefill_only:
+        return "this prefill node verifies no draft tokens"
+    if speculation.unpadded:
+        return "disable_padded_drafter_batch keeps the sampled tokens off the device"
+    if speculation.requires_draft_logits:
+        return 'rejection_sample_method "probabilistic" cannot verify a copied token'
+    if setup.watermarked:
+        return "a copied token would carry no watermark"
+    if speculation.samples_drafts and setup.sharded_sampling:
+        return "batch-sharded sampling keeps a probabilistic draft's logits on other ranks"
+    return None
 
 
-def tuning(plan: Plan, setup: Setup, card: Card) -> Plan:
-    """What `vllm-accel tune` has measured for this engine on this card."""
-    # os.path, because pathlib raises on a folder that may not be searched.
-    stored = card.present and os.path.isdir(tuned.folder())  # noqa: PTH112
-    if not stored or methods.used_by(setup.speculation).source is None:
-        return plan
-    try:
-        found = results.load(tuned.folder(), tuned.key(setup, card))
-    except results.UnusableResult as error:
-        ignored = f"{error}, so it is ignored. Run `vllm-accel tune` to replace it."
+def why_no_window(setup: Setup, card: Card) -> str | None:
+    speculation = setup.speculation
+    if why := methods.used_by(speculation).why_no_window():
+        return why
+    if speculation is None or speculation.draft is None:
+        return "vLLM has no config for the draft"
+    if speculation.draft.mla or is_mla(speculation.draft_fields):
+        return "the draft uses MLA, whose backends have no window"
+    if speculation.draft.window and speculation.draft_windowed:
+        return "the draft has a window of its own"
+    if setup.all_layers_windowed:
+        return "vLLM already gives the draft the window that all of the target's layers have"
+    if setup.parallel.decode_context > 1:
+        return "decode context parallelism has no windows"
+    if setup.target.window and not setup.hybrid_cache:
+        return "without the hybrid KV cache manager, it would share a group with the target's own"
+    if not card.has_windows():
+        return f"{card.device.name} has no windowed attention for a draft in this release"
+    return None
+
+
+def tuning(plan: Plan, facts: Facts) -> Plan:
+    """Take what `vllm-accel tune` has measured for this engine on this card."""
+    measured = facts.measured
+    if isinstance(measured, UnusableResult):
+        ignored = f"{measured}, so it is ignored. Run vllm-accel tune to replace it."
         return plan.finding(warning("tuning-unusable", ignored))
-    if found is None and any(tuned.folder().glob("*.json")):
+    if facts.other_results:
         missed = (
-            f"No result of `vllm-accel tune` in {tuned.folder()} is for this card, these shapes "
-            "and these flags, so the rules choose."
+            f"No result of vllm-accel tune in {facts.other_results} is for this card, these "
+            "shapes and these flags, so the rules choose the backends."
         )
         plan = plan.finding(note("tuning-missed", missed))
-    return replace(plan, tuned=found)
+    return replace(plan, tuned=measured)
 
 
-def backends(plan: Plan, setup: Setup, card: Card) -> Plan:
-    """The attention backend for a typical layer of the target, and of the draft."""
-    if card.backends is None or setup.target.attention_free:
-        return plan
-    roles: tuple[Role, ...] = ("target", "draft")
-    for role in roles:
-        layer = Layer.predicted(setup, role, plan.draft_window)
-        requested = layer_backends.requested(layer, setup, card)
-        strict = [each for each in requested if each.binding is Binding.STRICT]
-        exists = role == "target" or methods.used_by(setup.speculation).has_draft
-        if not exists and all(each.name in card.backends.paths() for each in strict):
+def attention_backends(plan: Plan, facts: Facts) -> Plan:
+    """Choose the backend for a typical layer of the target, and then of the draft."""
+    if facts.why_no_offers:
+        later = f"Each layer's backend is chosen as it is built ({facts.why_no_offers})."
+        return plan.finding(note("backends-unforeseen", later))
+    for role in facts.offers:
+        offer = backends.offer_for(role, facts, plan)
+        requested = backends.requested(offer.layer, facts)
+        strict = [request for request in requested if request.binding is Binding.STRICT]
+        exists = role == "target" or methods.used_by(facts.setup.speculation).has_draft
+        if not exists and all(request.name in offer.names for request in strict):
             continue  # Without a draft, only a misspelt name is worth a word.
-        choice = layer_backends.choose(layer, setup, card, plan)
+        choice = backends.choose(offer, facts, plan)
         if role == "target":  # A model may bring a backend of its own, and heed vLLM's flag there.
-            certain = bool(requested) and requested[0].source != layer_backends.FLAG
+            certain = bool(requested) and requested[0].source != backends.FLAG
         else:
-            certain = bool(strict or setup.block_size)
-        plan = plan.finding(*(each if certain else _unconfirmed(each) for each in choice.findings))
+            certain = bool(strict or facts.setup.block_size)
+        plan = plan.finding(*(choice.findings if certain else map(_unconfirmed, choice.findings)))
         if choice.backend and exists:
             plan = replace(plan, backends=plan.backends | {role: choice})
     return plan
 
 
-def limits(plan: Plan, setup: Setup, card: Card) -> Plan:
-    """What the card and its graphs cannot do, and the vendor finds out only once weights load."""
-    speculation, ranks = setup.speculation, setup.parallel.tensor
-    shares_the_runner = methods.used_by(speculation) in (*methods.EAGLES, methods.MTP)
-    asked = speculation and shares_the_runner and speculation.draft_tensor_parallel
-    if asked and asked < ranks and card.keeps_drafts_whole():
-        plan = replace(plan, draft_whole=True)
-    elif asked and asked < ranks:
-        ignored = (
-            f"draft_tensor_parallel_size is {asked}, but this model runner ignores that, and "
-            f"shards the draft over all {ranks} ranks. Leave it out."
+def patches(plan: Plan, facts: Facts) -> Plan:
+    """List the fixes that the engine needs, and say what follows from each patch that is off."""
+    listed, disabled = [], []
+    for patch, status in facts.patches.items():
+        if not _is_needed(patch, status, plan, facts):
+            continue
+        if status.state in (State.APPLIED, State.WAITING):
+            listed += [patch.name] * patch.is_listed
+        elif finding := _without(patch, status, facts):
+            plan = plan.finding(finding)
+        elif status.state is State.DISABLED:
+            disabled.append(patch.name)
+    if disabled:
+        left_out = (
+            f"{settings.DISABLE_PATCHES.name} turns off patches that this configuration may need: "
+            f"{', '.join(disabled)}."
         )
-        plan = plan.finding(warning("draft-tensor-parallel-ignored", ignored))
+        plan = plan.finding(note("patch-disabled", left_out))
+    return replace(plan, patches=tuple(listed))
+
+
+def declined_fixes(statuses: Mapping[Patch, Status]) -> Iterator[Finding]:
+    """Point to the declined fixes, for when vLLM has refused a draft before any plan was made."""
+    if names := [patch.name for patch, (state, _) in statuses.items() if state is State.DECLINED]:
+        yield warning(
+            "patch-declined",
+            "vLLM refuses this draft. Some patches do not fit this vLLM, which may be why: "
+            f"{', '.join(names)}. For the reasons, run vllm-accel doctor.",
+        )
+
+
+def limits(plan: Plan, facts: Facts) -> Plan:
+    """Name what the card cannot do, which its vendor finds out only once the weights load."""
+    setup, card, speculation = facts.setup, facts.card, facts.setup.speculation
+    if card.backends is None:
+        return plan
+    shares_the_runner = methods.used_by(speculation) in (*methods.EAGLES, methods.MTP)
+    draft_ranks = speculation and shares_the_runner and speculation.draft_tensor_parallel
+    if draft_ranks and draft_ranks < setup.parallel.tensor:
+        if card.keeps_drafts_whole():
+            plan = replace(plan, draft=replace(plan.draft, unsharded=True))
+        else:
+            ignored = (
+                f"draft_tensor_parallel_size is {draft_ranks}, but this model runner ignores "
+                f"that, and shards the draft over all {setup.parallel.tensor} ranks. Leave it out."
+            )
+            plan = plan.finding(warning("draft-tensor-parallel-ignored", ignored))
     return plan.finding(*card.limits(setup, plan))
 
 
-def unread(id: str, error: CheckpointError) -> Finding:
-    """For a checkpoint that we could not look into. vLLM's loaders reach further than we do."""
-    if not isinstance(error, Uninspectable):
-        return refusal(id, str(error))
-    if isinstance(error, Unreachable | NoWeights):
-        return refusal(id, str(error), unconfirmed=True)
-    return note(id, f"{error} The tensors are not checked.")
+def _unsupported_target(
+    speculation: Speculation, card: Card, support: TargetSupport
+) -> Iterator[Finding]:
+    """Check that the target can hand over the aux states that the method takes."""
+    if not methods.uses_aux_states(speculation):
+        return
+    if support.why_no_aux_states and not card.captures_itself(speculation.target.architecture):
+        # A vendor may register a class of its own under that name, so the built model decides.
+        yield refusal("target-unsupported", support.why_no_aux_states, unconfirmed=True)
+    pipelined = speculation.parallel.pipeline > 1 and not card.relays_aux_states(speculation)
+    if pipelined and support.why_no_pipeline:
+        yield refusal("target-pipeline", support.why_no_pipeline)
+
+
+def _is_needed(patch: Patch, status: Status, plan: Plan, facts: Facts) -> bool:
+    if status.state is State.NOT_NEEDED:
+        return False
+    chosen = {choice.backend for choice in plan.backends.values()}
+    if isinstance(patch, Fix) and patch.backends and chosen.isdisjoint(patch.backends):
+        return False
+    if status.state in (State.WAITING, State.DISABLED):  # It has probed nothing.
+        here = patch.module.startswith(("vllm.", f"vllm_{facts.card.device.vendor}."))
+        return here and patch.releases.may_include(facts.setup.release)
+    return True
+
+
+def _without(patch: Patch, status: Status, facts: Facts) -> Finding | None:
+    """Say what follows from a patch that is not in place. The guard has told of one that failed."""
+    state, reason = status
+    fault = f"The patch {patch.name} is {state.value}: {reason}."
+    if state is State.DISPLACED:  # It may only have been wrapped.
+        return warning("patch-displaced", fault)
+    release = releases.pinned_set(facts.card.device.vendor or "host", facts.vllm).pins["vllm"][0]
+    way_out = "Turn it on again." if state is State.DISABLED else f"It works on vLLM {release}."
+    if isinstance(patch, Fix) and patch.without is Consequence.WRONG_OUTPUT:
+        if patch.backends and patch.name in facts.setup.missing_fixes:
+            return None  # The card's rules have chosen the backend knowing that it is off.
+        wrong = f"{fault} Without it, this configuration gives wrong output. {way_out}"
+        return refusal("patch-disabled" if state is State.DISABLED else "patch-declined", wrong)
+    if state is not State.DECLINED:
+        return None
+    risk = patch.without.value if isinstance(patch, Fix) else "losing what it does"
+    return warning("patch-declined", f"{fault} Without it, this engine risks {risk}. {way_out}")
+
+
+def _why_off(name: str, facts: Facts) -> str | None:
+    for patch, (state, _) in facts.patches.items():
+        if patch.name == name and state not in (State.APPLIED, State.WAITING):
+            return f"the patch {name} is {state.value}"
+    return None
 
 
 def _unconfirmed(finding: Finding) -> Finding:

@@ -9,6 +9,7 @@ from vllm.logger import init_logger
 
 from vllm_accel import settings
 from vllm_accel.findings import Finding, Refused, Severity
+from vllm_accel.plan import render
 from vllm_accel.plan.card import Card
 from vllm_accel.plan.plan import Plan
 
@@ -20,7 +21,7 @@ class DryRun:
     absent: Card | None
     """A card that takes the place of this machine's."""
     plan: Plan = field(default_factory=Plan)
-    """As far as the last config that was begun has got."""
+    """The last plan that was made: the engine's, or the draft's if vLLM stopped after that."""
 
 
 _dry_run: ContextVar[DryRun | None] = ContextVar("dry_run", default=None)
@@ -28,7 +29,7 @@ _dry_run: ContextVar[DryRun | None] = ContextVar("dry_run", default=None)
 
 @contextmanager
 def dry_running(absent: Card | None = None) -> Iterator[DryRun]:
-    """In here start-up goes on past each refusal, and is silent."""
+    """Let start-up go on past each refusal, in silence."""
     token = _dry_run.set(run := DryRun(absent))
     try:
         yield run
@@ -41,36 +42,45 @@ def dry_run() -> DryRun | None:
 
 
 def applies() -> bool:
-    """Whether decisions take effect, or are only reported."""
+    """Tell whether plans take effect, or are only reported."""
     return dry_run() is not None or settings.MODE.value() == "on"
 
 
+def act_on(plan: Plan) -> None:
+    """Enforce a plan's findings, or keep the plan for a dry run."""
+    if run := dry_run():
+        run.plan = plan
+    enforce(plan.findings)
+
+
 def enforce(findings: Iterable[Finding]) -> None:
-    """Raises Refused. Notes wait for `announce`."""
+    """Log the warnings, and raise Refused for the refusals. Notes wait for `announce`."""
     if dry_run():
         return
-    certain = [each for each in findings if not each.unconfirmed]
-    refusals = [each.message for each in certain if each.severity is Severity.REFUSAL]
-    warn(each for each in certain if each.severity is Severity.WARNING)
+    refusals = []
+    for finding in findings:
+        if finding.severity is Severity.WARNING:
+            logger.warning_once("%s", finding.message, scope="local")
+        elif finding.severity is Severity.REFUSAL and not finding.unconfirmed:
+            refusals.append(finding.message)
     if refusals and applies():
         raise Refused("\n".join(refusals))
     for message in refusals:
         logger.warning_once("Would refuse to start: %s", message, scope="local")
 
 
-def warn(findings: Iterable[Finding]) -> None:
-    for each in findings:
-        logger.warning_once("%s", each.message, scope="local")
-
-
 def announce(plan: Plan) -> None:
     if dry_run():
         return
-    lines = list(plan.lines())
-    for each in plan.findings:
-        if each.severity is Severity.NOTE or each.unconfirmed:
-            lines.append(f"{'May fail:' if each.unconfirmed else 'Note:':13}{each.message}")
-    heading = "vllm-accel's plan:" if applies() else "Would follow this plan, but only reports:"
+    lines = list(render.lines(plan))
+    for finding in plan.findings:
+        if finding.severity is Severity.NOTE or finding.unconfirmed:
+            lines.append(f"{'May fail:' if finding.unconfirmed else 'Note:':13}{finding.message}")
+    heading = (
+        "vllm-accel's plan:"
+        if applies()
+        else "Would follow this plan, but VLLM_ACCEL_MODE is report:"
+    )
     logger.info("%s", "\n  ".join([heading, *lines]))
 
 

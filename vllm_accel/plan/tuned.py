@@ -40,7 +40,7 @@ def key(setup: Setup, card: Card) -> Key:
         "aiter": card.tuning_switches(),
     }
     # Eagle3's results were stored first, and so without a method.
-    named: dict[str, object] = {} if method.has_eagle3_draft else {"method": method.name}
+    named: dict[str, object] = {} if method is methods.EAGLE3 else {"method": method.name}
     return Key(measured_on | named, versions())
 
 

@@ -1,14 +1,17 @@
-"""What our three platform classes share: they hand vLLM's questions to start-up."""
+"""What our three platform classes share: they hand vLLM's questions to the planner."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
+from vllm_accel import guard
 from vllm_accel.compat.attention import Layer
 from vllm_accel.plan.card import Card
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-    from vllm.v1.attention.backends.registry import AttentionBackendEnum
-    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+PLANNER = "the plan, with its checks and its choice of backends"
 
 
 class AccelPlatform:
@@ -20,32 +23,31 @@ class AccelPlatform:
 
     @classmethod
     def adjust_config(cls, vllm_config: "VllmConfig") -> None:
-        """The vendor's own changes, which come before the plan is completed."""
+        """Make the vendor's own changes to the config."""
         super().check_and_update_config(vllm_config)  # type: ignore[misc]
 
     @classmethod
-    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
-        from vllm_accel.plan import hooks
-
-        hooks.before_defaults(vllm_config)
-        super().apply_config_platform_defaults(vllm_config)  # type: ignore[misc]
+    def default_backend(cls, *args: Any, **kwargs: Any) -> str:
+        """Answer `get_attn_backend_cls` as the vendor does."""
+        return super().get_attn_backend_cls(*args, **kwargs)  # type: ignore[misc]
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        from vllm_accel.plan import hooks
-
-        hooks.graphs_sized(vllm_config)
-        cls.adjust_config(vllm_config)
-        hooks.engine_configured(vllm_config, cls.accel_card())
+        guard.wrap(PLANNER, cls._plan, cls.adjust_config)(vllm_config)
 
     @classmethod
-    def get_attn_backend_cls(
-        cls,
-        selected_backend: "AttentionBackendEnum | None",
-        attn_selector_config: "AttentionSelectorConfig",
-        num_heads: int | None = None,
-    ) -> str:
+    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+        return guard.wrap(PLANNER, cls._choose_backend, cls.default_backend)(*args, **kwargs)
+
+    @classmethod
+    def _plan(cls, adjust: Callable[["VllmConfig"], None], vllm_config: "VllmConfig") -> None:
         from vllm_accel.plan import hooks
 
-        layer = Layer.being_built(selected_backend, attn_selector_config, num_heads)
-        return hooks.backend_for(layer, cls.accel_card())
+        hooks.adjust_config(adjust, vllm_config, cls.accel_card())
+
+    @classmethod
+    def _choose_backend(cls, default: Callable[..., str], *args: Any, **kwargs: Any) -> str:
+        from vllm_accel.plan import hooks
+
+        layer = partial(Layer.being_built, *args, **kwargs)
+        return hooks.choose_backend(partial(default, *args, **kwargs), layer, cls.accel_card())

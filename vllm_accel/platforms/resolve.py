@@ -1,18 +1,21 @@
 """Decides which platform, if any, the plugin claims. Every vLLM process runs this."""
 
 import functools
+import importlib
 import os
 import sys
 from collections.abc import Callable
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 
-from vllm_accel import settings
+from vllm_accel import guard, settings
+from vllm_accel.compat.version import vllm_version
 from vllm_accel.log import get_logger
 from vllm_accel.platforms.ascend import chips
 
 logger = get_logger(__name__)
 
+PART = "its platform class"
 CLASSES = {
     "ascend": "vllm_accel.platforms.ascend.platform.AscendPlatform",
     "rocm": "vllm_accel.platforms.rocm.platform.RocmPlatform",
@@ -35,6 +38,8 @@ def platform_class_name() -> str | None:
         from vllm_accel.platforms import own_backends
 
         offer_to_flag(own_backends.HOST | own_backends.TRITON)
+    if vendor == "rocm":  # vLLM imports it next, and would stop on a fault in it.
+        importlib.import_module(CLASSES[vendor].rpartition(".")[0])
     return CLASSES[vendor] if vendor else None
 
 
@@ -42,6 +47,8 @@ def confirm_platform() -> None:
     """Raise or log what detection could not."""
     from vllm.platforms import current_platform
 
+    if PART in guard.failures:
+        return
     choice, active = settings.PLATFORM.value(), type(current_platform)
     name = f"{active.__module__}.{active.__name__}"
     if choice in CLASSES and name != CLASSES[choice]:
@@ -71,11 +78,11 @@ def _detected() -> str | None:
 
 
 def _obstacle(vendor: str) -> str | None:
-    """Why we cannot be that platform, and the way out."""
+    """Say why we cannot be that platform, and the way out."""
     if vendor == "ascend" and not find_spec("vllm_ascend"):
         return f"vllm-ascend is not installed. {_how_to_install_vllm_ascend()}"
     if vendor == "rocm" and "rocm" not in _builtin_claims():
-        return "vLLM finds no AMD GPU. `vllm-accel doctor` shows what is installed."
+        return "vLLM finds no AMD GPU. To see what is installed, run vllm-accel doctor."
     if rivals := [name for name in _plugin_claims() if (name, vendor) != ("ascend", "ascend")]:
         return (
             f"the platform plugin {rivals[0]} claims this machine, and vLLM allows only one. "
@@ -85,14 +92,12 @@ def _obstacle(vendor: str) -> str | None:
 
 
 def _how_to_install_vllm_ascend() -> str:
-    import vllm
-
     from vllm_accel import releases
 
-    pinned = releases.pinned_set("ascend", vllm.__version__)
+    pinned = releases.pinned_set("ascend", vllm_version())
     return (
-        f"Install it with `pip install vllm-ascend=={pinned.pins['vllm-ascend'][0]}`, "
-        f"or use the image {pinned.image}. `vllm-accel doctor` checks the rest of the set."
+        f"Install it with pip install vllm-ascend=={pinned.pins['vllm-ascend'][0]}, "
+        f"or use the image {pinned.image}. To check the rest, run vllm-accel doctor."
     )
 
 

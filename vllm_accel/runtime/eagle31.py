@@ -19,7 +19,7 @@ def lacking(draft_class: type) -> bool:
 def used_by(speculation: Speculation) -> bool:
     draft = speculation.draft_fields
     later = draft.get("fc_norm") or draft.get("norm_output") or _count(draft) != 3
-    return methods.used_by(speculation).has_eagle3_draft and bool(later)
+    return methods.used_by(speculation) is methods.EAGLE3 and bool(later)
 
 
 def add_to(draft_class: type, edits: Edits) -> None:

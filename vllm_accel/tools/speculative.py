@@ -7,7 +7,7 @@ from vllm_accel import methods
 from vllm_accel.checkpoint import CheckpointError, json_files
 from vllm_accel.checkpoint.hubs import Access, locate
 from vllm_accel.compat.configs import Fields
-from vllm_accel.methods import Method, bundled, mtp, reader
+from vllm_accel.methods import Method, bundled, mtp_head, reader
 from vllm_accel.methods.block import config as block
 from vllm_accel.methods.draft import Draft
 from vllm_accel.tools.serve_command import UsageError
@@ -35,18 +35,18 @@ def completed(arguments: Any, draft: str | None) -> tuple[Fields, int]:
     """The method and the model, and a usual draft length. The user's own method stands."""
     given = arguments.speculative_config or {}
     name, method = draft or given.get("model"), given.get("method")
-    looks_up = methods.named(method or name).source is methods.Source.TEXT
+    looks_up = methods.named(method or name) in methods.NGRAMS
     if not isinstance(name, str) or looks_up:
         method = method or name
         return {"method": method} if method else {}, methods.named(method).usual_length
     found = None
-    if method is None or methods.named(method).drafts_blocks:
+    if method is None or methods.named(method) in methods.BLOCK:
         with suppress(CheckpointError):  # Start-up says why.
             access = Access(given.get("revision"), arguments.download_dir)
             found = reader.read(bundled.resolve(name), access)
     method = method or _told(found, arguments).name
     length = methods.named(method).usual_length
-    if found and methods.named(method).drafts_blocks:
+    if found and methods.named(method) in methods.BLOCK:
         length = min(block.trained_length(found.config, method) or length, LONGEST_BLOCK)
     return {"method": method, "model": name}, length
 
@@ -54,7 +54,7 @@ def completed(arguments: Any, draft: str | None) -> tuple[Fields, int]:
 def has_mtp_head(arguments: Any, depth: int) -> bool | None:
     """None if its tensors' names cannot be read."""
     with suppress(CheckpointError):
-        return bool(mtp.read(locate(arguments.model, _access(arguments)), depth).tensors)
+        return bool(mtp_head.read(locate(arguments.model, _access(arguments)), depth).tensors)
     return None
 
 
@@ -62,7 +62,7 @@ def _told(found: Draft | None, arguments: Any) -> Method:
     """Eagle3 where the checkpoint does not tell, so that its checks name what is wrong."""
     if found is None or found.method is None:
         return methods.EAGLE3
-    if found.method.source is methods.Source.MODEL:
+    if found.method is methods.DRAFT_MODEL:
         with suppress(CheckpointError):
             target = json_files.read_config(locate(arguments.model, _access(arguments)))
             sizes = ("hidden_size", "num_hidden_layers")

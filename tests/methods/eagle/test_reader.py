@@ -12,13 +12,15 @@ from safetensors.torch import load_file
 
 from tests.methods.eagle import published, sparse
 from tests.methods.eagle.published import IDS, LLAMA, plain
+from tests.plan import made_up
 from tests.support.targets import DEPTH, VOCABULARY, WIDTH
 from vllm_accel.checkpoint import CheckpointError, Uninspectable
 from vllm_accel.findings import Severity
-from vllm_accel.methods import aux_layers
+from vllm_accel.methods import EAGLE3, aux_layers
+from vllm_accel.methods.base import Pairing
+from vllm_accel.methods.draft import unread
 from vllm_accel.methods.eagle import fields, fit
 from vllm_accel.methods.reader import read
-from vllm_accel.plan import planner
 
 TARGET = fit.Target(WIDTH, VOCABULARY)
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
@@ -33,7 +35,7 @@ def verdict(folder, target=TARGET):
         return [str(error)], []
     found = fit.findings(draft, target, fields.KNOWN)
     if draft.uninspected and not isinstance(draft.uninspected, Uninspectable):
-        found.append(planner.unread("weights", draft.uninspected))
+        found.append(unread("weights", draft.uninspected))
     json.dumps(fit.config_for_vllm(draft, target))
     kinds = Severity.REFUSAL, Severity.WARNING
     return tuple([each.message for each in found if each.severity is kind] for kind in kinds)
@@ -101,10 +103,13 @@ def test_every_problem_is_found_at_once(tmp_path):
     assert ["fc takes" in problems[0], "no d2t" in problems[1]] == [True, True]
 
 
-def test_the_variable_supplies_ids_that_the_config_lacks(tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_ACCEL_AUX_LAYERS", "1,2,3,4")
-    assert verdict(plain(tmp_path, state_count=4)) == ([], [])
-    assert fit.config_for_vllm(read(str(tmp_path)), TARGET)[fields.COUNT_KEY] == 4
+def test_the_variable_supplies_ids_that_the_config_lacks(tmp_path):
+    target = made_up.model(hidden_size=WIDTH, vocab_size=VOCABULARY, max_length=8)
+    draft = read(plain(tmp_path, state_count=4))
+    for chosen, ids in ((False, ["draft-fc-count"]), (True, [])):
+        _, findings = EAGLE3.plan_draft(Pairing(draft, target, layers_chosen=chosen))
+        assert [finding.id for finding in findings] == ids
+    assert fit.config_for_vllm(draft, TARGET)[fields.COUNT_KEY] == 4
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ FOLDERS = [
 def outcomes(root):
     from vllm import ModelRegistry
 
-    from vllm_accel.plan.hooks import plan_of
+    from vllm_accel.plan.apply import plan_of
 
     folders = (root / str(number) for number in range(100))
 
@@ -46,7 +46,7 @@ def outcomes(root):
         before = {file: file.read_bytes() for file in folder.iterdir()}
 
         def record(logger, record):
-            if logger.name.endswith("startup.policy"):
+            if logger.name.endswith("plan.policy"):
                 log.extend(line.strip() for line in record.getMessage().splitlines())
 
         with (
@@ -136,8 +136,7 @@ def found(tmp_path_factory):
 
 def test_what_was_assumed_is_logged_and_reaches_other_processes(found):
     assert [line for line in found["nested"]["log"] if "eagle_config" in line] == [
-        "Aux layers:  2, 3, 7 (a guess): eagle_config names layers 1, 2 and 6, taken as outputs "
-        "because the first is 1, which is only a hint"
+        "Aux layers:  2, 3, 7 (from the draft's eagle_config, reading layers 1, 2 and 6 as outputs)"
     ]
     assert (found["nested"]["ids"], found["nested"]["layers"].guessed) == ([2, 3, 7], True)
 
@@ -151,7 +150,7 @@ def test_a_refusal_has_a_line_for_each_problem(found):
 def test_report_mode_only_logs(found):
     assert (found["report"]["ids"], found["report"]["head"]) == (None, 16)
     log = "\n".join(found["report"]["log"])
-    assert "Would follow this plan, but only reports:" in log
+    assert "Would follow this plan, but VLLM_ACCEL_MODE is report:" in log
     assert "overrule its config: head_dim is 32" in log
     assert "Would refuse to start: The draft takes aux hidden states" in log
 

@@ -59,7 +59,7 @@ def start_up(vendor, root, all_configurations):
     from vllm_accel.causes import one_line
     from vllm_accel.compat.configs import Setup
     from vllm_accel.findings import Refused
-    from vllm_accel.plan.hooks import plan_of
+    from vllm_accel.plan.apply import plan_of
     from vllm_accel.platforms.catalog import current_card
     from vllm_accel.tools import serve_command
     from vllm_accel.tools.check.report import Report

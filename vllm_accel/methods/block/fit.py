@@ -1,49 +1,50 @@
-"""Whether a block draft can serve a target, at the length that is asked of it."""
+"""Whether a block draft can serve a target."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from vllm_accel import settings
+from vllm_accel import methods, settings
 from vllm_accel.checkpoint.errors import shown
-from vllm_accel.compat.configs import Speculation
-from vllm_accel.compat.version import Span, vllm_release
-from vllm_accel.findings import Finding, refusal, warning
+from vllm_accel.findings import Finding, refusal
 from vllm_accel.methods.aux_layers import name_layers
+from vllm_accel.methods.base import DraftPlan, Method, Pairing
 from vllm_accel.methods.block import config as block
-from vllm_accel.methods.draft import Draft
+from vllm_accel.methods.draft import Draft, left_to_vllm, unread
 from vllm_accel.methods.eagle import fit
 from vllm_accel.methods.eagle.fit import ANOTHER_MODEL, INCOMPLETE, Target
 
-ONLY_PLAIN_BLOCKS = Span(fixed="0.24")
+
+def plan_draft(method: Method, pairing: Pairing) -> tuple[DraftPlan, list[Finding]]:
+    """Check a DFlash or DSpark draft against its target, and say which layout it has."""
+    draft, model = pairing.draft, pairing.target
+    plan, findings = left_to_vllm(method, pairing)
+    if findings or not isinstance(draft, Draft) or draft.method not in methods.BLOCK:
+        return plan, findings
+    plan = replace(plan, dialect=draft.dialect, weight_bytes=draft.weight_bytes)
+    if draft.dialect is None:  # It has a class of one model's own, which vLLM knows better.
+        return plan, []
+    anchor_first = block.anchor_first(draft.config, method.name)
+    plan = replace(
+        plan,
+        layout=block.LAYOUTS[anchor_first],
+        layout_guessed=anchor_first and block.setting(draft.config, block.LAYOUT) is None,
+        block_config=draft.config,
+    )
+    if draft.uninspected:
+        findings.append(unread("draft-tensors-unread", draft.uninspected))
+    if model and model.hidden_size:
+        findings += _findings(draft, Target.from_model(model))
+    return plan, findings
 
 
-def findings(draft: Draft, target: Target) -> list[Finding]:
-    found = list(_of_the_mask(draft, target))
+def _findings(draft: Draft, target: Target) -> Iterator[Finding]:
+    yield from _of_the_mask(draft, target)
     if draft.tensors is None:
-        return [*found, *fit.of_the_tokenizer(draft, target)]
-    return [*found, *_of_fc(draft, target), *fit.of_the_vocabulary(draft, target), *_of_rest(draft)]
-
-
-def of_the_block(speculation: Speculation) -> Iterator[Finding]:
-    config = speculation.draft_fields
-    trained = block.trained_length(config, speculation.method)
-    if trained and speculation.tokens > trained:  # Vendors publish such settings, and they serve.
-        yield warning(
-            "draft-block-exceeded",
-            f"num_speculative_tokens is {speculation.tokens}, but the draft was trained on blocks "
-            f"of {trained} draft tokens. The later ones are seldom accepted, and the earlier may "
-            f"suffer. Compare it with {trained}.",
-        )
-    ignored = {
-        "anchor-first layout": block.setting(config, block.LAYOUT),
-        "sliding window": "sliding_attention" in (config.get("layer_types") or ()),
-    }
-    if vllm_release() in ONLY_PLAIN_BLOCKS:
-        for what in filter(ignored.get, ignored):
-            yield warning(
-                "draft-switch-ignored",
-                f"This vLLM ignores the draft's {what}, so fewer of its tokens are accepted. "
-                "Use vLLM 0.35.",
-            )
+        yield from fit.of_the_tokenizer(draft, target)
+        return
+    yield from _of_fc(draft, target)
+    yield from fit.of_the_vocabulary(draft, target)
+    yield from _of_rest(draft)
 
 
 def _of_the_mask(draft: Draft, target: Target) -> Iterator[Finding]:

@@ -3,14 +3,15 @@
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from vllm_accel import settings
+from vllm_accel import methods, settings
 from vllm_accel.checkpoint import NoWeights, Unreachable
 from vllm_accel.checkpoint.errors import shown
 from vllm_accel.compat.configs import Fields, Model
-from vllm_accel.findings import Finding, Severity, refusal, warning
-from vllm_accel.methods import Method, length
+from vllm_accel.findings import Finding, Severity, note, refusal, warning
+from vllm_accel.methods import length
 from vllm_accel.methods.aux_layers import name_layers
-from vllm_accel.methods.draft import Draft
+from vllm_accel.methods.base import DraftPlan, Method, Pairing
+from vllm_accel.methods.draft import Draft, unread, wrong_method
 from vllm_accel.methods.eagle import dialects, fields, layout
 from vllm_accel.methods.eagle.layout import Shape
 
@@ -35,32 +36,48 @@ class Target:
     special_tokens: frozenset[int] = frozenset()
 
     @classmethod
-    def of(cls, model: Model) -> "Target":
+    def from_model(cls, model: Model) -> "Target":
         streams, special = model.text_fields.get("hc_mult") or 1, _special(model.text_fields)
         return cls(model.hidden_size, model.vocab_size, streams, special)
 
 
-def of_the_method(draft: Draft, asked: Method, classes: Collection[str]) -> Finding | None:
-    """A refusal, if the tensors were made for another method."""
-    told = draft.method
-    if told is None or told == asked:
-        return None
-    if told.has_eagle3_draft and not draft.uses_aux_states and not asked.drafts_blocks:
-        return None  # Both EAGLE methods give it the final state.
-    if told.drafts_blocks and asked.drafts_blocks and draft.dialect is None:
-        return None  # Only its name has told.
-    if draft.dialect is None and draft.architecture in classes:  # a vendor's own class
-        return None
-    evidence = "config" if told.drafts_blocks else "tensors"
-    return refusal(
-        "draft-method",
-        f"By its {evidence}, {draft.name} is {told.checkpoint}, but the method is {asked.name}. "
-        f'Set "method": "{told.name}", or name {asked.checkpoint}.',
+def plan_draft(method: Method, pairing: Pairing) -> tuple[DraftPlan, list[Finding]]:
+    """Check an Eagle3 draft against its target, and translate its config for vLLM."""
+    draft, model = pairing.draft, pairing.target
+    if not isinstance(draft, Draft):
+        return DraftPlan(), [unread("draft-unreadable", draft)]
+    served = model and config_for_serving(draft, model)
+    plan = DraftPlan(
+        draft.dialect,
+        draft.weight_bytes,
+        lacks_head=bool(draft.tensors) and not draft.shape("lm_head.weight"),
+        translation=(draft.saved, served) if served else None,
     )
+    if wrong := wrong_method(draft, method, pairing.classes):
+        return plan, [wrong]
+    results = [unread("draft-tensors-unread", draft.uninspected)] if draft.uninspected else []
+    if draft.dialect is None or model is None or not model.hidden_size:
+        return plan, results
+    results += findings(draft, Target.from_model(model), pairing.classes)
+    if pairing.layers_chosen:
+        results = [finding for finding in results if finding.id != "draft-fc-count"]
+    if pairing.parallel_drafting:
+        results += _of_parallel_drafting(draft)
+    if draft.corrections:
+        overruled = f"The draft's tensors overrule its config: {', '.join(draft.corrections)}."
+        results.append(note("draft-config-overruled", overruled))
+    trained = draft.config.get(length.LENGTH)
+    if trained and trained < model.max_length:
+        too_short = (
+            f"The draft was made for {trained:,} tokens, and requests may have "
+            f"{model.max_length:,}. Beyond its length, expect it to cost more than it saves."
+        )
+        results.append(note("draft-length", too_short))
+    return replace(plan, max_length=trained), results
 
 
 def findings(draft: Draft, target: Target, classes: Collection[str]) -> list[Finding]:
-    """`classes` are the architectures that this vLLM has.
+    """Name what is wrong with a draft. `classes` are the architectures that this vLLM has.
 
     A refusal is for a draft that is certain to fail, or to propose nothing but noise.
     """
@@ -79,7 +96,7 @@ def findings(draft: Draft, target: Target, classes: Collection[str]) -> list[Fin
 
 
 def _of_the_config_alone(draft: Draft, target: Target) -> Iterator[Finding]:
-    """Its tensors may yet overrule it."""
+    """Judge a draft whose tensors, which may overrule its config, cannot be read."""
     found = list(of_the_tokenizer(draft, target))
     width = draft.config.get("target_hidden_size") or draft.hidden_size
     if width and width != target.hidden_size:
@@ -89,22 +106,16 @@ def _of_the_config_alone(draft: Draft, target: Target) -> Iterator[Finding]:
 
 
 def config_for_serving(draft: Draft, target: Model) -> Fields | None:
-    """As `config_for_vllm`, and long enough for this server's requests."""
+    """Return what `config_for_vllm` does, made long enough for this server's requests."""
     longer = length.stretched(draft.config, target.max_length)
-    ours = config_for_vllm(replace(draft, config=longer), Target.of(target))
+    translated = config_for_vllm(replace(draft, config=longer), Target.from_model(target))
     # Of a config in no dialect that we know, only a length that it states is changed.
-    return ours or long_enough(draft, target)
-
-
-def long_enough(draft: Draft, target: Model) -> Fields | None:
-    longer = length.stretched(draft.saved, target.max_length)
-    return longer if length.LENGTH in draft.saved and longer != draft.saved else None
+    return translated or length.long_enough(draft.saved, target.max_length)
 
 
 def config_for_vllm(draft: Draft, target: Target) -> Fields | None:
-    """What vLLM should find in the draft's config.json. None leaves that as it is."""
-    of_blocks = draft.method and draft.method.drafts_blocks
-    if draft.dialect is None or of_blocks or not target.hidden_size:
+    """Return what vLLM should find in the draft's config.json. None leaves that as it is."""
+    if draft.dialect is None or draft.method in methods.BLOCK or not target.hidden_size:
         return None
     config = dict(draft.config)
     if draft.uses_aux_states:
@@ -168,9 +179,9 @@ def _of_the_class(draft: Draft, classes: Collection[str]) -> Iterator[Finding]:
         yield refusal(
             "draft-class-missing",
             "The draft has QK norms (q_norm, k_norm), which this vLLM's draft classes lack. "
-            "Use vLLM 0.35, or a Llama-style draft.",
+            "Use vLLM 0.35 or later, or a Llama-style draft.",
         )
-    if draft.latent and (draft.flag("norm_before_fc") or not draft.uses_aux_states):
+    if draft.uses_mla and (draft.flag("norm_before_fc") or not draft.uses_aux_states):
         yield refusal(
             "draft-class-missing",
             "vLLM's MLA draft always takes aux states, and has no norm_before_fc. "
@@ -184,7 +195,7 @@ def _of_the_class(draft: Draft, classes: Collection[str]) -> Iterator[Finding]:
             )
 
 
-def of_parallel_drafting(draft: Draft) -> Iterator[Finding]:
+def _of_parallel_drafting(draft: Draft) -> Iterator[Finding]:
     """P-EAGLE fills the places of a step's later tokens with a trained state and token."""
     token = any(key in draft.config for key in ("ptd_token_id", "pard_token"))
     state = draft.tensors is None or any("mask_hidden" in name for name in draft.tensors)
@@ -218,7 +229,7 @@ def _of_fc(draft: Draft, target: Target) -> Iterator[Finding]:
             f"The draft's fc was made for a target of hidden size {made_for}, but this target's "
             f"is {width}. {ANOTHER_MODEL}",
         )
-    elif columns != (len(ids) or 3) * width and not settings.AUX_LAYERS.value():
+    elif columns != (len(ids) or 3) * width:
         yield refusal(
             "draft-fc-count",
             f"The draft's fc takes {columns // width} hidden states, but its config names "
@@ -283,11 +294,11 @@ def of_the_tokenizer(draft: Draft, target: Target) -> Iterator[Finding]:
     )
     if abs(whole - target.vocab_size) > max(128, target.vocab_size // 100):
         # A target may have added tokens to the draft's vocabulary, but then it keeps some marks.
-        ours, theirs = _special(draft.config), target.special_tokens
+        drafts, targets = _special(draft.config), target.special_tokens
         yield refusal(
             "draft-vocabulary-other",
             f"{sizes} That is more than padding. Name a draft that was trained for this target.",
-            unconfirmed=not (ours and theirs and ours.isdisjoint(theirs)),
+            unconfirmed=not (drafts and targets and drafts.isdisjoint(targets)),
         )
     elif whole != target.vocab_size:
         yield warning(

@@ -11,7 +11,7 @@ Shape = tuple[int, ...]
 FIRST_ATTENTION = "layers.0.self_attn"
 # The defaults of transformers' config classes.
 _DENSE_DEFAULTS = {"num_attention_heads": 32}
-_LATENT_DEFAULTS = {
+_MLA_DEFAULTS = {
     "num_attention_heads": 128,
     "qk_nope_head_dim": 128,
     "qk_rope_head_dim": 64,
@@ -104,13 +104,13 @@ def layer_shapes(config: Fields, fused: bool) -> dict[str, Shape]:
     shapes: dict[str, Shape] = {"norm.weight": (width,)}
     for index in range(config["num_hidden_layers"]):
         inputs = width if index else 2 * width  # The first reads the embedding beside the state.
-        latent = fields.is_mla(config)
-        attention = _latent(config, inputs) if latent else _dense(config, inputs, fused)
+        uses_mla = fields.is_mla(config)
+        attention = _mla(config, inputs) if uses_mla else _dense(config, inputs, fused)
         blocks = {"self_attn": (attention, "attention_bias"), "mlp": (mlp, "mlp_bias")}
         for block, (parts, bias) in blocks.items():
             for part, shape in parts.items():
                 shapes[f"layers.{index}.{block}.{part}.weight"] = shape
-                if config.get(bias) and len(shape) == 2 and not latent:
+                if config.get(bias) and len(shape) == 2 and not uses_mla:
                     shapes[f"layers.{index}.{block}.{part}.bias"] = shape[:1]
         for norm in ("hidden_norm", "input_layernorm", "post_attention_layernorm"):
             shapes[f"layers.{index}.{norm}.weight"] = (width,)
@@ -128,7 +128,7 @@ def _dense(config: Fields, inputs: int, fused: bool) -> dict[str, Shape]:
     return shapes | {"o_proj": (width, query)}
 
 
-def _latent(config: Fields, inputs: int) -> dict[str, Shape]:
+def _mla(config: Fields, inputs: int) -> dict[str, Shape]:
     heads, rank = config["num_attention_heads"], config.get("kv_lora_rank") or 0
     plain, rotary, value = (config[f"{part}_head_dim"] for part in ("qk_nope", "qk_rope", "v"))
     query, query_rank = heads * (plain + rotary), config.get("q_lora_rank")
@@ -148,8 +148,8 @@ def _latent(config: Fields, inputs: int) -> dict[str, Shape]:
 
 
 def _with_defaults(config: Fields) -> Fields:
-    latent = fields.is_mla(config)
-    defaults = _LATENT_DEFAULTS if latent else _DENSE_DEFAULTS
+    uses_mla = fields.is_mla(config)
+    defaults = _MLA_DEFAULTS if uses_mla else _DENSE_DEFAULTS
     return {**config, **{key: config.get(key) or value for key, value in defaults.items()}}
 
 

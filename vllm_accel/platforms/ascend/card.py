@@ -46,6 +46,7 @@ class AscendCard(Card):
     target_is_rotated: bool = False
 
     has_own_gdn = True
+    needs_mla_draft_named = True
 
     def with_target(self, target: str) -> "AscendCard":
         return replace(self, target_is_rotated=quarot.rotation_file(target) is not None)
@@ -61,7 +62,7 @@ class AscendCard(Card):
             runner_v1=self.runner_v1,
             flashcomm=bool(setup.additional.get("enable_flashcomm1", self.flashcomm)),
             rotated=self.target_is_rotated,
-            draft_lacks_head=plan.draft_lacks_head,
+            draft_lacks_head=plan.draft.lacks_head,
         )
         limits = list(
             findings(rules.RULES, engine, self.device.arch, setup.release or self.release)

@@ -3,22 +3,15 @@
 from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from vllm_ascend.platform import NPUPlatform
 
 from vllm_accel.compat.attention import Kind, Layer, offer_to_flag, role_being_built
-from vllm_accel.compat.configs import Speculation, count_draft_as_mla
-from vllm_accel.methods.eagle import fields
-from vllm_accel.plan import policy
 from vllm_accel.plan.card import Backends
 from vllm_accel.platforms.ascend import chips
 from vllm_accel.platforms.ascend.card import AscendCard
 from vllm_accel.platforms.base import AccelPlatform
 from vllm_accel.selection.options import Candidate
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 VENDOR_BACKENDS = {
     "ASCEND": "vllm_ascend.attention.attention_v1.AscendAttentionBackend",
@@ -37,17 +30,6 @@ class AscendPlatform(AccelPlatform, NPUPlatform):
     @classmethod
     def accel_card(cls) -> AscendCard:
         return AscendCard(_DEVICE, _BACKENDS)
-
-    @classmethod
-    def adjust_config(cls, vllm_config: "VllmConfig") -> None:
-        flag = vllm_config.attention_config.backend
-        speculation = Speculation.from_config(vllm_config.speculative_config)
-        split = speculation and speculation.parallel.decode_context > 1 and policy.applies()
-        if speculation and split and fields.is_mla(speculation.draft_fields):
-            count_draft_as_mla(vllm_config)  # or vllm-ascend holds it to the rule for GQA
-        super().adjust_config(vllm_config)
-        if flag and cls.accel_card().honours(flag.name) and policy.applies():
-            vllm_config.attention_config.backend = flag  # vllm-ascend has just cleared it
 
 
 @dataclass(frozen=True)

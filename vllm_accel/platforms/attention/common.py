@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 import torch
 from vllm.platforms import current_platform
 
-from vllm_accel.compat.configs import Speculation
+from vllm_accel import methods
+from vllm_accel.compat.configs import Setup, Speculation
 from vllm_accel.kernels.interpreter import interpreting
 from vllm_accel.kernels.verify import stored_tiles
 from vllm_accel.kernels.verify.launch import Card, Scratch
@@ -82,8 +83,8 @@ def start(builder: Any, shapes: Collection[Shape]) -> Scratch | None:
         return None
     device = torch.device(builder.device)
     max_requests = builder.vllm_config.scheduler_config.max_num_seqs
-    speculation = Speculation.from_config(builder.vllm_config.speculative_config)
-    if speculation and not speculation.draft_causal:
+    setup = Setup.from_config(builder.vllm_config)
+    if not methods.used_by(setup.speculation).is_causal(setup):
         shapes = [*shapes, *(replace(each, causal=False) for each in shapes)]
 
     def tested(card: Card) -> Card:

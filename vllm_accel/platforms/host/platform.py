@@ -1,7 +1,7 @@
 """The platform that runs vLLM's engine on the CPU."""
 
 import platform
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import psutil
 import torch
@@ -9,6 +9,7 @@ from vllm.logger import init_logger
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_accel import settings
+from vllm_accel.platforms import own_backends
 from vllm_accel.platforms.base import AccelPlatform
 from vllm_accel.platforms.host import config as host_config
 from vllm_accel.platforms.host import interpreter
@@ -57,6 +58,12 @@ class HostPlatform(AccelPlatform, Platform):
         host_config.enforce_limits(vllm_config)
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "vllm_accel.platforms.host.worker.HostWorker"
+
+    @classmethod
+    def default_backend(
+        cls, selected_backend: object, attn_selector_config: Any, num_heads: object = None
+    ) -> str:
+        return own_backends.HOST["HOST_MLA" if attn_selector_config.use_mla else "HOST_ATTN"]
 
     @classmethod
     def accel_card(cls) -> HostCard:

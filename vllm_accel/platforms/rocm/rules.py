@@ -61,13 +61,15 @@ class Attention:
     @property
     def always_verifies(self) -> bool:
         """Before vLLM 0.35, a text search that finds nothing leaves a plain decode step."""
-        searches = self.method in (methods.NGRAM, methods.NGRAM_GPU, methods.SUFFIX)
+        searches = self.method in methods.NGRAMS
         return self.method.has_draft or (searches and self.setup.release in Span(began="0.35"))
 
     @property
     def shaped_like_a_verify(self) -> bool:
         """A block draft's one pass has many tokens. Other drafts' later passes have one."""
-        return self.always_verifies and (self.layer.role == "target" or self.method.drafts_blocks)
+        return self.always_verifies and (
+            self.layer.role == "target" or self.method in methods.BLOCK
+        )
 
     @property
     def in_small_draft(self) -> bool:
@@ -281,7 +283,9 @@ RULES: tuple[Rule[Attention], ...] = (
         "is reported to read stale blocks outside a block draft's window, so fewer are accepted",
         LESS_SPEED,
         lambda case: (
-            case.method.drafts_blocks and case.layer.role == "draft" and case.layer.sliding_window
+            case.method in methods.BLOCK
+            and case.layer.role == "draft"
+            and case.layer.sliding_window
         ),
         f"{VLLM}/issues/53323",
         backends=("ROCM_ATTN",),

@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.model_executor.models.interfaces import SupportsEagle3
 
-from vllm_accel.compat.configs import Setup
+from vllm_accel.compat.configs import Setup, is_shrunk
 from vllm_accel.log import get_logger
 from vllm_accel.methods import aux_layers, targets
 from vllm_accel.runtime.capture import embeddings, pipeline
@@ -31,7 +31,9 @@ def attach(model: Any, vllm_config: Any) -> None:
     def set_layers(ids: tuple[int, ...]) -> None:
         # Some runners find ids in places that the check at configuration time leaves alone.
         if depth := setup.target.depth:
-            layers = aux_layers.fit(ids, depth, lambda: aux_layers.shrunk(setup))
+            layers = aux_layers.fit(
+                ids, depth, max(ids, default=0) > depth and is_shrunk(vllm_config)
+            )
             ids = layers.ids
             if layers.warning:
                 logger.warning("%s", layers.warning)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from vllm_accel import methods, settings
 from vllm_accel.compat.configs import Setup
-from vllm_accel.methods import Source, aux_layers
+from vllm_accel.methods import aux_layers
 from vllm_accel.methods.aux_layers import AuxLayers, Origin
 from vllm_accel.runtime.watch.verdict import Tally, Verdict
 
@@ -19,7 +19,7 @@ def advice(
 ) -> str:
     method = methods.used_by(setup.speculation)
     causes, remedies = list(_causes(setup, layers, guessed_layout)), []
-    if method.takes_aux_states and layers:
+    if method in methods.WITH_AUX_STATES and layers:
         remedies.append(f"measure the layers that the draft needs: {_command('calibrate', setup)}")
     if verdict is Verdict.COLLAPSED:
         finding = (
@@ -45,8 +45,8 @@ def advice(
 
 def _causes(setup: Setup, layers: AuxLayers | None, guessed_layout: str | None) -> Iterator[str]:
     assert setup.speculation is not None
-    source = methods.used_by(setup.speculation).source
-    if source is Source.TEXT:
+    method = methods.used_by(setup.speculation)
+    if method in methods.NGRAMS:
         yield "The answers seldom repeat earlier text, which is all that this method can propose."
         return
     if guessed_layout:
@@ -58,11 +58,11 @@ def _causes(setup: Setup, layers: AuxLayers | None, guessed_layout: str | None) 
         yield _doubt_about(layers)
     if setup.dummy_weights:
         yield "The weights are dummies."
-    if source is Source.HEAD:
+    if method is methods.MTP:
         yield "The target was fine-tuned or merged, and its MTP head was not."
         if setup.target.quantization:
             yield "Quantising has dropped the head, or saved it otherwise than its config says."
-    elif source is Source.MODEL:
+    elif method is methods.DRAFT_MODEL:
         yield "The draft is of another family than the target, or tuned for another chat format."
     else:
         yield "The draft was trained for another model, or another fine-tune of this one."
@@ -81,7 +81,7 @@ def _causes(setup: Setup, layers: AuxLayers | None, guessed_layout: str | None) 
 def _doubt_about(layers: AuxLayers) -> str:
     ids = ", ".join(map(str, layers.ids))
     if layers.guessed:
-        return f"The draft's layer ids, {ids}, are a guess: {layers.reason}."
+        return f"The draft's layer ids, {ids}, are a guess ({layers.reason})."
     source = settings.AUX_LAYERS.name if layers.origin is Origin.OVERRIDE else "its config"
     if not aux_layers.ascending(layers.ids):
         return f"The draft's layer ids, {ids} from {source}, are not in ascending order."

@@ -30,9 +30,9 @@ def of(speculation: Speculation) -> Estimate | None:
     if draft is None or not method.has_draft or not (target.depth and target.hidden_size):
         return None
     # A head's config is its target's, layers and all.
-    depth = 1 if method.source is methods.Source.HEAD else draft.depth
+    depth = 1 if method is methods.MTP else draft.depth
     share = _read_in_a_pass(draft, depth) / _read_in_a_pass(target, target.depth)
-    return Estimate(share + PASS_OVERHEAD, method.drafts_blocks or speculation.parallel_drafting)
+    return Estimate(share + PASS_OVERHEAD, method.drafts_in_one_pass(speculation))
 
 
 def _read_in_a_pass(model: Model, depth: int) -> int:

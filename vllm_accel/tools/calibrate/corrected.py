@@ -34,7 +34,7 @@ def config(draft: Draft, ids: Sequence[int], target: Model) -> Fields:
     flat = {**draft.config, fields.IDS_KEY: list(ids)}
     if fields.IDS_KEY in fields.nested(flat):
         flat["eagle_config"] = fields.nested(flat) | {fields.IDS_KEY: list(ids)}
-    return fit.config_for_vllm(replace(draft, config=flat), fit.Target.of(target)) or flat
+    return fit.config_for_vllm(replace(draft, config=flat), fit.Target.from_model(target)) or flat
 
 
 def write(source: Source, config: Fields, output: Path) -> None:

@@ -75,7 +75,7 @@ def calibrate(
     given = arguments.speculative_config or {}
     access = Access(given.get("revision"), arguments.download_dir, may_download=True)
     draft = read(draft_name, access)
-    method = draft.method if draft.method and draft.method.drafts_blocks else methods.EAGLE3
+    method = draft.method if draft.method and draft.method in methods.BLOCK else methods.EAGLE3
     speculative = engines.speculative(arguments, draft_name, method)
     model = Model.from_config(arguments.create_model_config())
     depth = model.depth
@@ -119,10 +119,10 @@ def calibrate(
 
 def _as_it_stands(draft: Draft, method: Method, target: Model) -> tuple[Ids, Ids, int]:
     """The ids that its config has, those that it gets, and how many states it takes."""
-    reader = block if method.drafts_blocks else fields
+    reader = block if method in methods.BLOCK else fields
     if not reader.uses_aux_states(draft.config):
         raise CalibrationError("This draft takes only the target's last state: it has no layers.")
-    if not method.drafts_blocks:
+    if method not in methods.BLOCK:
         # Nested ids as they are written, since their two readings are a shift apart.
         written = draft.claims.ids or draft.claims.nested
         served = aux_layers.interpret(draft.claims, target.depth).ids
@@ -138,7 +138,7 @@ def _as_it_stands(draft: Draft, method: Method, target: Model) -> tuple[Ids, Ids
 
 def _layouts(draft: Draft, method: Method) -> list[Fields | None]:
     """For a block draft, both ways to fill a block of its own size. Its own way comes first."""
-    if not method.drafts_blocks:
+    if method not in methods.BLOCK:
         return [None]
     own, mask = block.anchor_first(draft.config, method.name), block.mask_token(draft.config)
     length = block.trained_length(draft.config, method.name) or method.usual_length

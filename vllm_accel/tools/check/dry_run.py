@@ -6,17 +6,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from traceback import walk_tb
 from typing import TYPE_CHECKING
 
-from vllm_accel import releases
+from vllm_accel import guard, releases
 from vllm_accel.causes import one_line
 from vllm_accel.compat.configs import Model
 from vllm_accel.compat.version import vllm_version
-from vllm_accel.findings import Finding, refusal
+from vllm_accel.findings import Finding, note, refusal
 from vllm_accel.patching import Edits
 from vllm_accel.plan import hooks, policy
 from vllm_accel.plan.card import Card
 from vllm_accel.plan.plan import Plan
+from vllm_accel.platforms.base import PLANNER
 from vllm_accel.platforms.recorded import RecordedBackends
 
 if TYPE_CHECKING:
@@ -30,7 +32,7 @@ class Outcome:
     plan: Plan
     config: "VllmConfig | None" = None
     error: Finding | None = None
-    """vLLM's own refusal, if it built no config."""
+    """Why vLLM built no config."""
 
 
 def start(arguments: Namespace, absent: Card | None) -> Outcome:
@@ -47,15 +49,20 @@ def start(arguments: Namespace, absent: Card | None) -> Outcome:
                 given.quantization = None
             config = given.create_engine_config(UsageContext.OPENAI_API_SERVER, arguments.headless)
         except Exception as error:  # vLLM's validators raise many kinds.
-            cause = f"vLLM refuses this: {one_line(error)[:LONGEST_CAUSE]}"
-            return Outcome(run.plan, error=refusal("vllm-refuses", cause))
+            return Outcome(_with_faults(run.plan), error=_explained(error, absent is not None))
     lacking = _lacking(asked, absent, Model.from_config(config.model_config)) if absent else ()
-    return Outcome(run.plan.finding(*lacking), config)
+    return Outcome(_with_faults(run.plan).finding(*lacking), config)
+
+
+def _with_faults(plan: Plan) -> Plan:
+    """A server would go on past these, but they leave the command unchecked."""
+    faults = (refusal("plugin-fault", guard.explanation(part)) for part in guard.failures)
+    return plan.finding(*faults)
 
 
 @contextmanager
 def _in_place_of_this_machine(absent: Card | None) -> Iterator[list[str]]:
-    """Gives the quantisation methods that vLLM asks the absent card's platform about."""
+    """Answer for the absent card. Yield the quantisation methods that vLLM asks about."""
     from vllm.config import model, parallel
     from vllm.model_executor.models import registry
     from vllm.platforms import current_platform
@@ -70,11 +77,12 @@ def _in_place_of_this_machine(absent: Card | None) -> Iterator[list[str]]:
         for module in (model, parallel):
             edits.replace(module, "current_platform", platform)
         memory_gib = absent.sizes_batches_by_memory and absent.device.memory_gib
+        plan = partial(hooks.adjust_config, card=absent)
         answers = {
             "get_device_total_memory": lambda *_: (memory_gib or 0) << 30,
-            "apply_config_platform_defaults": hooks.before_defaults,
+            "apply_config_platform_defaults": lambda _: None,
             "verify_quantization": asked.append,
-            "check_and_update_config": partial(_without_the_vendor, absent),
+            "check_and_update_config": guard.wrap(PLANNER, plan, lambda _: None),
         }
         for name, answer in (abilities | answers).items():
             edits.put(vars(current_platform), name, answer)
@@ -87,9 +95,19 @@ def _in_place_of_this_machine(absent: Card | None) -> Iterator[list[str]]:
         edits.undo()
 
 
-def _without_the_vendor(absent: Card, config: "VllmConfig") -> None:
-    hooks.graphs_sized(config)
-    hooks.engine_configured(config, absent)
+def _explained(error: Exception, card_is_absent: bool) -> Finding:
+    """Tell an import that this machine lacks, and a fault of ours, from a refusal of vLLM's."""
+    cause = one_line(error)[:LONGEST_CAUSE]
+    *_, (frame, _) = walk_tb(error.__traceback__)
+    if isinstance(error, ModuleNotFoundError):
+        lacking = f"This machine lacks the Python module {error.name}, which vLLM imports for this."
+        if card_is_absent:
+            return note("import-missing", f"{lacking} The server's machine needs it.")
+        return refusal("import-missing", f"{lacking} Install it.")
+    if frame.f_globals["__name__"].startswith("vllm_accel.") and not isinstance(error, ValueError):
+        fault = f"vllm-accel has failed, and vLLM has refused nothing: {cause}. Please report this."
+        return refusal("plugin-fault", fault)
+    return refusal("vllm-refuses", f"vLLM refuses this: {cause}")
 
 
 def _a_draft_on_one_stage(

@@ -20,8 +20,9 @@ from vllm_accel.compat.attention import offer_to_flag
 from vllm_accel.compat.configs import DraftArguments, Model
 from vllm_accel.compat.version import vllm_version
 from vllm_accel.findings import Finding, Severity, note, warning
+from vllm_accel.methods.base import Pairing
+from vllm_accel.methods.draft import unread
 from vllm_accel.methods.reader import PLAIN_LOAD_FORMATS
-from vllm_accel.plan import planner
 from vllm_accel.plan.card import Card
 from vllm_accel.plan.device import Device
 from vllm_accel.plan.plan import Plan
@@ -163,9 +164,9 @@ def _plan_and_estimate(
             headers = tensors.read_headers(source)
     except CheckpointError as error:
         if config_is_read and isinstance(error, Uninspectable):
-            findings.append(planner.unread("target-tensors-unread", error))
+            findings.append(unread("target-tensors-unread", error))
         else:
-            findings.append(finding := planner.unread("target-unreadable", error))
+            findings.append(finding := unread("target-unreadable", error))
             if not config_is_read and finding.severity is Severity.REFUSAL:
                 plan = Plan().finding(finding, *_of_the_draft_alone(arguments))
                 return plan, footprint.Estimate(), None
@@ -195,12 +196,12 @@ def _plan_and_estimate(
 
 def _of_the_draft_alone(arguments: Namespace) -> Iterator[Finding]:
     """Start-up never reaches the draft of a target that it cannot read."""
-    from vllm_accel.plan import hooks
+    from vllm_accel.plan import reading
 
     named = DraftArguments.from_arguments(arguments)
-    if named and methods.asked_for(named).has_eagle3_draft:
-        found = hooks.read_draft(named, serving=False)
-        yield from planner.draft(Plan(), found, None, ()).findings
+    if named and methods.asked_for(named) is methods.EAGLE3:
+        draft = reading.read_draft(named, serving=False)
+        yield from methods.EAGLE3.plan_draft(Pairing(draft, None))[1]
 
 
 def _expect_plain_config(source: Source) -> None:

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 from vllm_accel.checkpoint.formats import TensorInfo
 from vllm_accel.checkpoint.sources import Source
-from vllm_accel.compat.attention import Kind, Layer, Role
+from vllm_accel.compat.attention import Kind, Role
 from vllm_accel.compat.configs import Setup
 from vllm_accel.findings import Finding, note, refusal
 from vllm_accel.plan.device import Device
+from vllm_accel.plan.layers import predicted
 from vllm_accel.plan.plan import Plan
 from vllm_accel.tools.check import memory, recurrent, weights
 from vllm_accel.tools.check.memory import GIB, Cache, Deployment, Weights
@@ -43,10 +44,10 @@ def estimate(
     model = config.model_config
     loaded = weights.from_headers(headers, model) if headers else weights.from_config(source, model)
     speculation = Setup.from_config(config).speculation
-    draft_bytes: float | None = plan.draft_bytes
+    draft_bytes: float | None = plan.draft.weight_bytes
     if speculation and speculation.draft_in_target:
         draft_bytes = weights.of_the_head(headers, model, loaded)
-    planned = replace(_deployment(config, loaded, draft_bytes), draft_whole=plan.draft_whole)
+    planned = replace(_deployment(config, loaded, draft_bytes), draft_whole=plan.draft.unsharded)
     judged = _judge(planned, limit, "tensor headers" if headers else "config")
     if not (limit or planned.cache_bytes):
         return judged
@@ -155,7 +156,7 @@ def _judge(planned: Deployment, limit: float | None, basis: str) -> Estimate:
 
 
 def _cache(config: "VllmConfig", role: Role, model: "ModelConfig") -> Cache:
-    layer, text = Layer.predicted(Setup.from_config(config), role), model.hf_text_config
+    layer, text = predicted(Setup.from_config(config), role), model.hf_text_config
     depth = model.get_total_num_hidden_layers()
     window = getattr(text, "attention_chunk_size", None) or model.get_sliding_window() or 0
     kinds = getattr(text, "layer_types", None) or [_WINDOWED[0] if window else "full"] * depth

@@ -71,16 +71,16 @@ class Report:
             "device": plan.device,
             "vllm": plan.vllm,
             "method": plan.method,
-            "dialect": plan.dialect,
-            "layout": plan.draft_layout,
+            "dialect": plan.draft.dialect,
+            "layout": plan.draft.layout,
             "aux_layers": layers
             and {"ids": layers.ids, "reason": layers.reason, "guessed": layers.guessed},
             "backends": {
                 role: {"name": c.backend, "reason": c.reason, "passed_over": dict(c.passed_over)}
                 for role, c in plan.backends.items()
             },
-            "lookup": plan.lookup,
-            "draft_window": plan.draft_window,
+            "lookup": plan.features.lookup,
+            "draft_window": plan.features.window,
             "patches": plan.patches,
             "memory": self.memory and asdict(self.memory),
             "capacity": self.capacity and asdict(self.capacity),

@@ -9,8 +9,8 @@ from vllm_accel import methods
 from vllm_accel.compat.configs import Setup, Speculation
 from vllm_accel.compat.version import vllm_version
 from vllm_accel.findings import Finding, Severity
-from vllm_accel.methods import Method, Source, targets
-from vllm_accel.plan import planner
+from vllm_accel.methods import Method, targets
+from vllm_accel.plan import planner, reading
 from vllm_accel.plan.card import Card
 from vllm_accel.plan.plan import Plan
 from vllm_accel.platforms import catalog
@@ -35,9 +35,9 @@ def survey(
     for method in LISTED:
         if method.name not in get_args(SpeculativeMethod):
             yield Usable(method.name, False, f"vLLM {vllm_version()} does not have it.")
-        elif method.source is Source.HEAD and has_head is False:
+        elif method is methods.MTP and has_head is False:
             yield Usable(method.name, False, "The checkpoint has no MTP head.")
-        elif method.source in (Source.HEAD, Source.TEXT):
+        elif method in (methods.MTP, *methods.NGRAMS):
             given = {"method": method.name, "num_speculative_tokens": method.usual_length}
             tried = dry_run.start(
                 Namespace(**vars(arguments) | {"speculative_config": given}), absent
@@ -48,21 +48,22 @@ def survey(
 
 
 def _with_any_draft(method: Method, config: "VllmConfig", card: Card) -> Usable:
-    """By the stages that need nothing of a draft but its method."""
+    """Judge by the planner's steps that need nothing of a draft but its method."""
     from vllm.config import set_current_vllm_config
 
     setup = Setup.from_config(config)
     architecture = setup.target.architecture
-    uncaptured = method.takes_aux_states and not card.captures_itself(architecture)
+    uncaptured = method in methods.WITH_AUX_STATES and not card.captures_itself(architecture)
     if uncaptured and (why := targets.refusal(architecture)):
         return Usable(method.name, False, why)
-    drafting = method.name, method.usual_length, setup.target, None, setup.parallel
-    speculation = Speculation(*drafting, None, None, False, blocks=method.drafts_blocks)
-    setup = replace(setup, speculation=speculation)
-    with set_current_vllm_config(config):
-        plan = planner.backends(Plan(), setup, card)
+    speculation = Speculation(method.name, method.usual_length, setup.target, None, setup.parallel)
+    facts = reading.basic_facts(replace(setup, speculation=speculation), card)
+    if card.backends and not setup.target.attention_free:
+        with set_current_vllm_config(config):
+            facts = reading.with_offers(facts)
     # Without the backends' findings, since those of a made-up draft prove nothing.
-    return _judged(method, planner.limits(replace(plan, findings=()), setup, card), ())
+    plan = replace(planner.attention_backends(Plan(), facts), findings=())
+    return _judged(method, planner.limits(plan, facts), ())
 
 
 def _judged(method: Method, plan: Plan, errors: Iterable[Finding]) -> Usable:

@@ -11,7 +11,7 @@ from vllm_accel.checkpoint import CheckpointError, formats, json_files
 from vllm_accel.checkpoint.formats import TensorInfo
 from vllm_accel.checkpoint.sources import Source
 from vllm_accel.compat.configs import Fields
-from vllm_accel.methods.mtp import belongs_to_head
+from vllm_accel.methods.mtp_head import belongs_to_head
 from vllm_accel.tools.check.memory import Weights
 
 if TYPE_CHECKING:

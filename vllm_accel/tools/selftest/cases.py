@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, get_args
 
 from vllm_accel import methods, settings
 from vllm_accel.causes import first_line
-from vllm_accel.methods import Method, Source
+from vllm_accel.methods import Method
 from vllm_accel.tools import engines, serve_command
 from vllm_accel.tools.selftest.checkpoints import DRAFT_TOKENS
 
@@ -48,7 +48,7 @@ class Case:
         found.disable_log_stats, found.speculative_config = True, None
         if method := self.method:
             config = {"method": method.name, "num_speculative_tokens": DRAFT_TOKENS}
-            if method.source in (Source.DRAFT, Source.MODEL):
+            if method in (*methods.TRAINED, methods.DRAFT_MODEL):
                 config["model"] = str(root / method.name)
             sizes = {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
             found.speculative_config = config | (sizes if method is methods.NGRAM else {})

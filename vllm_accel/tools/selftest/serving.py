@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from vllm_accel import settings
+from vllm_accel import methods, settings
 from vllm_accel.tools import engines
 from vllm_accel.tools.selftest import checkpoints
 from vllm_accel.tools.selftest.cases import Case
@@ -32,14 +32,14 @@ class Served:
 
 
 def serve(case: Case, root: Path, flags: Sequence[str]) -> Served:
-    from vllm_accel.plan import hooks
+    from vllm_accel.plan.apply import plan_of
 
     engine, prompts = engines.start(case.arguments(root, flags)), checkpoints.prompts()
     states = None
-    if case.eager and case.method and case.method.takes_aux_states:
+    if case.eager and case.method and case.method in methods.WITH_AUX_STATES:
         states = _states(engine, prompts[0])
     answers = engines.complete(engine, prompts, NEW_TOKENS, ignore_eos=True)
-    plan = hooks.plan_of(engine.vllm_config)
+    plan = plan_of(engine.vllm_config)
     choices, findings = (plan.backends.values(), plan.findings) if plan else ((), ())
     declined = (f.message for f in findings if f.id in ("lookup-unavailable", "window-unavailable"))
     return Served(

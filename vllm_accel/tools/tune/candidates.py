@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING
 
 from vllm_accel import methods, settings
 from vllm_accel.causes import one_line
-from vllm_accel.compat.attention import Kind, Layer, Role
+from vllm_accel.compat.attention import Kind, Role
 from vllm_accel.compat.configs import Fields, Model, Setup
 from vllm_accel.findings import Refused
 from vllm_accel.kernels.verify.tiles import LONGEST_UNSPLIT
-from vllm_accel.methods import Source
-from vllm_accel.plan import backends, obstacles, tuned
+from vllm_accel.plan import backends, layers, planner, tuned
 from vllm_accel.plan.card import Card
 from vllm_accel.platforms import own_backends
 from vllm_accel.platforms.catalog import current_card
@@ -55,9 +54,9 @@ def _methods(task: Task) -> list[tuple[Fields, tuple[int, ...]]]:
     arguments = engines.arguments(task.target, task.flags)
     given = arguments.speculative_config or {}
     named, drafts = methods.named(given.get("method")), task.drafts
-    if not drafts and named.source is not Source.TEXT and isinstance(given.get("model"), str):
+    if not drafts and named not in methods.NGRAMS and isinstance(given.get("model"), str):
         drafts = (given["model"],)
-    if drafts and (len(drafts) > 1 or named.source not in (Source.DRAFT, Source.MODEL)):
+    if drafts and (len(drafts) > 1 or named not in (*methods.TRAINED, methods.DRAFT_MODEL)):
         given.pop("method", None)  # Each checkpoint tells its own.
     found = [_of_a_draft(arguments, draft) for draft in drafts]
     others = task.methods
@@ -81,7 +80,7 @@ def _of_a_draft(arguments: "EngineArgs", draft: str) -> tuple[Fields, tuple[int,
     method = methods.named(told["method"])
     # One pass drafts a whole block, so only verifying makes a shorter one cheaper.
     of_a_block = tuple(sorted({min(each, length) for each in (3, 7, length)}))
-    lengths = of_a_block if method.drafts_blocks else LENGTHS
+    lengths = of_a_block if method in methods.BLOCK else LENGTHS
     return engines.speculative(arguments, draft, method), lengths
 
 
@@ -110,9 +109,7 @@ def _candidates(task: Task, speculative: Fields, draft_lengths: tuple[int, ...])
     setup, card, lengths = Setup.from_config(config), current_card(), (0, *draft_lengths)
     with set_current_vllm_config(config):
         found = {each: contenders(setup, card, each) for each in lengths}
-    windowless = (
-        settings.DRAFT_WINDOW.text() or obstacles.to_a_window(setup) or not card.has_windows()
-    )
+    windowless = settings.DRAFT_WINDOW.text() or planner.why_no_window(setup, card)
     names = (name for each in found.values() for b, drafts in each.items() for name in (b, *drafts))
     ours = any(name in own_backends.TRITON for name in names)
     return Candidates(
@@ -125,8 +122,8 @@ def _candidates(task: Task, speculative: Fields, draft_lengths: tuple[int, ...])
         concurrencies=task.concurrencies or tuple(sorted({min(n, most) for n in concurrencies})),
         input_len=task.input_len or min(input_len, room // 2),
         answer_len=answer_len,
-        may_look_up=not (settings.DRAFT_LOOKUP.text() or obstacles.to_lookup(setup)),
-        windows=() if windowless else obstacles.SUGGESTED_WINDOWS,
+        may_look_up=not (settings.DRAFT_LOOKUP.text() or planner.why_no_lookup(setup)),
+        windows=() if windowless else planner.SUGGESTED_WINDOWS,
         from_file=tuple(from_config_file(task.flags)),
         heads=tuple(dict.fromkeys(heads_of(setup))) if ours and not on_the_host else (),
     )
@@ -137,7 +134,7 @@ def heads_of(setup: Setup) -> Iterator[Heads]:
     draft = setup.speculation.draft if setup.speculation else None
     models: dict[Role, Model | None] = {"target": setup.target, "draft": draft}
     for role, model in models.items():
-        layer = Layer.predicted(setup, role)
+        layer = layers.predicted(setup, role)
         if model is None or layer.kind is Kind.SPARSE or not layer.head_size:
             continue
         on_a_rank = model.heads_on_a_rank(setup.parallel)
@@ -155,16 +152,16 @@ def contenders(setup: Setup, card: Card, draft_length: int) -> dict[str | None, 
 
     The first of each is what would be chosen without a measurement.
     """
-    from vllm_accel.plan import policy
+    from vllm_accel.plan import policy, reading
 
     assert setup.speculation is not None
     speculation = replace(setup.speculation, tokens=draft_length) if draft_length else None
     setup = replace(setup, speculation=speculation)
-    layers = Layer.predicted(setup, "target"), Layer.predicted(setup, "draft")
-    if card.backends is None or not policy.applies() or card.left_to_upstream(layers[0], setup):
+    typical = layers.predicted(setup, "target")
+    if card.backends is None or not policy.applies() or card.left_to_upstream(typical, setup):
         return {None: []}
-    also = card.timed_though_unlisted
-    target, draft = (backends.options(each, setup, card, None, also) for each in layers)
+    facts = reading.with_offers(reading.basic_facts(setup, card), also=card.timed_though_unlisted)
+    target, draft = (backends.options(offer, facts, None) for offer in facts.offers.values())
     if not methods.used_by(speculation).has_draft:
         return {each.name: [] for each in _worth_timing(target)}
     drafts = _worth_timing(draft)

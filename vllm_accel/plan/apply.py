@@ -1,0 +1,83 @@
+"""Writes a plan into vLLM's configs. Report mode leaves all of this out but `store`."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from pydantic import TypeAdapter
+
+from vllm_accel.compat.configs import name_of
+from vllm_accel.methods import translation
+from vllm_accel.methods.aux_layers import Origin
+from vllm_accel.methods.block.config import amendments
+from vllm_accel.methods.eagle.fields import IDS_KEY
+from vllm_accel.plan.plan import Plan
+
+if TYPE_CHECKING:
+    from vllm import EngineArgs
+    from vllm.config import SpeculativeConfig, VllmConfig
+
+# On the device config, which every copy of an engine's config shares and no cache key covers.
+_ATTRIBUTE = "vllm_accel_plan"
+_PLAIN_DATA = TypeAdapter(Plan)
+
+
+def to_the_draft(
+    plan: Plan, engine_args: "EngineArgs", create: Callable[[], "SpeculativeConfig"]
+) -> "SpeculativeConfig":
+    """Run `create`, vLLM's own step, so that it builds the draft's config as planned."""
+    if plan.method and not getattr(engine_args, "spec_method", None):
+        given = engine_args.speculative_config or {}
+        engine_args.speculative_config = given | {"method": plan.method}
+    with translation.reading(plan.draft.translation):
+        speculative = create()
+    draft = speculative.draft_model_config
+    if plan.draft.translation and speculative.max_model_len is None:
+        # vLLM takes the least of many fields, and would shorten the server to it.
+        draft.max_model_len = speculative.target_model_config.max_model_len
+    if plan.method and (trained := plan.draft.block_config):
+        for name, value in amendments(trained, vars(draft.hf_config), plan.method).items():
+            setattr(draft.hf_config, name, value)
+    if plan.draft.named_as_mla and not draft.is_deepseek_mla:
+        draft.hf_config.model.model_type = "deepseek_v3"  # vLLM's list lacks kimi_k2.
+        draft.model_arch_config = draft.get_model_arch_config()
+    return speculative
+
+
+def to_the_graphs(plan: Plan, config: "VllmConfig") -> None:
+    if plan.added_graph_size:
+        compilation = config.compilation_config
+        sizes = sorted({*compilation.cudagraph_capture_sizes, plan.added_graph_size})
+        compilation.cudagraph_capture_sizes = sizes
+        compilation.max_cudagraph_capture_size = sizes[-1]
+
+
+def to_the_engine(plan: Plan, config: "VllmConfig") -> None:
+    """Write what belongs in the config. Workers take the backends and features from the plan."""
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    speculative, layers = config.speculative_config, plan.aux_layers
+    changes: list[tuple[object, str, object]] = []
+    # A default stays unwritten, since a model may have its own.
+    if layers and layers.ids and layers.origin is not Origin.DEFAULT:
+        changes.append((speculative.draft_model_config.hf_config, IDS_KEY, list(layers.ids)))
+    if plan.draft.cache_dtype:
+        changes.append((speculative, "kv_cache_dtype", plan.draft.cache_dtype))
+    if plan.backend_flag and plan.backend_flag != name_of(config.attention_config.backend):
+        changes.append(
+            (config.attention_config, "backend", AttentionBackendEnum[plan.backend_flag])
+        )
+    # Only now, so that a field that has gone leaves the config as it was.
+    store(plan, config)
+    for owner, name, value in changes:
+        setattr(owner, name, value)
+
+
+def store(plan: Plan, config: "VllmConfig") -> None:
+    """Leave the plan in the config as plain data, which a worker without us can unpickle too."""
+    setattr(config.device_config, _ATTRIBUTE, _PLAIN_DATA.dump_python(plan, mode="json"))
+
+
+def plan_of(config: "VllmConfig") -> Plan | None:
+    """Return the plan that was stored in this config, in any process."""
+    stored = getattr(config.device_config, _ATTRIBUTE, None)
+    return _PLAIN_DATA.validate_python(stored) if stored else None

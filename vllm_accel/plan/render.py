@@ -1,0 +1,60 @@
+"""A plan as text, for the log and `check`, and as labels for /metrics."""
+
+from collections.abc import Iterator
+
+from vllm_accel import settings
+from vllm_accel.plan.plan import Plan
+
+
+def lines(plan: Plan, passed_over: bool = False) -> Iterator[str]:
+    """Yield the plan's lines. `passed_over` adds what stands against each other backend."""
+    draft = plan.draft
+    yield f"Device:      {plan.device}, with vLLM {plan.vllm}"
+    if plan.method:
+        tokens = f"{plan.tokens} speculative token{'s' * (plan.tokens != 1)}"
+        dialect = f", {draft.dialect} draft" if draft.dialect else ""
+        yield f"Method:      {plan.method}, {tokens}{dialect}"
+    if draft.layout:
+        guess = " (a guess, since the draft's config has no sample_from_anchor)"
+        yield f"Layout:      {draft.layout}{guess * draft.layout_guessed}"
+    if draft.cache_dtype:
+        yield f"Draft cache: {draft.cache_dtype}, since the target's type is only for sparse MLA"
+    if layers := plan.aux_layers:
+        yield f"Aux layers:  {', '.join(map(str, layers.ids)) or 'none'} ({layers.reason})"
+        if layers.guessed:
+            yield (
+                f"{'':13}This is a guess. If few draft tokens are accepted, run vllm-accel "
+                f"calibrate, or set {settings.AUX_LAYERS.name}."
+            )
+    if plan.features.lookup:
+        yield "Lookup:      on, so a request copies from its context where it can"
+    if window := plan.features.window:
+        yield f"Window:      the draft attends to its last {window:,} tokens"
+    heading = "Backends:"
+    for role, choice in plan.backends.items():
+        yield f"{heading:13}{role} {choice.backend}: {choice.reason}"
+        heading = ""
+        if passed_over:
+            yield from (f"{'':15}not {name}: {why}" for name, why in choice.passed_over)
+    if size := plan.added_graph_size:
+        yield f"Graphs:      one of {size} tokens is added, so that the largest batch has a graph"
+    if plan.method:
+        yield f"Patches:     {', '.join(plan.patches) or 'none needed'}"
+
+
+def labels(plan: Plan) -> dict[str, str]:
+    """Return what tells one replica of a fleet from another."""
+    backends = {role: str(choice.backend) for role, choice in plan.backends.items()}
+    return {
+        "method": plan.method or "",
+        "draft_length": str(plan.tokens),
+        "aux_layers": ",".join(map(str, plan.aux_layers.ids if plan.aux_layers else ())),
+        "target_backend": backends.get("target", ""),
+        "draft_backend": backends.get("draft", ""),
+        "patches": ",".join(plan.patches),
+        "lookup": "on" if plan.features.lookup else "off",
+        "draft_window": str(plan.features.window or ""),
+        "tuned": "yes" if plan.tuned else "no",
+        "device": plan.device,
+        "vllm": plan.vllm,
+    }
