@@ -113,8 +113,8 @@ def test_a_published_deployment_is_printed_whole():
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
     }
     words = shlex.split("""
-        vllm serve org/model --host 0.0.0.0 --port 8000 --seed 1024 -tp 16 -dpl 16 -q ascend -O3 --hf-token
-        --max-model-len 32k --max-num-batched-tokens 16384 --gpu-memory-utilization 0.85
+        vllm serve org/model --host 0.0.0.0 --port 8000 --seed 1024 -tp 16 -dpl 16 -q ascend -O3
+        --hf-token --max-model-len 32k --max-num-batched-tokens 16384 --gpu-memory-utilization 0.85
         --served-model-name 'my model' --tool-call-parser hermes --config serve.yaml
         -cc.cudagraph_mode=PIECEWISE --compilation-config '{"cudagraph_capture_sizes":[4,160]}'
         --speculative-config '{"method":"eagle3","model":"./d","num_speculative_tokens":3}'

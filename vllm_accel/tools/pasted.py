@@ -1,11 +1,10 @@
 """Splits a `vllm serve` command as operators keep it: with variables, or in a launch script."""
 
-import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from vllm_accel.tools import redaction
 
@@ -13,9 +12,8 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.ASCII | re.DOTALL)
 _BEFORE_THE_COMMAND = ("--", "$", "export", "env", "exec", "nohup")
 _API_SERVER = ["-m", "vllm.entrypoints.openai.api_server"]
 _QUOTED = r"""\\.|'[^']*'|("(?:[^"\\]|\\.)*")"""
-_CONTINUATION = r"\\[ \t]*\n"
 _TOKEN = re.compile(
-    rf"[ \t]+|{_CONTINUATION}|#[^\n]*|(?P<end>\n|;|&&)|(?P<operator>[&|<>()])"
+    r"[ \t]+|\\[ \t]*\n|#[^\n]*|(?P<end>\n|;|&&)|(?P<operator>[&|<>()])"
     rf"""|(?P<word>(?:(?!\\[ \t]+\n)(?:{_QUOTED})|[^\s;&|<>()'"\\])+)|(?P<unclosed>.)""",
     re.DOTALL,
 )
@@ -97,21 +95,17 @@ def _statements(text: str) -> Iterator[list[str]]:
 
 
 def _expanded(word: str) -> str:
-    unquoted = re.sub(_QUOTED, lambda quoted: quoted[1] or "", word, flags=re.DOTALL)
-    if re.search(r"(?<!\\)(\$[\w{(]|`)", unquoted):
+    """Fill in a word's ~, and remove its quotes and backslashes."""
+
+    def unquoted(match: re.Match[str]) -> str:
+        if match[1]:
+            return re.sub(r'\\(?:\n|([$`"\\]))', r"\1", match[1][1:-1])
+        return match[0][1:-1] if match[0][0] == "'" else match[0][1].strip("\n")
+
+    if re.search(r"(?<!\\)(\$[\w{(]|`)", re.sub(_QUOTED, r"\1", word, flags=re.DOTALL)):
         raise UsageError(
             "The command has a $ or a backtick that only a shell can fill in. "
             "Paste it without quotes around the whole."
         )
-    home = shlex.quote(os.path.expanduser("~"))  # noqa: PTH111
-    word = re.sub(r"^(\w+=)?~(?=/|$)", lambda tilde: (tilde[1] or "") + home, word)
-    # shlex keeps these backslashes, which a shell removes outside single quotes.
-    word = re.sub(_QUOTED, lambda quoted: _unescaped(quoted[0]), word, flags=re.DOTALL)
-    return "".join(shlex.split(word))
-
-
-def _unescaped(quoted: str) -> str:
-    escapes = {"\\\n": ""} | ({"\\$": "$", "\\`": "`"} if quoted[0] == '"' else {})
-    if quoted[0] == "'":
-        return quoted
-    return re.sub(r"\\.", lambda pair: escapes.get(pair[0], pair[0]), quoted, flags=re.DOTALL)
+    word = re.sub(r"^(\w+=|)~(?=/|$)", lambda tilde: tilde[1] + shlex.quote(str(Path.home())), word)
+    return re.sub(_QUOTED, unquoted, word, flags=re.DOTALL)
