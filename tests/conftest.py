@@ -3,7 +3,8 @@ import re
 import pytest
 from hypothesis import HealthCheck, settings
 
-import tests.support.environment  # noqa: F401
+import tests.support.environment
+import tests.support.forking  # noqa: F401  (before the workers start, so that they share servers)
 from tests.support.line import HAS_ASCEND
 
 settings.register_profile(

@@ -8,11 +8,11 @@ from functools import cache
 from importlib.metadata import distribution, distributions, version
 from importlib.util import find_spec
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from tests.simulated import cann
 from tests.simulated.machine import SimulatedMachine
 from tests.support.cache import built_once
+from tests.support.forking import ForkServer
 from tests.support.generated import ROOT
 from tests.support.line import HAS_ASCEND, LINE
 
@@ -61,17 +61,10 @@ def _machine_with_card(stock):
 def _new_machine(env, *preload):
     overlay = _overlay()
     # vllm-ascend writes settings and logs under the home folder.
-    env = env | {"LD_LIBRARY_PATH": str(overlay / "cann"), "HOME": str(overlay / "home")}
-    return _InScratchFolder([overlay], env, ["torch", "torch_npu", "scipy.signal", *preload])
-
-
-class _InScratchFolder(SimulatedMachine):
-    """vllm-ascend 0.35 writes a `runtime` folder into the current one."""
-
-    def __init__(self, paths, env, preload):
-        super().__init__([*paths, ROOT], env, preload)
-        self._folder = TemporaryDirectory()
-        self._launcher.submit(os.chdir, self._folder.name).result()
+    at_start = {"LD_LIBRARY_PATH": str(overlay / "cann"), "HOME": str(overlay / "home")}
+    at_start["TRITON_INTERPRET"] = "1"  # See tests.support.libraries, which removes it.
+    libraries = ["torch", "torch_npu", "tests.support.libraries"]
+    return SimulatedMachine([], env, preload, ForkServer(libraries, [overlay, ROOT], at_start))
 
 
 def _overlay():

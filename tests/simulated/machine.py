@@ -1,40 +1,25 @@
 """Runs functions in processes that see another machine than this one."""
 
 import functools
-import io
-import multiprocessing
-import os
-import sys
-from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import redirect_stdout
+from concurrent.futures import Future
 
-import cloudpickle
-
-from tests.support.isolated import IsolatedError, forget_host_platform, isolated
+from tests.support.forking import ForkServer, IsolatedError
+from tests.support.isolated import IN_ONE_PROCESS, LIBRARIES
 
 
 class SimulatedMachine:
-    """`isolated`, with folders ahead on the import path and variables set from the very start.
+    """`isolated`, with folders ahead on the import path, and variables set before vLLM loads.
 
-    The slow third-party imports are made once. vLLM is imported anew in each call, because it
-    settles on a platform and an architecture as it loads.
+    Unless `preload` imports vLLM, each call does, because vLLM settles on a platform and an
+    architecture as it loads. A call runs in a scratch folder, and sees none of the test's
+    variables.
     """
 
-    def __init__(self, paths, env, preload):
-        self._launcher = ProcessPoolExecutor(
-            max_workers=1,
-            mp_context=multiprocessing.get_context("spawn"),
-            initializer=_enter,
-            initargs=([str(path) for path in paths], env, preload),
-        )
+    def __init__(self, paths, env, preload, parent=LIBRARIES):
+        self._server = ForkServer(["tests.simulated.preload", *preload], paths, env, parent)
 
     def run(self, function, *args, env=None, **kwargs):
-        call = cloudpickle.dumps((function, args, kwargs))
-        output, error, result = self._launcher.submit(_launch, call, env).result()
-        print(output)  # for capsys, and for failures
-        if error:
-            raise IsolatedError(error)
-        return cloudpickle.loads(result)
+        return self._server.call(function, args, kwargs, IN_ONE_PROCESS | (env or {}))
 
 
 def once(function):
@@ -50,26 +35,3 @@ def once(function):
         return future
 
     return lambda *args: attempt(*args).result()
-
-
-def _enter(paths, env, preload):
-    sys.path[:0] = paths
-    forget_host_platform(os.environ)
-    inherited = filter(None, [os.environ.get("PYTHONPATH")])
-    os.environ.update(env, PYTHONPATH=os.pathsep.join([*paths, *inherited]))
-    multiprocessing.set_forkserver_preload([*preload, "tests.simulated.preload"])
-
-
-def _launch(call, env):
-    with redirect_stdout(io.StringIO()) as output:
-        try:
-            error, result = None, isolated(_call, call, env=env)
-        except IsolatedError as failure:
-            error, result = str(failure), None
-    return output.getvalue(), error, result
-
-
-def _call(call):
-    """Pickles pass the launcher unopened, so it imports nothing of the tests'."""
-    function, args, kwargs = cloudpickle.loads(call)
-    return cloudpickle.dumps(function(*args, **kwargs))

@@ -30,7 +30,7 @@ def on_rocm(function, *args, arch="gfx942", aiter=None, env=None, **kwargs):
 
 @cache
 def _machine():
-    return SimulatedMachine([AMD], NO_DEVICES, preload=["cutlass.cute", "scipy.signal"])
+    return SimulatedMachine([AMD], NO_DEVICES, preload=[])
 
 
 def _with_aiter(version, function, args, kwargs):

@@ -18,13 +18,11 @@ import wrapt
 @contextmanager
 def preloading():
     """Make a fork server's imports within this."""
-    collecting = gc.isenabled()
     gc.disable()  # Nothing here is garbage, and looking for some takes a quarter of the time.
     yield
     inspect.getmodule(compile("", "nowhere", "exec"))  # fills its table of every module's file
     gc.freeze()
-    if collecting:
-        gc.enable()
+    gc.enable()
 
 
 def import_available(*modules):
@@ -32,19 +30,6 @@ def import_available(*modules):
     for module in modules:
         with suppress(ModuleNotFoundError):
             import_module(module)
-
-
-def import_libraries():
-    """Import what vLLM needs on any platform, and fill the tables that it would fill."""
-    import_available(
-        *("torch._dynamo", "torch._inductor.pattern_matcher", "torch._inductor.lowering"),
-        *("transformers.generation.utils", "transformers.modeling_utils"),
-        *("transformers.processing_utils", "transformers.models.llama.modeling_llama"),
-        *("transformers.models.auto.processing_auto", "transformers.models.auto.modeling_auto"),
-        *("aiohttp", "compressed_tensors", "fastapi", "openai.types.responses", "xgrammar"),
-    )
-    if conversions := sys.modules.get("transformers.conversion_mapping"):
-        conversions.get_checkpoint_conversion_mapping("llama")
 
 
 def install():

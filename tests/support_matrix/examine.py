@@ -13,7 +13,7 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from tests.support import engines
+from tests.support import shortcuts
 from tests.support_matrix import recipes, trial
 from vllm_accel.methods.support_matrix import Record, Status
 
@@ -168,7 +168,7 @@ def prepare():
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", HF_HUB_OFFLINE="1")
     importlib.import_module("tests.support.preload")
     importlib.import_module("vllm_accel.platforms.host.worker")
-    engines.inspect_models_in_process()
+    shortcuts.install()
     _do_shared_work()
     gc.freeze()
     gc.disable()

@@ -4,7 +4,6 @@ from importlib import import_module
 
 from tests.simulated.ascend_card import device
 
-import_module("tests.simulated.preload")
 device.install()
 import_module("tests.support.preload")
 device.use_generic_streams()

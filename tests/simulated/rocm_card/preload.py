@@ -1,15 +1,14 @@
 """Importing this installs the simulated card, and then all of vLLM that every engine needs."""
 
-import gc
 import sys
 from importlib import import_module
 
-gc.disable()  # Nothing here is garbage, and looking for some takes a quarter of the time.
+from tests.support.shortcuts import import_available
+
 sys.modules.update(flashinfer=None, cutlass=None)  # PyPI's vLLM brings them, and AMD's does not.
 sys.modules["vllm._moe_C"] = None  # On 0.18 it loads without a driver, and takes our names.
 sys.modules["vllm.vllm_flash_attn._vllm_fa2_C"] = None  # Likewise. AMD's vLLM has neither.
 sys.modules["vllm.vllm_flash_attn._vllm_fa3_C"] = None
-import_module("tests.simulated.preload")
 import_module("tests.simulated.rocm_card.device").install()
 import_module("tests.simulated.rocm_card.operators").install()
 for module in (
@@ -23,8 +22,5 @@ for module in (
     "model_executor.models.deepseek_eagle3",
     "model_executor.models.llama_eagle3",
 ):
-    import_module(f"vllm.{module}")
+    import_available(f"vllm.{module}")
 import_module("vllm.model_executor.layers.quantization").get_quantization_config("fp8")
-gc.freeze()
-gc.enable()
-gc.collect = lambda *_: 0  # An engine asks nine times as it starts, which takes a second.
