@@ -6,23 +6,44 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import nox
+from packaging.version import Version
 
-DEFAULT_LINE, *OLDER_LINES = LINES = ("0.35", "0.23", "0.18")
-BETWEEN_LINES = "0.30.0"  # the release that stands for all the others in `./dev test`
+_HOST_PINS = Path(__file__).with_name("constraints").glob("host-*.txt")
+LINES = sorted((path.stem.removeprefix("host-") for path in _HOST_PINS), key=Version, reverse=True)
+DEFAULT_LINE = LINES[0]
 PYTHON = "3.11"
 VENDORS_PYTHONS = ("3.12", "3.14")
 # One for each release line, shared by every task and clone, since each takes about 9 GB.
 ENVIRONMENTS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vllm-accel/envs")
-PYTEST = ("pytest", "--numprocesses=2", "--dist=loadfile", "--durations=15")
+# tests/conftest.py puts the longest files first, and xdist must keep that order.
+PYTEST = ("pytest", "--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder")
+INSTALL = ("uv", "pip", "install", "--quiet", "--excludes=requirements/excluded.txt", "--python")
 RESOLVE = ("uv", "pip", "compile", "--quiet", "--no-header", "--no-annotate", "--python", PYTHON)
 
 nox.options.default_venv_backend = "none"
+
+Command = Sequence[str | Path]
+
+
+@dataclass
+class Part:
+    """The outcome of one part of a test run."""
+
+    name: str
+    seconds: float
+    passed: bool
+    output: str
+    """What it printed, if it ran in the background."""
+    failed_tests: list[str] = field(default_factory=list)
 
 
 @nox.session
@@ -89,12 +110,8 @@ def wheels(session: nox.Session) -> None:
 def lint(session: nox.Session) -> None:
     """Check format, types and imports."""
     _enter(session, DEFAULT_LINE)
-    session.run("ruff", "check")
-    session.run("ruff", "format", "--check")
-    sources = sorted(path for path in Path("csrc").rglob("*") if path.is_file())
-    session.run("clang-format", "--dry-run", "--Werror", *sources)
-    session.run("lint-imports")
-    session.run("mypy")
+    for command in _lint_commands():
+        session.run(*command)
 
 
 @nox.session
@@ -106,25 +123,14 @@ def quick(session: nox.Session) -> None:
 
 @nox.session
 def test(session: nox.Session) -> None:
-    """Lint, run every test on the default line, some on the older lines, and one other release."""
-    lint(session)
-    session.run(*PYTEST, *session.posargs)
-    for line in OLDER_LINES:
-        _enter(session, line)
-        session.run(*PYTEST, "-m", "every_line", *session.posargs)
-    # Editable, because uv has just compiled that form for the lines.
-    with _scratch() as scratch:
-        if not _try_release(session, BETWEEN_LINES, "--editable=.", scratch):
-            session.error(f"vLLM {BETWEEN_LINES} fails.")
+    """Lint, and run CI's share of the tests on each line: ./dev test [LINE] [pytest's flags]"""
+    _test_lines(session, "--share=ci")
 
 
 @nox.session
-def vendors(session: nox.Session) -> None:
-    """Run the tests that are too long for CI, most of them on the simulated platforms."""
-    for line in LINES:
-        _enter(session, line)
-        chosen = "survey" if line == DEFAULT_LINE else "survey and every_line"
-        session.run(*PYTEST, "-m", chosen, *session.posargs)
+def full(session: nox.Session) -> None:
+    """Lint, and run every test on each line that it fits: ./dev full [LINE] [pytest's flags]"""
+    _test_lines(session, "--share=full")
 
 
 @nox.session
@@ -141,9 +147,8 @@ def pythons(session: nox.Session) -> None:
                 session.run(*create, f"python={version}")
                 python = f"{scratch}/conda/bin/python"
             session.run("uv", "venv", "--quiet", "--python", python, folder)
-            wanted = "vllm", "--editable=.", "--group=test", f"--excludes={scratch}/excluded.txt"
             pins = f"-cconstraints/host-{DEFAULT_LINE}.txt"
-            session.run("uv", "pip", "install", "--quiet", "--python", folder, pins, *wanted)
+            session.run(*INSTALL, folder, pins, "vllm", "--editable=.", "--group=test")
             path = {"PATH": f"{folder}/bin{os.pathsep}{os.environ['PATH']}"}
             session.run(f"{folder}/bin/python", "-m", *PYTEST, "-m", "not slow", env=path)
 
@@ -158,8 +163,8 @@ def releases(session: nox.Session) -> None:
     with _scratch() as scratch:
         session.run("uv", "build", "--quiet", "--wheel", "--python", PYTHON, "--out-dir", scratch)
         [wheel] = scratch.glob("*.whl")
-        for version in session.posargs or reversed(known):
-            if not _try_release(session, version, str(wheel), scratch):
+        for place, version in enumerate(session.posargs or reversed(known)):
+            if not _try_release(session, version, wheel, scratch, fresh_server=place == 0):
                 failed.append(version)
             session.run(sys.executable, "-m", "tests.releases.table", version, scratch / version)
     if failed:
@@ -169,9 +174,7 @@ def releases(session: nox.Session) -> None:
 @nox.session
 def pin(session: nox.Session) -> None:
     """Rewrite requirements/ with the newest versions that fit: ./dev pin [LINE...]"""
-    between = BETWEEN_LINES.rpartition(".")[0]
     wanted = {line: Path(f"constraints/host-{line}.txt").read_text() for line in LINES}
-    wanted[between] = f"vllm=={BETWEEN_LINES}"
     if unknown := set(session.posargs) - wanted.keys():
         session.error(f"There are pins for {', '.join(wanted)}, and not for {min(unknown)}.")
     for line in session.posargs or wanted:
@@ -186,7 +189,7 @@ def pin(session: nox.Session) -> None:
 def _require_release(session: nox.Session, version: str) -> None:
     if not re.fullmatch(r"\d+\.\d+\.\d+[\w.]*", version):
         session.error(
-            f"{version} is no release of vLLM. Name one in full, such as {BETWEEN_LINES}."
+            f"{version} is no release of vLLM. Name one in full, such as {DEFAULT_LINE}.0."
         )
     command, wanted = [*RESOLVE, "--no-deps", "-"], f"vllm=={version}"
     if subprocess.run(command, input=wanted, text=True, stdout=subprocess.DEVNULL).returncode:
@@ -199,21 +202,19 @@ def _scratch() -> Iterator[Path]:
     ENVIRONMENTS.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix="releases-", dir=ENVIRONMENTS) as folder:
         shutil.copytree("tests", Path(folder, "tests"))  # Beside the source they would import it.
-        # Up to 2 GB of NVIDIA's machine code, which differs for each release.
-        Path(folder, "excluded.txt").write_text("flashinfer-cubin")
         yield Path(folder)
 
 
-def _try_release(session: nox.Session, version: str, project: str, scratch: Path) -> bool:
+def _try_release(
+    session: nox.Session, version: str, wheel: Path, scratch: Path, fresh_server: bool
+) -> bool:
     """Whether every case passes, in a new environment. The results go to `scratch / version`."""
     folder = scratch / "environment"
-    wanted = [project, f"vllm=={version}", f"--excludes={scratch}/excluded.txt"]
     command = [f"{folder}/bin/python", "-m", "tests.releases", version]
-    if version == BETWEEN_LINES:
-        wanted.append(f"-crequirements/{version.rpartition('.')[0]}.txt")
+    if fresh_server:
         command.append("--fresh-server")
     session.run("uv", "venv", "--quiet", "--python", PYTHON, folder)
-    session.run("uv", "pip", "install", "--quiet", "--python", folder, *wanted)
+    session.run(*INSTALL, folder, wheel, f"vllm=={version}")
     # Bytecode outlives the environment, so that what releases share is compiled once.
     caches = {"PYTHONPYCACHEPREFIX": f"{scratch}/bytecode", "VLLM_CACHE_ROOT": f"{folder}/cache"}
     ended = subprocess.run(command, cwd=scratch, env=os.environ | caches)
@@ -225,11 +226,86 @@ def _groups(line: str) -> list[str]:
     return ["--group=test", *(["--group=lint"] if line == DEFAULT_LINE else [])]
 
 
-def _enter(session: nox.Session, line: str) -> None:
-    """Bring that line's environment up to date, with this clone in it, and put it on the path."""
+def _install_commands(line: str) -> Iterator[Command]:
+    """Bring that line's environment up to date, with this clone in it."""
     folder = ENVIRONMENTS / line
     if not (folder / "bin/python").exists():
-        session.run("uv", "venv", "--quiet", "--clear", "--python", PYTHON, folder)
-    install = ["uv", "pip", "install", "--python", str(folder), f"-crequirements/{line}.txt"]
-    session.run(*install, "vllm", "--editable=.", *_groups(line))
-    os.environ["PATH"] = f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
+        yield "uv", "venv", "--quiet", "--clear", "--python", PYTHON, folder
+    yield *INSTALL, folder, f"-crequirements/{line}.txt", "vllm", "--editable=.", *_groups(line)
+
+
+def _lint_commands() -> Iterator[Command]:
+    sources = sorted(path for path in Path("csrc").rglob("*") if path.is_file())
+    yield "ruff", "check"
+    yield "ruff", "format", "--check"
+    yield "clang-format", "--dry-run", "--Werror", *sources
+    yield ("lint-imports",)
+    yield ("mypy",)
+
+
+def _path_with(line: str) -> str:
+    return f"{ENVIRONMENTS / line / 'bin'}{os.pathsep}{os.environ['PATH']}"
+
+
+def _enter(session: nox.Session, line: str) -> None:
+    """Install that line's environment, and put it on the path."""
+    for command in _install_commands(line):
+        session.run(*command)
+    os.environ["PATH"] = _path_with(line)
+
+
+def _run_part(name: str, line: str, commands: Iterable[Command], background: bool = True) -> Part:
+    """Run all the commands in that line's environment, even after one has failed."""
+    started, env = time.monotonic(), os.environ | {"PATH": _path_with(line)}
+    out = subprocess.PIPE if background else None
+    ended = [
+        subprocess.run(command, env=env, stdout=out, stderr=subprocess.STDOUT, text=True)
+        for command in commands
+    ]
+    passed = not any(process.returncode for process in ended)
+    output = "".join(process.stdout or "" for process in ended)
+    return Part(name, time.monotonic() - started, passed, output)
+
+
+def _run_tests(line: str, flags: Sequence[str]) -> Part:
+    with TemporaryDirectory() as cache:
+        command = *PYTEST, "--durations=25", f"--override-ini=cache_dir={cache}", *flags
+        part = _run_part(f"tests on {line}", line, [command], background=False)
+        if (failures := Path(cache, "v/cache/lastfailed")).exists():
+            part.failed_tests = list(json.loads(failures.read_text()))
+    return part
+
+
+def _test_lines(session: nox.Session, share: str) -> None:
+    """Test one line after the other, while lint and the later installs run in the background."""
+    lines, flags = LINES, session.posargs
+    if flags and flags[0] in LINES:
+        lines, flags = flags[:1], flags[1:]
+    started, parts = time.monotonic(), []
+    session.log(f"Installing in {ENVIRONMENTS}")
+    with ThreadPoolExecutor(max_workers=1) as background:
+        # Every line needs the default one, whose transformers builds the tiny checkpoints.
+        installs = {
+            line: background.submit(_run_part, f"install {line}", line, _install_commands(line))
+            for line in dict.fromkeys([DEFAULT_LINE, *lines])
+        }
+        linting = background.submit(_run_part, "lint", DEFAULT_LINE, _lint_commands())
+        for line, install in installs.items():
+            parts.append(install.result())
+            if install.result().passed and line in lines:
+                session.log(f"Testing on vLLM {line}")
+                parts.append(_run_tests(line, [share, *flags]))
+        parts.append(linting.result())
+    _report(session, parts, time.monotonic() - started)
+
+
+def _report(session: nox.Session, parts: list[Part], seconds: float) -> None:
+    failed = [part for part in parts if not part.passed]
+    for part in failed:
+        print(f"\nFailed in {part.name}:", part.output, *part.failed_tests, sep="\n")
+    print()
+    for part in parts:
+        print(f"{part.name:<16}{part.seconds / 60:5.1f} min  {'ok' if part.passed else 'FAILED'}")
+    print(f"{'in all':<16}{seconds / 60:5.1f} min, since some parts overlap", flush=True)
+    if failed:
+        session.error(f"These parts failed: {', '.join(part.name for part in failed)}.")

@@ -1,11 +1,10 @@
-import re
-
 import pytest
 from hypothesis import HealthCheck, settings
 
 import tests.support.environment
 import tests.support.forking  # noqa: F401  (before the workers start, so that they share servers)
-from tests.support.line import HAS_ASCEND
+from tests.support import schedule
+from tests.support.line import HAS_ASCEND, LINE
 
 settings.register_profile(
     "seeded",
@@ -23,14 +22,32 @@ def pytest_configure(config):
     )
 
 
-@pytest.hookimpl(tryfirst=True)  # so that -m sees the implied marker
+def pytest_addoption(parser):
+    parser.addoption(
+        "--share",
+        choices=["ci", "full"],
+        help="run this line's share of CI or of ./dev full: see tests/support/schedule.py",
+    )
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
-    kept, left_out = [], []
-    for item in items:
-        if re.search(r"ascend(?!ing)", item.nodeid, re.IGNORECASE):
+    for item in items:  # before -m selects
+        if schedule.names_ascend(item.nodeid):
             item.add_marker("ascend")
-        unwanted = item.get_closest_marker("survey") and "survey" not in config.option.markexpr
-        impossible = item.get_closest_marker("ascend") and not HAS_ASCEND
-        (left_out if unwanted or impossible else kept).append(item)
-    config.hook.pytest_deselected(items=left_out)
-    items[:] = kept
+    yield
+    config.hook.pytest_deselected(items=[item for item in items if not _wanted(item, config)])
+    items[:] = [item for item in items if _wanted(item, config)]
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (item.path not in slow_files, schedule.file_rank(item.nodeid)))
+
+
+def _wanted(item, config):
+    markers, share = {marker.name for marker in item.iter_markers()}, config.option.share
+    if "ascend" in markers and not HAS_ASCEND:
+        return False
+    if share is None:
+        return "survey" not in markers or "survey" in config.option.markexpr
+    if LINE in schedule.OLD_LINES and "every_line" not in markers:
+        return False
+    return share == "full" or LINE in schedule.lines_in_ci(item.nodeid, markers)
