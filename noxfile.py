@@ -26,6 +26,7 @@ VENDORS_PYTHONS = ("3.12", "3.14")
 ENVIRONMENTS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vllm-accel/envs")
 # tests/conftest.py puts the longest files first, and xdist must keep that order.
 PYTEST = ("pytest", "--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder")
+NO_TEST_SELECTED = 5  # pytest's exit status
 INSTALL = ("uv", "pip", "install", "--quiet", "--excludes=requirements/excluded.txt", "--python")
 RESOLVE = ("uv", "pip", "compile", "--quiet", "--no-header", "--no-annotate", "--python", PYTHON)
 
@@ -254,7 +255,13 @@ def _enter(session: nox.Session, line: str) -> None:
     os.environ["PATH"] = _path_with(line)
 
 
-def _run_part(name: str, line: str, commands: Iterable[Command], background: bool = True) -> Part:
+def _run_part(
+    name: str,
+    line: str,
+    commands: Iterable[Command],
+    background: bool = True,
+    success_codes: Sequence[int] = (0,),
+) -> Part:
     """Run all the commands in that line's environment, even after one has failed."""
     started, env = time.monotonic(), os.environ | {"PATH": _path_with(line)}
     out = subprocess.PIPE if background else None
@@ -262,15 +269,18 @@ def _run_part(name: str, line: str, commands: Iterable[Command], background: boo
         subprocess.run(command, env=env, stdout=out, stderr=subprocess.STDOUT, text=True)
         for command in commands
     ]
-    passed = not any(process.returncode for process in ended)
+    passed = all(process.returncode in success_codes for process in ended)
     output = "".join(process.stdout or "" for process in ended)
     return Part(name, time.monotonic() - started, passed, output)
 
 
-def _run_tests(line: str, flags: Sequence[str]) -> Part:
+def _run_tests(line: str, share: str, flags: Sequence[str]) -> Part:
+    success_codes = (0, NO_TEST_SELECTED) if flags else (0,)
     with TemporaryDirectory() as cache:
-        command = *PYTEST, "--durations=25", f"--override-ini=cache_dir={cache}", *flags
-        part = _run_part(f"tests on {line}", line, [command], background=False)
+        command = *PYTEST, share, "--durations=25", f"--override-ini=cache_dir={cache}", *flags
+        part = _run_part(
+            f"tests on {line}", line, [command], background=False, success_codes=success_codes
+        )
         if (failures := Path(cache, "v/cache/lastfailed")).exists():
             part.failed_tests = list(json.loads(failures.read_text()))
     return part
@@ -294,7 +304,7 @@ def _test_lines(session: nox.Session, share: str) -> None:
             parts.append(install.result())
             if install.result().passed and line in lines:
                 session.log(f"Testing on vLLM {line}")
-                parts.append(_run_tests(line, [share, *flags]))
+                parts.append(_run_tests(line, share, flags))
         parts.append(linting.result())
     _report(session, parts, time.monotonic() - started)
 

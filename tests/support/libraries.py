@@ -5,6 +5,9 @@ import sys
 
 from tests.support.shortcuts import import_available
 
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # as vLLM sets it before it imports torch
+# Once torch has asked CUDA's driver for devices, vLLM spawns its workers and does not fork them.
+os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1", CUDA_VISIBLE_DEVICES="")
 # Triton settles whether its own functions, such as tl.sum, are interpreted as it is imported.
 os.environ["TRITON_INTERPRET"] = "1"
 import_available(
