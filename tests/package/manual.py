@@ -1,21 +1,26 @@
 """Renders the sections of the manual that come from the package's own records."""
 
-import re
-import textwrap
+from collections import defaultdict
 from functools import partial
 
 from packaging.version import Version
 
+from tests.package.findings import MEANINGS
 from tests.support.generated import ROOT, markdown_table
 from vllm_accel import releases, settings
 from vllm_accel.findings import Consequence
 from vllm_accel.patching.registry import registry
-from vllm_accel.platforms.rocm.rules import RULES
+from vllm_accel.platforms.ascend.rules import RULES as ASCEND_RULES
+from vllm_accel.platforms.rocm.rules import RULES as ROCM_RULES
 
 
 def span(package, bounds):
     ends = [bounds.began and f"from {bounds.began}", bounds.fixed and f"before {bounds.fixed}"]
     return f"{package} {', '.join(filter(None, ends))}" if any(ends) else ""
+
+
+def scope(rule):
+    return [", ".join(rule.archs), span("vLLM", rule.vllm), span("AITER", rule.aiter)]
 
 
 def in_brackets(remarks):
@@ -43,15 +48,19 @@ def rocm_choices():
 
 
 def rocm_faults():
-    groups = {}
-    for fault in RULES:
-        scope = ", ".join(fault.archs), span("vLLM", fault.vllm), span("AITER", fault.aiter)
-        line = f"- [{fault.meaning}]({fault.source}){in_brackets(scope)}"
-        groups.setdefault(fault.backends, []).append(line + "\n")
-    return "\n".join(
-        f"{', '.join(f'`{name}`' for name in backends)}:\n\n{''.join(lines)}"
-        for backends, lines in groups.items()
-    )
+    """The wrong results and crashes of each backend."""
+    lines = defaultdict(list)
+    for rule in ROCM_RULES:
+        if rule.backends and rule.consequence is not Consequence.LESS_SPEED:
+            remarks = scope(rule)
+            if rule.consequence is Consequence.WRONG_OUTPUT:
+                remarks.append("**wrong output**")
+            lines[rule.backends].append(f"- [{rule.meaning}]({rule.source}){in_brackets(remarks)}")
+    paragraphs = []
+    for backends in sorted(lines, key=lambda backends: (len(backends), backends)):
+        names = ", ".join(f"`{name}`" for name in backends)
+        paragraphs += [f"{'Each of ' * (len(backends) > 1)}{names}:", "\n".join(lines[backends])]
+    return "\n\n".join(paragraphs) + "\n"
 
 
 def variables():
@@ -66,10 +75,11 @@ def variables():
 
 
 def findings():
-    source = "".join(file.read_text() for file in (ROOT / "vllm_accel").rglob("*.py"))
-    pattern = r'\b(?:refusal|warning|note|kind|unread)\(\s*"([a-z0-9]+(?:-[a-z0-9]+)+)",'
-    ids = ", ".join(f"`{name}`" for name in sorted(set(re.findall(pattern, source))))
-    return textwrap.fill(f"{ids}.", 100, break_on_hyphens=False) + "\n"
+    meanings = defaultdict(list, {name: [meaning] for name, meaning in MEANINGS.items()})
+    for rule in (*ASCEND_RULES, *ROCM_RULES):
+        if not rule.backends and rule.meaning not in meanings[rule.id]:
+            meanings[rule.id].append(rule.meaning)
+    return "".join(f"- `{name}`: {' Or: '.join(meanings[name])}\n" for name in sorted(meanings))
 
 
 def patches(kind):

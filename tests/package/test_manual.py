@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.package import manual
+from tests.package.findings import MEANINGS
 from tests.support.generated import ROOT, assert_generated_section
 
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
@@ -32,6 +33,12 @@ def is_broken(link, page):
 def test_generated_section(name):
     page, render = manual.SECTIONS[name]
     assert_generated_section(page, name, render())
+
+
+def test_each_finding_id_has_a_meaning():
+    source = "".join(file.read_text() for file in (ROOT / "vllm_accel").rglob("*.py"))
+    ids = re.findall(r'\b(?:refusal|warning|note|unread)\(\s*"([a-z0-9]+(?:-[a-z0-9]+)+)",', source)
+    assert set(ids) == set(MEANINGS)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
