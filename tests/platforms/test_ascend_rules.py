@@ -73,5 +73,5 @@ def test_each_rule_has_an_id_a_way_out_and_a_source():
 def test_deepseeks_aux_states_do_not_cross_pipeline_stages_on_0_23(release, relayed):
     card = AscendCard(catalog.find("910b"), release=Version(release))
     target = made_up.model("DeepseekV3ForCausalLM", mla=True)
-    assert card.relays_aux_states(made_up.speculation(target)) == relayed
-    assert card.relays_aux_states(made_up.speculation())
+    assert card.relays_aux_states(target, is_hooked=False) == relayed
+    assert card.relays_aux_states(made_up.model(), is_hooked=False)

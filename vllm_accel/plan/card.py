@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from vllm_accel.compat.attention import Layer, block_sizes
-from vllm_accel.compat.configs import Model, Setup, Speculation
+from vllm_accel.compat.configs import Model, Setup
 from vllm_accel.findings import Finding
 from vllm_accel.plan.device import Device
 from vllm_accel.plan.plan import Plan
@@ -112,8 +112,8 @@ class Card:
         """Whether the vendor lets a draft run beside pipeline stages where vLLM would not."""
         return False
 
-    def relays_aux_states(self, speculation: Speculation) -> bool:
-        """Whether the vendor has a way of its own to pass this target's between pipeline stages."""
+    def relays_aux_states(self, target: Model, is_hooked: bool) -> bool:
+        """Whether the vendor passes this target's aux states between pipeline stages by itself."""
         return False
 
     def dequantises(self, model: Model, method: str) -> bool:

@@ -22,6 +22,8 @@ class TargetSupport:
 
     why_no_aux_states: str | None = None
     why_no_pipeline: str | None = None
+    is_hooked: bool = False
+    """Whether its aux states come from our capture, and not from its own code."""
 
 
 @dataclass(frozen=True)

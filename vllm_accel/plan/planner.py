@@ -299,8 +299,8 @@ def _unsupported_target(
     if support.why_no_aux_states and not card.captures_itself(speculation.target.architecture):
         # A vendor may register a class of its own under that name, so the built model decides.
         yield refusal("target-unsupported", support.why_no_aux_states, unconfirmed=True)
-    pipelined = speculation.parallel.pipeline > 1 and not card.relays_aux_states(speculation)
-    if pipelined and support.why_no_pipeline:
+    relayed = card.relays_aux_states(speculation.target, support.is_hooked)
+    if speculation.parallel.pipeline > 1 and not relayed and support.why_no_pipeline:
         yield refusal("target-pipeline", support.why_no_pipeline)
 
 

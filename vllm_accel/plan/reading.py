@@ -141,7 +141,9 @@ def offer(layer: Layer, facts: Facts, winner: Winner | None, also: Collection[st
 
 def target_support(target: Model) -> TargetSupport:
     name = target.architecture
-    return TargetSupport(targets.refusal(name), targets.pipeline_refusal(name))
+    return TargetSupport(
+        targets.refusal(name), targets.pipeline_refusal(name), targets.is_hooked(name)
+    )
 
 
 def _head(config: "VllmConfig", setup: Setup) -> mtp_head.Head | CheckpointError | None:

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field, replace
 from packaging.version import Version
 
 from vllm_accel.causes import one_line
-from vllm_accel.compat.configs import Model, Setup, Speculation
+from vllm_accel.compat.configs import Model, Setup
 from vllm_accel.compat.version import Span, installed_version, vllm_release
 from vllm_accel.findings import Finding, note
-from vllm_accel.methods import targets
 from vllm_accel.plan.card import Card
 from vllm_accel.plan.device import Device
 from vllm_accel.plan.plan import Plan
@@ -88,11 +87,10 @@ class AscendCard(Card):
     def pipelines_drafts(self) -> bool:
         return self.release not in Span(fixed="0.23")
 
-    def relays_aux_states(self, speculation: Speculation) -> bool:
+    def relays_aux_states(self, target: Model, is_hooked: bool) -> bool:
         """0.23 relays only a model's own states, and its forward for DeepSeek cannot be called."""
-        target = speculation.target
         if self.release in Span("0.23", "0.24"):
-            return not (targets.is_hooked(target.architecture) or target.mla)
+            return not (is_hooked or target.mla)
         return self.pipelines_drafts()
 
     def dequantises(self, model: Model, method: str) -> bool:

@@ -38,7 +38,7 @@ def detect() -> Device | None:
 
 
 def built_for() -> Device:
-    """The chip that vllm-ascend was built for. It refuses to run on any other."""
+    """Read which chip vllm-ascend was built for. It refuses to run on any other."""
     chip = ""
     package = find_spec("vllm_ascend")
     if package and package.origin:

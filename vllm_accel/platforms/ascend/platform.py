@@ -1,4 +1,4 @@
-"""vllm-ascend's platform, with a choice of backend and with its limits checked early."""
+"""vllm-ascend's platform, with a choice of backend."""
 
 from collections.abc import Collection
 from contextlib import nullcontext
@@ -40,21 +40,21 @@ class AscendBackends(Backends):
         return ON_310P if self.arch == "310P" else VENDOR_BACKENDS
 
     def candidates(self, layer: Layer, named: Collection[str]) -> list[Candidate]:
-        """A backend fits where vllm-ascend would itself run it, or fall back on it."""
-        known = [name for name in named if name in self.paths()]
+        """List the backends. One fits where vllm-ascend would itself run it, or fall back on it."""
+        existing = [name for name in named if name in self.paths()]
         try:
             path = self.default(layer)
         except ValueError as error:  # It raises where vLLM would list an objection.
             usual = USUAL[layer.kind] if USUAL[layer.kind] in self.paths() else "ASCEND"
-            names = dict.fromkeys([usual, *known])
+            names = dict.fromkeys([usual, *existing])
             return [Candidate(name, _objection(error), automatic=name == usual) for name in names]
-        # A backend that is newer than our table goes by its class path.
-        default = next((name for name, each in self.paths().items() if each == path), path)
+        # A backend that is newer than this table goes by its class path.
+        default = next((name for name, known in self.paths().items() if known == path), path)
         fitting = {default}
         if layer.kind is Kind.DENSE and default != "ASCEND_DSA":
             fitting.add("ASCEND")
         candidates = [Candidate(name, automatic=name == default) for name in sorted(fitting)]
-        for name in sorted(set(known) - fitting):
+        for name in sorted(set(existing) - fitting):
             candidates.append(Candidate(name, self._objections(name, layer), automatic=False))
         return candidates
 

@@ -33,7 +33,7 @@ def detect() -> Device | None:
 
 
 def listed_by_amdsmi() -> Device | None:
-    """The first card, which is the one that vLLM goes by."""
+    """Ask amdsmi for the first card, which is the one that vLLM goes by."""
     try:
         import amdsmi
 
@@ -49,7 +49,7 @@ def listed_by_amdsmi() -> Device | None:
 
 
 def _listed_by_the_driver() -> Device | None:
-    """Finds a card whose ROCm install is missing or broken. Built-in graphics do not count."""
+    """Find a card whose ROCm install is missing or broken. Built-in graphics do not count."""
     for node in sorted(TOPOLOGY.glob("*/properties")):
         with suppress(OSError, KeyError, ValueError):
             properties = dict(line.split() for line in node.read_text().splitlines())
