@@ -131,7 +131,7 @@ def _time(
         if requests * (context + ROOM // 2) <= cache.num_gpu_blocks * cache.block_size:
             # Each its own text: a shared prefix would be read from the card's caches.
             prompts = [seeded.choices(tokens, k=context) for _ in range(requests)]
-            if taken := trial.steps(engine, prompts, room, STEPS):
+            if taken := trial.steps(engine, prompts, STEPS):
                 times[requests, context] = statistics.median(taken)
     return times
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from benchmarks.host.engine import Throughput
 from vllm_accel.tools import demo
-from vllm_accel.tools.demo.engine import MAX_MODEL_LEN, Tally
 
 GGUF_NAMES = {
     "model.embed_tokens": "token_embd",
@@ -33,7 +33,7 @@ class Transformers:
     def __init__(self, dtype: torch.dtype) -> None:
         self._model = load(dtype)
 
-    def time(self, prompts: Sequence[list[int]], new_tokens: int) -> Iterator[Tally]:
+    def time(self, prompts: Sequence[list[int]], new_tokens: int) -> Throughput:
         ids, start = torch.tensor(prompts), time.perf_counter()
         output = self._model.generate(
             ids,
@@ -42,7 +42,7 @@ class Transformers:
             max_new_tokens=new_tokens,
             eos_token_id=None,
         )
-        yield Tally(output.numel() - ids.numel(), time.perf_counter() - start)
+        return Throughput(output.numel() - ids.numel(), time.perf_counter() - start)
 
 
 class LlamaCpp:
@@ -53,13 +53,13 @@ class LlamaCpp:
         _write_gguf(load(torch.float32), path)
         self._api = llama_cpp
         self._llama = llama_cpp.Llama(
-            str(path), n_ctx=MAX_MODEL_LEN, n_threads=threads, n_threads_batch=threads
+            str(path), n_ctx=demo.MAX_MODEL_LEN, n_threads=threads, n_threads_batch=threads
         )
 
-    def time(self, prompts: Sequence[list[int]], new_tokens: int) -> Iterator[Tally]:
+    def time(self, prompts: Sequence[list[int]], new_tokens: int) -> Throughput:
         (prompt,), start = prompts, time.perf_counter()
         tokens = list(islice(self.greedy(prompt), new_tokens))
-        yield Tally(len(tokens), time.perf_counter() - start)
+        return Throughput(len(tokens), time.perf_counter() - start)
 
     def greedy(self, pending: list[int]) -> Iterator[int]:
         """Straight from the logits, to spare llama.cpp its sampler chain."""

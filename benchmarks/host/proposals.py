@@ -11,15 +11,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import chain, cycle, islice
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from benchmarks.host.edits import EDITS
+from benchmarks.host.engine import Engine, Throughput
+from benchmarks.remote import remote
 from vllm_accel import settings
 from vllm_accel.platforms.host.resources import thread_count
 from vllm_accel.tools import demo, workload
-from vllm_accel.tools.demo.engine import MAX_MODEL_LEN, Engine, Tally
-from vllm_accel.tools.processes import Remote
+from vllm_accel.tools.demo import MAX_MODEL_LEN
 from vllm_accel.tools.prompt_files import read_prompts
 
 NEW_TOKENS, LONG_CONTEXT, LONG_PROMPTS, WINDOW = 128, 4000, 8, 256
@@ -69,18 +68,16 @@ def main() -> None:
 def _compare(
     title: str, names: Sequence[str], prompts: Sequence[list[int]], whole: bool = True
 ) -> None:
-    totals: dict[str, Tally] = defaultdict(Tally)
+    totals: dict[str, Throughput] = defaultdict(Throughput)
     with ExitStack() as stack:
-        log, engines = Path(stack.enter_context(TemporaryDirectory()), "log"), {}
+        engines = {}
         for name in names:
             length, ngram, variables = ENGINES[name]
-            engine = Remote(log, Engine, length, (), ngram, variables=variables)
-            engines[name] = stack.enter_context(engine)
-            list(engine.stream("time", [max(prompts, key=len)], 8))  # It records its graphs.
+            engines[name] = stack.enter_context(remote(Engine, length, ngram, variables=variables))
+            engines[name]("time", [max(prompts, key=len)], 8)  # It records its graphs.
         for prompt in prompts:
             for name, engine in engines.items():
-                (tally,) = engine.stream("time", [prompt], NEW_TOKENS, whole)
-                totals[name] += tally
+                totals[name] += engine("time", [prompt], NEW_TOKENS, whole)
     first = next(iter(totals.values())).tokens_per_second
     print(f"\n{title:<28}{'tokens a step':>14}{'tokens/s':>10}{'against the first':>19}")
     for name, tally in totals.items():

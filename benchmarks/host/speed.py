@@ -24,10 +24,11 @@ from typing import Any
 import torch
 
 from benchmarks.host import peers
+from benchmarks.host.engine import Engine, Throughput
+from benchmarks.remote import Remote, remote
 from vllm_accel.platforms.host.resources import thread_count
 from vllm_accel.tools import demo, workload
-from vllm_accel.tools.demo.engine import MAX_MODEL_LEN, Engine, Tally
-from vllm_accel.tools.processes import Remote
+from vllm_accel.tools.demo import MAX_MODEL_LEN
 from vllm_accel.tools.prompt_files import PromptFileError, read_prompts
 
 NEW_TOKENS = 128
@@ -69,7 +70,7 @@ def main() -> int:
         field = {}
         for name, entry in entries.items():
             print(f"Loading {name}", file=sys.stderr)
-            field[name] = stack.enter_context(Remote(folder / "log", *entry))
+            field[name] = stack.enter_context(remote(*entry))
         _compare(field, prompts, arguments.num_speculative_tokens)
     return 0
 
@@ -117,20 +118,20 @@ def _compare(field: dict[str, Remote], prompts: list[list[int]], speculative_tok
 
 def _race(
     field: dict[str, Remote], batches: Sequence[Batch], new_tokens: int = NEW_TOKENS
-) -> dict[str, Tally]:
+) -> dict[str, Throughput]:
     for contestant in field.values():  # The first steps record graphs.
-        list(contestant.stream("time", batches[0], new_tokens))
-    totals: dict[str, Tally] = defaultdict(Tally)
+        contestant("time", batches[0], new_tokens)
+    totals: dict[str, Throughput] = defaultdict(Throughput)
     for done, batch in enumerate(batches):
         print(f"{done}/{len(batches)}", end="\r", file=sys.stderr)
         for name, contestant in field.items():
-            (tally,) = contestant.stream("time", batch, new_tokens)
+            tally = contestant("time", batch, new_tokens)
             assert tally.tokens == new_tokens * len(batch)
             totals[name] += tally
     return totals
 
 
-def _report(title: str, totals: dict[str, Tally], speculative_tokens: int) -> None:
+def _report(title: str, totals: dict[str, Throughput], speculative_tokens: int) -> None:
     rates = {name: tally.tokens_per_second for name, tally in totals.items()}
     print(f"\n{title:<28}{'tokens/s':>9}{'plain is':>10}{'Eagle3 is':>11}")
     for name, rate in rates.items():

@@ -1,7 +1,6 @@
 """An engine under steady traffic: a new request is sent whenever one ends."""
 
 import time
-from collections.abc import Iterator
 from itertools import count, cycle, islice
 from typing import Any
 
@@ -21,7 +20,7 @@ class ClosedLoop:
         for few in (1, 16):  # The first steps record graphs.
             engines.complete(self._engine, self._prompts[:few], 6)
 
-    def tokens_per_second(self, concurrency: int, answers: int, skip: int) -> Iterator[float]:
+    def tokens_per_second(self, concurrency: int, answers: int, skip: int) -> float:
         """Until so many answers have ended, on the prompts after the first `skip`."""
         from vllm import SamplingParams
 
@@ -42,4 +41,4 @@ class ClosedLoop:
                     running.remove(output.request_id)
         seconds = time.perf_counter() - start
         engine.abort_request(list(running))
-        yield sum(lengths.values()) / seconds
+        return sum(lengths.values()) / seconds

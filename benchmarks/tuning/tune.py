@@ -20,11 +20,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from benchmarks.remote import remote
 from benchmarks.tuning.closed_loop import ClosedLoop
 from benchmarks.tuning.models import DRAFT, vllm_accel_json
 from vllm_accel import settings
 from vllm_accel.tools.engines import SCHEDULE_KEY
-from vllm_accel.tools.processes import Remote
 from vllm_accel.tools.tune.records import Setting
 
 LENGTHS, ROUNDS = range(6), 5
@@ -45,7 +45,7 @@ def main(folder: Path) -> None:
 
     os.environ[settings.TUNING_DIR.name] = os.devnull
     fixed = [_config(length) for length in LENGTHS]
-    rates = _race(fixed, folder)
+    rates = _race(fixed)
     lengths = {n: max(LENGTHS, key=lambda k: rates[_name(fixed[k])][n]) for n in REQUESTS}
     best_fixed = max(fixed, key=lambda each: _score(rates[_name(each)]))
     table = [[*BATCH_SIZES[n], length] for n, length in lengths.items()]
@@ -53,8 +53,7 @@ def main(folder: Path) -> None:
 
     # Measured anew, since whatever won above was partly lucky.
     scores = {
-        name: _score(each)
-        for name, each in _race([best_fixed, best_table, *choices], folder).items()
+        name: _score(each) for name, each in _race([best_fixed, best_table, *choices]).items()
     }
     best = max(scores, key=scores.__getitem__)
     for name in map(_name, choices):
@@ -68,19 +67,19 @@ def _tune() -> Config:
     return json.loads(shlex.split(tuned["command"])[-1]) if tuned["best"]["draft_length"] else None
 
 
-def _race(configs: list[Config], folder: Path) -> dict[str, dict[int, float]]:
+def _race(configs: list[Config]) -> dict[str, dict[int, float]]:
     """Tokens a second, by setting and concurrency."""
     taken: dict[tuple[str, int], list[float]] = defaultdict(list)
     with ExitStack() as stack:
         field = {
-            name: stack.enter_context(Remote(folder / "log", ClosedLoop, config))
+            name: stack.enter_context(remote(ClosedLoop, config))
             for name, config in {_name(each): each for each in configs}.items()
         }
         for turn in range(ROUNDS):
             for concurrency, requests in REQUESTS.items():
                 for name, engine in field.items():
                     job = concurrency, requests, turn * requests
-                    taken[name, concurrency] += engine.stream("tokens_per_second", *job)
+                    taken[name, concurrency].append(engine("tokens_per_second", *job))
     rates = {
         name: {n: statistics.harmonic_mean(taken[name, n]) for n in REQUESTS} for name in field
     }

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.verify.cases import Case
 from vllm_accel.kernels.verify import peers
-from vllm_accel.kernels.verify.launch import Card
+from vllm_accel.kernels.verify.launch import Gpu
 from vllm_accel.kernels.verify.problems import Problem
 
 OURS = "ours"
@@ -30,7 +30,7 @@ class Launch:
 class Contest:
     case: Case
     problem: Problem
-    card: Card
+    card: Gpu
     vllm: SimpleNamespace
 
     def contenders(self) -> dict[str, Callable[[], Launch]]:

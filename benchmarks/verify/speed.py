@@ -22,9 +22,10 @@ from benchmarks.verify.cases import MODELS, Case
 from benchmarks.verify.contenders import OURS, Contest, Launch
 from benchmarks.verify.report import Result, plot, summary
 from benchmarks.verify.vllm_source import SourceError, load_kernels
-from vllm_accel.kernels.verify.launch import Card
+from vllm_accel.kernels.verify.launch import Gpu
 from vllm_accel.kernels.verify.problems import TOLERANCE, relative_error
 from vllm_accel.kernels.verify.stopwatch import Stopwatch
+from vllm_accel.tools.files import write_atomically
 
 FORMAT_VERSION = 1
 
@@ -38,7 +39,7 @@ def find_gpu() -> tuple[torch.device, str] | None:
 def measure(case: Case, device: torch.device, vllm: SimpleNamespace, watch: Stopwatch) -> Result:
     problem = case.problem(device)
     expected, _ = problem.reference()
-    contenders = Contest(case, problem, Card.of(device), vllm).contenders()
+    contenders = Contest(case, problem, Gpu.from_device(device), vllm).contenders()
     result = Result(case)
 
     def time(prepare: Callable[[], Launch]) -> float:
@@ -63,6 +64,12 @@ def measure(case: Case, device: torch.device, vllm: SimpleNamespace, watch: Stop
         result.seconds.pop(OURS, None)
         result.spread = None
     return result
+
+
+def copy_bandwidth(watch: Stopwatch) -> float:
+    """Measure the bytes read and written in a second by a large copy."""
+    target = torch.empty_like(watch.sweep)
+    return 2 * target.nbytes / watch.seconds(lambda: target.copy_(watch.sweep))
 
 
 def _positive(text: str) -> int:
@@ -102,13 +109,13 @@ def main(argv: list[str] | None = None) -> int:
         )
     device, name = gpu
     try:
-        vllm = load_kernels(args.vllm, Card.of(device))
+        vllm = load_kernels(args.vllm, Gpu.from_device(device))
     except SourceError as error:
         parser.error(str(error))
 
     args.out.mkdir(parents=True, exist_ok=True)
     watch = Stopwatch(device)
-    bandwidth = watch.copy_bandwidth()
+    bandwidth = copy_bandwidth(watch)
     title = (
         f"{name}{'' if torch.version.hip else ' (a proxy for AMD)'}, torch {torch.__version__}, "
         f"Triton {triton.__version__}, copy {bandwidth / 1e9:.0f} GB/s"
@@ -120,7 +127,7 @@ def main(argv: list[str] | None = None) -> int:
         print(f"{len(results)}/{len(cases)} {case}:", ", ".join(times), file=sys.stderr)
         # After every case, because a fault on the card ends the process.
         record = {"version": FORMAT_VERSION, "machine": title, "copy_bandwidth": bandwidth}
-        _write(
+        write_atomically(
             args.out / "speed.json", json.dumps(record | {"results": list(map(asdict, results))})
         )
 
@@ -134,15 +141,9 @@ def main(argv: list[str] | None = None) -> int:
         for name, fault in result.faults.items()
     ]
     print(text := "\n".join(lines))
-    _write(args.out / "speed.md", text + "\n")
+    write_atomically(args.out / "speed.md", text + "\n")
     plot(results, title, args.out / "speed.png")
     return int(any(OURS in result.faults for result in results))
-
-
-def _write(path: Path, text: str) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_text(text, "utf-8")
-    partial.replace(path)
 
 
 if __name__ == "__main__":

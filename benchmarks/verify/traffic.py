@@ -22,10 +22,10 @@ from benchmarks.verify.cases import MODELS, Case
 from benchmarks.verify.contenders import Contest, Launch
 from benchmarks.verify.vllm_source import SourceError, load_kernels
 from vllm_accel.kernels.interpreter import interpreting, mend_interpreter
-from vllm_accel.kernels.verify.launch import Card
+from vllm_accel.kernels.verify.launch import Gpu
 from vllm_accel.kernels.verify.problems import TOLERANCE, relative_error
 
-MI300X = Card("gfx942", 304)
+MI300X = Gpu("gfx942", 304)
 
 
 @dataclass
@@ -61,7 +61,7 @@ def count(launch: Launch) -> Traffic:
     return traffic
 
 
-def measure(case: Case, card: Card, vllm: SimpleNamespace) -> dict[str, Traffic]:
+def measure(case: Case, card: Gpu, vllm: SimpleNamespace) -> dict[str, Traffic]:
     """Each contender's traffic. A wrong result raises, since its count would mean nothing."""
     problem = case.problem(torch.device("cpu"))
     expected, _ = problem.reference()

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import triton
 
-from vllm_accel.kernels.verify.launch import Card
+from vllm_accel.kernels.verify.launch import Gpu
 
 _PACKAGES = [
     "",
@@ -33,7 +33,7 @@ class SourceError(Exception):
     """There is no source, or it is not of a release that has all the peers."""
 
 
-def load_kernels(folder: Path | None, card: Card) -> SimpleNamespace:
+def load_kernels(folder: Path | None, card: Gpu) -> SimpleNamespace:
     """Three modules of `vllm.v1.attention.ops`, from that `vllm` folder or the installed one."""
     folder = _find(folder)
     for package in _PACKAGES:
@@ -79,7 +79,7 @@ def _provide(name: str, **members: Any) -> None:
         setattr(sys.modules[parent], child, module)
 
 
-def _provide_platform(card: Card) -> None:
+def _provide_platform(card: Gpu) -> None:
     arch, amd = card.arch, card.arch.startswith("gfx")
     # As vLLM numbers them: gfx942 is 9.4, gfx1100 is 11.0, and sm90 is 9.0.
     capability = int(arch[3:-1] if amd else arch[2:])

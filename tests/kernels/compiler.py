@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tests.support.line import LINE
-from vllm_accel.kernels.verify.launch import Card
+from vllm_accel.kernels.verify.launch import Gpu
 from vllm_accel.kernels.verify.problems import random_problem
 
 
@@ -74,7 +74,7 @@ def compiling_for(arch):
         yield reports
 
 
-def compile_launches(card: Card, shape, lengths):
+def compile_launches(card: Gpu, shape, lengths):
     problem = random_problem(shape, lengths, torch.device("cpu"))
     with compiling_for(card.arch) as reports:
         problem.solve(problem.scratch(card), problem.blank_output())

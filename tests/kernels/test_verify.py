@@ -54,9 +54,9 @@ def problem_of(lengths, **shape):
 
 def scratch_for(problem, arch="gfx942", units=3):
     """The interpreter takes any architecture's tiles. A GPU takes its own."""
-    from vllm_accel.kernels.verify.launch import Card
+    from vllm_accel.kernels.verify.launch import Gpu
 
-    scratch = problem.scratch(Card(Card.of(DEVICE).arch if GPU else arch, units))
+    scratch = problem.scratch(Gpu(Gpu.from_device(DEVICE).arch if GPU else arch, units))
     scratch.partial_out.fill_(torch.nan)
     scratch.partial_lse.fill_(torch.nan)
     return scratch
@@ -296,9 +296,9 @@ def test_a_graph_is_right_for_other_lengths(shape):
 @pytest.mark.parametrize("width", [64, 128, 256, LATENT])
 @in_own_process
 def test_every_tile_of_this_gpu_equals_torch_and_repeats_exactly(width, options):
-    from vllm_accel.kernels.verify.launch import Card
+    from vllm_accel.kernels.verify.launch import Gpu
 
-    card = Card.of(DEVICE)
+    card = Gpu.from_device(DEVICE)
     shape = {"heads": 8, "kv_heads": 2, "size": width}
     odd = {"size": width * 3 // 4, "window": 1500, "soft_cap": 3.0, "sinks": True}
     if width == LATENT:

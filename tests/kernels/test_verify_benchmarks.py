@@ -21,10 +21,10 @@ def count_loads():
     from benchmarks.verify import cases, traffic
     from benchmarks.verify.vllm_source import load_kernels
     from vllm_accel.kernels.interpreter import mend_interpreter
-    from vllm_accel.kernels.verify.launch import Card
+    from vllm_accel.kernels.verify.launch import Gpu
 
     mend_interpreter()
-    card = Card("gfx942", 8)
+    card = Gpu("gfx942", 8)
     vllm = load_kernels(None, card)
     return {
         (case.model, name): counted.loaded / case.live_bytes

@@ -25,14 +25,14 @@ LIMITS = {
 def compile_tiles(arch, settings):
     """Each setting is (width, tile, changes to the shape). Returns {kernel: report} for each."""
     from tests.kernels.compiler import compile_launches
-    from vllm_accel.kernels.verify.launch import Card
+    from vllm_accel.kernels.verify.launch import Gpu
     from vllm_accel.kernels.verify.problems import Shape
 
     reports = []
     for width, tile, changes in settings:
         shape = Shape(16, 1, LATENT, rope=64) if width == LATENT else Shape(16, 2, width)
         lengths = [(tile.rows * shape.kv_heads // shape.heads, 40)]
-        reports.append(compile_launches(Card(arch, 64), replace(shape, **changes), lengths))
+        reports.append(compile_launches(Gpu(arch, 64), replace(shape, **changes), lengths))
     return reports
 
 

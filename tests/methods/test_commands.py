@@ -30,6 +30,7 @@ def calibrated(command):
     from vllm_accel.tools.calibrate import session
 
     inspect_models_in_process()
+    processes.call = lambda function, *args, callback, **_: function(*args, callback)
     session.ANSWER_LEN = 12  # These drafts have learnt no more.
     with redirect_stdout(StringIO()) as out:
         status = main(command)

@@ -65,6 +65,7 @@ MEANINGS = {
     "token-budget": "Drafting would use up all of `--max-num-batched-tokens`.",
     "tuned-backend-ignored": "The backend that `tune` chose cannot serve this engine.",
     "tuning-missed": "There are stored `tune` results, but none is for this setup.",
+    "tuning-unchecked": "The stored result is from an older `tune`, so its backends are not used.",
     "tuning-unusable": "The stored `tune` result is damaged or out of date.",
     "vllm-refuses": "vLLM itself refuses the command.",
     "vllm-too-new": "No known vllm-ascend supports the installed vLLM.",

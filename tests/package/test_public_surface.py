@@ -15,7 +15,7 @@ from vllm_accel.plan.plan import Plan
 from vllm_accel.platforms import own_backends
 from vllm_accel.runtime.watch.verdict import Verdict
 from vllm_accel.selection.ranking import Choice
-from vllm_accel.tools.calibrate.search import Candidate
+from vllm_accel.tools.calibrate.search import ScoredLayers
 from vllm_accel.tools.check.report import Capacity, Memory, Report, Usable
 from vllm_accel.tools.doctor import examine
 from vllm_accel.tools.tune.listing import Listed
@@ -97,7 +97,10 @@ def test_the_keys_of_check():
     [
         (examine.Report, "device pinned_set components patches notes problems repair"),
         (examine.Component, "name installed pinned ok"),
-        (Candidate, "aux_layers origin cross_entropy acceptance acceptance_margin tied_with_best"),
+        (
+            ScoredLayers,
+            "aux_layers origin cross_entropy acceptance acceptance_margin tied_with_best",
+        ),
         (Setting, "backend draft_length draft_backend schedule lookup window"),
         (Row, "dropped acceptance_length tokens_per_second speed_up break_even margin"),
         (Capacity, "request_tokens kv_cache_tokens requests kv_cache_tokens_without_draft"),

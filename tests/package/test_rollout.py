@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 from contextlib import redirect_stdout
+from functools import partial
 from io import StringIO
 from pathlib import Path
 
@@ -113,11 +114,21 @@ def test_the_command_is_checked(tiny):
     assert (status, "MI300X" in printed) == (0, True)
 
 
-def test_the_card_is_tested(tmp_path, monkeypatch):
-    monkeypatch.setattr(processes, "call", forked)
+@pytest.mark.parametrize(("faulty", "summary"), [(False, "1 passed, 0"), (True, "0 passed, 1")])
+def test_the_card_is_tested(tmp_path, monkeypatch, faulty, summary):
+    def on_this_card(function, *args):
+        import triton.language as tl
+
+        from vllm_accel.kernels.verify import programs
+
+        if faulty:
+            programs.LOG2_E = tl.constexpr(1.0)
+        return function(*args)
+
+    monkeypatch.setattr(processes, "call", partial(forked, on_this_card))
     monkeypatch.chdir(tmp_path)
-    assert run([*expanded(SELFTEST)[1], "--only", "kernel: lookup"])[0] == 0
-    assert "1 passed" in Path("vllm-accel-selftest.md").read_text()
+    assert run([*expanded(SELFTEST)[1], "--only", "kernel: non-causal"])[0] == faulty
+    assert f"{summary} failed" in Path("vllm-accel-selftest.md").read_text()
 
 
 def served(line, env, flags, then):

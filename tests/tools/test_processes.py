@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from vllm_accel.tools.processes import ProcessFailure, Remote, call
+from vllm_accel.tools.processes import ProcessFailure, call
 
 
 def in_a_process(tmp_path, function, *args, timeout=120):
@@ -51,10 +51,16 @@ def test_a_crash_is_seen_while_a_forked_worker_lives_on(tmp_path):
         in_a_process(tmp_path, exec, program)
 
 
-def test_an_object_stays_between_streams(tmp_path):
-    with Remote(tmp_path / "log", dict, {"a": None}) as remote:
-        assert list(remote.stream("setdefault", "b", [1, 2])) == [1, 2]
-        assert list(remote.stream("values")) == [None, [1, 2]]
+def count_to(last, tell):
+    for number in range(last):
+        tell(number, "of", last)
+    return "done"
+
+
+def test_a_callback_runs_in_this_process():
+    heard = []
+    assert call(count_to, 2, callback=lambda *words: heard.append(words)) == "done"
+    assert heard == [(0, "of", 2), (1, "of", 2)]
 
 
 def test_nothing_is_imported_from_the_current_folder(tmp_path, monkeypatch):
@@ -75,17 +81,18 @@ def test_no_worker_outlives_its_trial(tmp_path):
     wait_until(lambda: has_ended(int((tmp_path / "pid").read_text())))
 
 
-def test_no_trial_outlives_a_killed_run(tmp_path):
+def test_a_killed_run_leaves_no_trial_and_no_secret(tmp_path):
     program = (
         "import os, pathlib; from vllm_accel.tools.processes import call\n"
-        "call(os.system, 'echo $$ > new; mv new pid; sleep 1000',"
+        "call(os.system, 'echo $HF_TOKEN; echo $$ > new; mv new pid; sleep 1000',"
         " variables={}, log=pathlib.Path('log'), timeout=1000)"
     )
-    env = {**os.environ, "TMPDIR": str(tmp_path)}
+    env = {**os.environ, "TMPDIR": str(tmp_path), "HF_TOKEN": "hf_private"}
     with subprocess.Popen([sys.executable, "-c", program], cwd=tmp_path, env=env) as run:
         wait_until((tmp_path / "pid").exists)
         run.kill()
     wait_until(lambda: has_ended(int((tmp_path / "pid").read_text())))
+    assert not [file for file in tmp_path.iterdir() if "hf_private" in file.read_text()]
 
 
 def leak(secret):

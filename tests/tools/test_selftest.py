@@ -12,7 +12,7 @@ from tests.support.engines import inspect_models_in_process
 from tests.support.isolated import IsolatedError, isolated
 from vllm_accel.cli.main import main
 from vllm_accel.tools import processes
-from vllm_accel.tools.selftest.report import Row, Status, markdown
+from vllm_accel.tools.selftest.report import CaseResult, markdown
 
 slow, survey, every_line = pytest.mark.slow, pytest.mark.survey, pytest.mark.every_line
 
@@ -137,7 +137,7 @@ def test_the_report_tells_nothing_of_the_machine_and_holds_no_markup(monkeypatch
     monkeypatch.setenv("HF_TOKEN", "hf_private")
     monkeypatch.setattr(socket, "gethostname", lambda: "node-7")
     error = "no /home/me/a.so on node-7.corp (10.1.2.3) | `<b>` for hf_private at tcp://h:1\nend"
-    *_, row = markdown({}, [Row("a", Status.FAILED, error)]).splitlines()
+    *_, row = markdown({}, [CaseResult("a", "failed", error)]).splitlines()
     assert row == "| a | FAILED | `no PATH on HOST (ADDRESS) / '<b>' for *** at URL end` |"
 
 

@@ -1,57 +1,69 @@
 """What the commands that examine or measure share on the command line."""
 
 import argparse
+import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+import tempfile
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Protocol
+from importlib.util import find_spec
+from pathlib import Path
 
+from rich import progress
+from rich.console import Console
+from rich.table import Column, Table
+
+from vllm_accel.findings import Refused
+from vllm_accel.tools import processes, workload
+from vllm_accel.tools.processes import ProcessFailure, Progress, Result
+from vllm_accel.tools.prompt_files import PromptFileError, read_prompts
+from vllm_accel.tools.prompts import Prompt
 from vllm_accel.tools.redaction import hidden
-
-if TYPE_CHECKING:
-    from rich.console import Console
-    from rich.table import Table
-
-    from vllm_accel.tools.prompts import Prompt
+from vllm_accel.tools.serve_command import UsageError
 
 FEWEST_PROMPTS, MOST_PROMPTS = 8, 64
 LARGEST_NUMBER = 10_000_000
+Run = Callable[[argparse.Namespace], int]
 
 
-class Show(Protocol):
-    def __call__(self, doing: str, done: int = 0, total: int | None = None) -> None: ...
+def needs_vllm(run: Run) -> Run:
+    """Make a command check that vLLM is installed, and turn its errors into exit statuses."""
+
+    def checked(arguments: argparse.Namespace) -> int:
+        if not find_spec("vllm"):
+            return fail("vLLM is not installed. `vllm-accel doctor` says what to install.", 1)
+        try:
+            return run(arguments)
+        except (UsageError, PromptFileError, Refused, ProcessFailure) as error:
+            return fail(error, 1 if isinstance(error, ProcessFailure) else 2)
+
+    return checked
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_common_arguments(parser: argparse.ArgumentParser, with_prompts: bool = False) -> None:
     parser.epilog = "Any other flag goes to vLLM, as in `vllm serve`."
-    parser.add_argument("target", metavar="TARGET", help="the model: a folder or a hub name")
-    parser.add_argument(
-        "--prompts",
-        metavar="FILE",
-        help=f"text lines, JSON, ShareGPT, CSV, TSV or YAML, of which the first {MOST_PROMPTS} "
-        "are used (default: built-in prompts)",
-    )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    if with_prompts:
+        parser.usage = "%(prog)s TARGET [--draft DRAFT] [options] [flags of `vllm serve`]"
+        forms = f"a .txt, .json, .jsonl, .csv, .tsv or .yaml file. Up to {MOST_PROMPTS} are used"
+        parser.add_argument("--prompts", metavar="FILE", help=f"your own prompts, in {forms}")
 
 
-def prompts(arguments: argparse.Namespace) -> tuple["Prompt", ...]:
-    """Raises PromptFileError."""
-    from vllm_accel.tools.prompt_files import read_prompts
-    from vllm_accel.tools.workload import BUILT_IN
-
-    if arguments.prompts is None:
-        return BUILT_IN
+def prompts(file: str | None) -> tuple[Prompt, ...]:
+    if file is None:
+        return workload.BUILT_IN
     # A repeat would pass for more evidence.
-    own = tuple(dict.fromkeys(read_prompts(arguments.prompts, 16 * MOST_PROMPTS)))
+    own = tuple(dict.fromkeys(read_prompts(file, 16 * MOST_PROMPTS)))
     if len(own) < FEWEST_PROMPTS:
         print(f"Adding built-in prompts, since {FEWEST_PROMPTS} are needed.", file=sys.stderr)
-        return (own + BUILT_IN)[:FEWEST_PROMPTS]
+        return (own + workload.BUILT_IN)[:FEWEST_PROMPTS]
     return own[:MOST_PROMPTS]
 
 
 def number(text: str) -> int:
     if not (text.strip().isdecimal() and len(text) < 20 and 0 < int(text) <= LARGEST_NUMBER):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to {LARGEST_NUMBER:,}")
+        raise argparse.ArgumentTypeError(f"it takes a number from 1 to {LARGEST_NUMBER:,}")
     return int(text)
 
 
@@ -60,50 +72,62 @@ def fail(error: object, status: int) -> int:
     return status
 
 
+def in_a_process(
+    function: Callable[..., Result],
+    *args: object,
+    callback: Callable[..., None],
+    variables: dict[str, str] | None = None,
+) -> Result:
+    """Run an engine's work apart, and keep its log only if it fails."""
+    log, failed = Path(tempfile.gettempdir(), f"vllm-accel-{uuid.uuid4().hex[:12]}.log"), False
+    try:
+        return processes.call(function, *args, variables=variables, log=log, callback=callback)
+    except ProcessFailure as failure:
+        failed = True
+        if os.environ.get("VLLM_LOGGING_LEVEL", "").upper() == "DEBUG":
+            print(log.read_text("utf-8"), file=sys.stderr)
+        raise ProcessFailure(f"The run failed: {failure}\nvLLM's log is in {log}") from None
+    finally:
+        if not failed:
+            log.unlink(missing_ok=True)
+
+
 @contextmanager
-def progress_bar(counted: bool) -> Iterator[Show]:
-    """On stderr. Where that is no terminal, a line for each counted step or new kind of step."""
-    from rich import progress
-    from rich.console import Console
-
-    console = Console(stderr=True, markup=False, highlight=False)
-    columns = [progress.BarColumn(20), progress.TimeElapsedColumn()]
-    columns += [progress.MofNCompleteColumn()] if counted else []
+def progress_bar() -> Iterator[Progress]:
+    """Show progress on stderr. Where that is no terminal, print a line for each step."""
+    stderr = Console(stderr=True)
     words = progress.TextColumn("{task.description}", markup=False)
-    live = console.is_terminal
-    bar = progress.Progress(
-        *columns, words, console=console, transient=True, disable=not live, redirect_stdout=False
-    )
-    with bar:
-        task, last = bar.add_task("", total=None), ""
+    columns = progress.SpinnerColumn("line"), progress.TimeElapsedColumn(), words
+    with progress.Progress(
+        *columns, console=stderr, transient=True, disable=not stderr.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=None)
 
-        def show(doing: str, done: int = 0, total: int | None = None) -> None:
-            nonlocal last
-            bar.update(task, description=doing, completed=done, total=total)
-            line = f"[{done}/{total}] {doing}" if total else doing.partition(":")[0]
-            if not live and line != last:
+        def show(doing: str, done: int, total: int) -> None:
+            bar.update(task, description=(line := f"[{done}/{total}] {hidden(doing)}"))
+            if not stderr.is_terminal:
                 print(line, file=sys.stderr, flush=True)
-            last = line
 
         yield show
 
 
-def console() -> "Console":
-    """Names and error messages are other people's text, and never markup."""
-    from rich.console import Console
-
+def console() -> Console:
+    """Make a console for other people's text, such as names and errors, which is never markup."""
     return Console(markup=False, emoji=False, highlight=False)
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[str]], words: int) -> "Table":
-    """The first `words` columns are text, and the rest numbers."""
-    from rich.table import Column, Table
-
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]], words: int) -> Table:
+    """Lay out a table whose first `words` columns are text, and the rest numbers."""
     columns = (
         Column(heading, overflow="fold", justify="left" if place < words else "right")
         for place, heading in enumerate(headings)
     )
     result = Table(*columns, box=None, pad_edge=False)
     for row in rows:
-        result.add_row(*row)
+        result.add_row(*map(hidden, row))
     return result
+
+
+def break_even(points: Iterable[tuple[int, float]]) -> str:
+    lengths = ", ".join(f"{length:.2f} at concurrency {load}" for load, length in points)
+    return f"Speculation pays from an acceptance length of {lengths}."

@@ -6,68 +6,45 @@ import os
 import shutil
 import sys
 import tempfile
-from importlib.util import find_spec
+from dataclasses import asdict
 from pathlib import Path
 
 from vllm_accel.cli import measuring
 from vllm_accel.tools.files import write_atomically
-from vllm_accel.tools.serve_command import UsageError
+from vllm_accel.tools.selftest.report import markdown
 
 TAKES_VLLM_FLAGS = True
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "It needs no network and no model. Any other flag goes to vLLM."
-    parser.add_argument(
-        "--output",
-        type=Path,
-        default=Path("vllm-accel-selftest.md"),
-        metavar="FILE",
-        help="for the report, in Markdown (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--only",
-        action="append",
-        default=[],
-        metavar="TEXT",
-        help="run the cases whose names hold this text. It may be repeated",
-    )
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    parser.add_argument("--eager", action="store_true", help="run no case under graphs")
-    parser.add_argument(
-        "--timeout",
-        type=measuring.number,
-        default=600,
-        metavar="SECONDS",
-        help="for one case (default: %(default)s)",
-    )
+    measuring.add_common_arguments(parser)
+    add, report = parser.add_argument, "vllm-accel-selftest.md"
+    add("--output", type=Path, default=report, help="the report's file (default: %(default)s)")
+    add("--only", action="append", default=[], help="run only the cases whose names hold this text")
+    add("--eager", action="store_true", help="run no case under graphs")
+    add("--timeout", type=measuring.number, default=600, help="seconds for one case (default: 600)")
 
 
+@measuring.needs_vllm
 def run(arguments: argparse.Namespace) -> int:
     output = arguments.output.resolve()
-    if not find_spec("vllm"):
-        return measuring.fail("vLLM is not installed. `vllm-accel doctor` says what to install.", 1)
     if (output.exists() and not output.is_file()) or not os.access(output.parent, os.W_OK):
         return measuring.fail(f"{output} cannot be written. Name another file in --output.", 2)
 
-    from vllm_accel.tools.selftest.report import Status, as_json, markdown
-    from vllm_accel.tools.selftest.session import Selftest
+    from vllm_accel.tools.selftest.session import selftest
 
-    logs = Path(tempfile.mkdtemp(prefix="vllm-accel-selftest-"))
-    test = Selftest(arguments.vllm_flags, arguments.eager, arguments.only, arguments.timeout, logs)
-    failed = False
+    logs, failed = Path(tempfile.mkdtemp(prefix="vllm-accel-selftest-")), False
     try:
-        with measuring.progress_bar(counted=True) as show:
-            facts, rows = test.run(show)
-        failed = any(row.status is Status.FAILED for row in rows)
-    except UsageError as error:
-        return measuring.fail(error, 2)
+        with measuring.progress_bar() as show:
+            options = arguments.vllm_flags, arguments.eager, arguments.only, arguments.timeout
+            facts, results = selftest(*options, logs, show)
+        failed = any(case.result == "failed" for case in results)
     finally:
         if not failed:
             shutil.rmtree(logs)
-    report = markdown(facts, rows)
-    print(json.dumps(as_json(facts, rows), indent=2) if arguments.json else report.rstrip())
-    write_atomically(output, report)
+    as_json = json.dumps({"machine": facts, "cases": list(map(asdict, results))}, indent=2)
+    print(as_json if arguments.json else markdown(facts, results).rstrip())
+    write_atomically(output, markdown(facts, results))
     kept = f" vLLM's logs, which name this machine, are in {logs}." if failed else ""
     print(f"The report is in {arguments.output}.{kept}", file=sys.stderr)
     return int(failed)

@@ -214,6 +214,8 @@ def tuning(plan: Plan, facts: Facts) -> Plan:
             "shapes and these flags, so the rules choose the backends."
         )
         plan = plan.finding(note("tuning-missed", missed))
+    if measured and measured.caveat:
+        plan = plan.finding(warning("tuning-unchecked", measured.caveat))
     return replace(plan, tuned=measured)
 
 

@@ -2,22 +2,22 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from vllm_accel.compat.configs import Fields
-from vllm_accel.methods import EAGLE3, Method
 from vllm_accel.tools import serve_command
 from vllm_accel.tools.serve_command import UsageError
 
 if TYPE_CHECKING:
-    from vllm import EngineArgs
+    from vllm import EngineArgs, LLMEngine
     from vllm.config import VllmConfig
-    from vllm.v1.engine.llm_engine import LLMEngine
 
+Engine: TypeAlias = "LLMEngine"
 SCHEDULE_KEY = "num_speculative_tokens_per_batch_size"
+NGRAM_SIZES = {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
 
 _request_numbers = itertools.count()
 
@@ -26,42 +26,47 @@ _request_numbers = itertools.count()
 class Answer:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[dict[int, float]] = field(default_factory=list)
-    steps: int = -1
-    """Those after the one that gave the first token."""
+    gains: list[int] = field(default_factory=list)
+    """How many tokens each step gave."""
+
+    @property
+    def steps(self) -> int:
+        """Count the steps after the one that gave the first token."""
+        return len(self.gains) - 1
 
 
 def arguments(target: str, flags: Sequence[str]) -> "EngineArgs":
-    """Raises UsageError."""
-    from vllm.engine.arg_utils import EngineArgs
+    """Parse the flags for an engine that is to be measured. Raises UsageError."""
+    from vllm import EngineArgs
 
-    found = EngineArgs.from_cli_args(serve_command.parse(target, flags))
-    if found.data_parallel_size > 1:
+    parsed = EngineArgs.from_cli_args(serve_command.parse(target, flags))
+    if parsed.data_parallel_size > 1:
         raise UsageError("One engine is measured, so leave out --data-parallel-size.")
-    if found.skip_tokenizer_init:
+    if parsed.skip_tokenizer_init:
         raise UsageError("The prompts are text, so leave out --skip-tokenizer-init.")
-    found.disable_log_stats, found.stream_interval = True, 1
-    return found
+    parsed.disable_log_stats, parsed.stream_interval = True, 1
+    return parsed
 
 
-def speculative(arguments: "EngineArgs", draft: str | None, method: Method = EAGLE3) -> Fields:
-    """The user's speculative config, for this draft and with no length."""
-    given = arguments.speculative_config or {}
-    ours = {"method": method.name} | ({"model": draft} if draft else {})
+def speculative(arguments: "EngineArgs", draft: str | None, method: str = "eagle3") -> Fields:
+    """Return the user's speculative config with this draft and method, and with no length."""
     left_out = ("method", "model", "num_speculative_tokens", SCHEDULE_KEY)
-    return ours | {key: value for key, value in given.items() if key not in left_out}
+    given = {k: v for k, v in (arguments.speculative_config or {}).items() if k not in left_out}
+    sizes = NGRAM_SIZES if method == "ngram" and not given.keys() & NGRAM_SIZES.keys() else {}
+    return {"method": method} | ({"model": draft} if draft else {}) | given | sizes
 
 
 def config(arguments: "EngineArgs") -> "VllmConfig":
-    """With a server's defaults, which differ from those of `vllm.LLM`."""
+    """Build the config with a server's defaults, which differ from those of `vllm.LLM`."""
     from vllm.usage.usage_lib import UsageContext
 
     return arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
 
 
-def start(arguments: "EngineArgs") -> "LLMEngine":
-    """An LLMEngine whose core is in this process, so that a step is one call and errors arrive."""
+def start(arguments: "EngineArgs") -> Engine:
+    """Start an engine whose core is in this process, so that a step is one call."""
+    from vllm import LLMEngine
     from vllm.usage.usage_lib import UsageContext
-    from vllm.v1.engine.llm_engine import LLMEngine
 
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     return LLMEngine.from_engine_args(arguments, UsageContext.OPENAI_API_SERVER)
@@ -69,7 +74,7 @@ def start(arguments: "EngineArgs") -> "LLMEngine":
 
 @contextmanager
 def running(
-    engine: "LLMEngine",
+    engine: Engine,
     prompts: Sequence[list[int]],
     max_tokens: int,
     temperatures: Sequence[float] = (0,),
@@ -79,7 +84,7 @@ def running(
     from vllm import SamplingParams
 
     names = [f"accel-{next(_request_numbers)}" for _ in prompts]
-    rendered = engine.renderer.render_cmpl([{"prompt_token_ids": each} for each in prompts])
+    rendered = engine.renderer.render_cmpl([{"prompt_token_ids": ids} for ids in prompts])
     shared = {"max_tokens": max_tokens, "detokenize": False, **sampling}
     for name, prompt, temperature in zip(names, rendered, itertools.cycle(temperatures)):
         engine.add_request(name, prompt, SamplingParams(temperature=temperature, **shared))
@@ -90,10 +95,11 @@ def running(
 
 
 def complete(
-    engine: "LLMEngine",
+    engine: Engine,
     prompts: Sequence[list[int]],
     max_tokens: int,
     temperatures: Sequence[float] = (0,),
+    on_step: Callable[[list[int]], None] = lambda tokens: None,
     **sampling: object,
 ) -> list[Answer]:
     with running(engine, prompts, max_tokens, temperatures, **sampling) as names:
@@ -101,11 +107,9 @@ def complete(
         while engine.has_unfinished_requests():
             for output in engine.step():
                 answer, completion = answers[output.request_id], output.outputs[0]
-                answer.steps += 1
-                if output.finished:
-                    answer.tokens = list(completion.token_ids)
-                    answer.logprobs = [
-                        {token: each.logprob for token, each in place.items()}
-                        for place in completion.logprobs or ()
-                    ]
+                answer.gains.append(len(completion.token_ids) - len(answer.tokens))
+                answer.tokens = list(completion.token_ids)
+                for place in (completion.logprobs or ()) if output.finished else ():
+                    answer.logprobs.append({token: p.logprob for token, p in place.items()})
+                on_step(answer.tokens)
     return list(answers.values())

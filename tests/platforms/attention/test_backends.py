@@ -32,11 +32,11 @@ def test_the_backends_offer_only_what_the_kernels_do():
 
 def test_the_self_test_reaches_every_tile_that_the_layer_can():
     def batches():
-        from vllm_accel.kernels.verify.launch import Card
+        from vllm_accel.kernels.verify.launch import Gpu
         from vllm_accel.kernels.verify.problems import Shape
         from vllm_accel.platforms.attention.self_test import _batches
 
-        found = _batches(Shape(heads=8, kv_heads=1, size=128), Card("gfx942", 304), 6, 64)
+        found = _batches(Shape(heads=8, kv_heads=1, size=128), Gpu("gfx942", 304), 6, 64)
         return [(max(tokens for tokens, _ in batch), len(batch) - 1) for batch in found]
 
     assert isolated(batches) == [(tokens, size) for tokens in (2, 4, 6) for size in (2, 32, 64)]
@@ -52,6 +52,7 @@ def test_the_self_test_reaches_every_tile_that_the_layer_can():
 )
 def test_the_self_test_names_the_fault_and_the_way_out(fault, message):
     def check():
+        from vllm_accel.kernels.verify.launch import Gpu
         from vllm_accel.kernels.verify.problems import Problem, Shape
         from vllm_accel.platforms.attention.self_test import SelfTestError, self_test
 
@@ -64,6 +65,8 @@ def test_the_self_test_names_the_fault_and_the_way_out(fault, message):
 
         Problem.solve = faulty
         with pytest.raises(SelfTestError, match=f"ACCEL_MLA .*{message}(.|\n)*choose TRITON_MLA"):
-            self_test(Shape(heads=8, kv_heads=1, size=512, rope=64), 4, 2, CPU)
+            self_test(
+                Shape(heads=8, kv_heads=1, size=512, rope=64), 4, 2, CPU, Gpu.from_device(CPU)
+            )
 
     isolated(check)

@@ -13,8 +13,9 @@ from tests.support.isolated import isolated
 from tests.tools.support import IDS, SMOL, TRUE_LAYERS, relabelled
 from vllm_accel.checkpoint.sources import Folder
 from vllm_accel.cli.main import main
-from vllm_accel.tools.calibrate import corrected, session
-from vllm_accel.tools.calibrate.search import Candidate
+from vllm_accel.tools import processes
+from vllm_accel.tools.calibrate import corrected
+from vllm_accel.tools.calibrate.search import ScoredLayers
 from vllm_accel.tools.calibrate.session import Calibration
 from vllm_accel.tools.workload import BUILT_IN
 
@@ -80,22 +81,22 @@ def command(tmp_path, monkeypatch):
     """With a measurement in which the true layers tie with a neighbour, and no engine."""
     draft = relabelled(tmp_path / "draft", [4, 17, 27])
 
-    def calibrate(*_):
+    def calibrate(*_, **__):
         ranked = [
-            Candidate((5, 18, 28), "declared + 1", 3.0, command.acceptance, 0.031, True),
-            Candidate((4, 18, 28), "search", 3.001, 0.49, 0.03, True),
-            Candidate((4, 17, 27), "declared", float("inf"), 0.0, 0.0, False),
+            ScoredLayers((5, 18, 28), "declared + 1", 3.0, command.acceptance, 0.031, True),
+            ScoredLayers((4, 18, 28), "search", 3.001, 0.49, 0.03, True),
+            ScoredLayers((4, 17, 27), "declared", float("inf"), 0.0, 0.0, False),
         ]
         source = Folder.at(str(draft), draft)
-        return Calibration(ranked[0], ranked, (4, 17, 27), 30, 24, 1500, source, {IDS: [5, 18, 28]})
+        return Calibration(
+            ranked[0], ranked, (4, 17, 27), False, 24, 1500, source, {IDS: [5, 18, 28]}
+        )
 
     def command(*flags):
         return main(["calibrate", SMOL, "--draft", str(draft), *map(str, flags)])
 
     command.acceptance = 0.477
-    monkeypatch.setattr(session, "calibrate", calibrate)
-    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "WARNING")
-    monkeypatch.setenv("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    monkeypatch.setattr(processes, "call", calibrate)
     return command
 
 
@@ -104,7 +105,7 @@ def test_it_prints_the_uncertainty_and_the_way_on(command, capfd):
     out = capfd.readouterr().out
     assert "47.7% +/- 3.1%" in out
     assert "The data cannot tell 5,18,28 from 4,18,28." in out
-    assert "but today it gets 4,17,27.\nServe it with VLLM_ACCEL_AUX_LAYERS=5,18,28" in out
+    assert "but a server now gives it 4,17,27.\nServe it with VLLM_ACCEL_AUX_LAYERS=5,18,28" in out
 
 
 def test_its_json_is_strict(command, capfd):
@@ -156,7 +157,7 @@ def test_a_failed_copy_leaves_nothing(command, tmp_path, monkeypatch):
 
     monkeypatch.setattr(corrected.shutil, "copyfile", full_disk)
     assert command("--output", tmp_path / "new") == 1
-    assert [each.name for each in tmp_path.iterdir()] == ["draft"]
+    assert not list((tmp_path / "new").iterdir())
 
 
 def test_a_missing_prompt_file_is_wrong_usage(command, capfd, tmp_path):

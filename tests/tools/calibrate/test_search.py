@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vllm_accel.tools.calibrate import scores, search
-from vllm_accel.tools.calibrate.scores import Score
+from vllm_accel.tools.calibrate import search
+from vllm_accel.tools.calibrate.search import Score
 
 DEPTH, TEXTS, TOKENS = 36, 16, 50
 
@@ -26,7 +26,7 @@ def landscape(true, slopes=None, noise=0.002):
 
 def calibrated(scorer, declared, count=3, layers=range(DEPTH + 1)):
     origins = search.starting_points(declared, count, DEPTH)
-    ranked = search.Search(scorer, TEXTS, layers).run(origins)
+    ranked = search.search(scorer, TEXTS, layers, origins)
     return search.winner(ranked, origins), ranked
 
 
@@ -93,6 +93,6 @@ def test_the_margin_covers_the_truth_95_times_in_100(texts):
     dice, covered = random.Random(0), 0
     for _ in range(2000):
         rights = [round(TOKENS * dice.gauss(0.5, 0.15)) for _ in range(texts)]
-        estimate = scores.acceptance([Score(TOKENS, 0, right) for right in rights])
-        covered += abs(estimate.mean - 0.5) <= estimate.margin
+        mean, margin = search.interval(rights, [TOKENS] * texts)
+        covered += abs(mean - 0.5) <= margin
     assert covered / 2000 == pytest.approx(0.95, abs=0.015)

@@ -45,6 +45,15 @@ def test_a_result_opens_whole(file):
     assert json.loads(result.to_json()).items() >= stored.items()
 
 
+@pytest.mark.parametrize("file", RESULTS, ids=lambda file: f"{file.parent.name}/{file.name}")
+def test_it_gives_its_break_evens_but_not_the_backends_that_it_checked_leniently(file):
+    result, [*_, winner] = tuned_results.read(file), json.loads(file.read_text())["winners"]
+    assert winner["backend"]
+    assert (result.nearest(3).backend, result.nearest(3).draft_backend) == (None, None)
+    assert result.nearest(3).break_even_at(8) == dict(winner["break_even"])[8]
+    assert "Run vllm-accel tune again" in result.caveat
+
+
 def keys_of_the_engines():
     from vllm_accel.compat.configs import Setup
     from vllm_accel.plan import tuned
@@ -74,12 +83,12 @@ def test_todays_key_finds_each_result():
 def tiles_of_a_dense_layer():
     import triton
 
-    from vllm_accel.kernels.verify import stored_tiles
-    from vllm_accel.kernels.verify.launch import Card
+    from vllm_accel.kernels.verify.launch import Gpu
     from vllm_accel.kernels.verify.problems import Shape
+    from vllm_accel.platforms.attention import stored_tiles
 
     triton.__version__ = "3.8.0"
-    card = stored_tiles.load(STORED / "second", Card("gfx942", 304), Shape(64, 8, 128))
+    card = stored_tiles.load(STORED / "second", Gpu("gfx942", 304), Shape(64, 8, 128))
     return list(map(asdict, card.tuned))
 
 

@@ -112,8 +112,6 @@ CASES = {
 
 
 def with_a_stored_result():
-    from vllm.config import set_current_vllm_config
-
     from vllm_accel.compat.configs import Setup
     from vllm_accel.plan import tuned
     from vllm_accel.platforms.catalog import current_card
@@ -125,8 +123,7 @@ def with_a_stored_result():
         with cases.as_a_new_process(AITER):
             config = cases.engine_config(Case(), Path(folder))
             setup, card = Setup.from_config(config), current_card()
-            with set_current_vllm_config(config):
-                found = {length: candidates.contenders(setup, card, length) for length in (0, 3)}
+            found = {length: candidates.contenders(config, length) for length in (0, 3)}
         with cases.as_a_new_process({}):
             key = tuned.key(setup, card)
         file = Path(folder, key.file_name)

@@ -41,26 +41,26 @@ def sweep_and_serve(folder, target):
     from vllm_accel.kernels.verify import launch, programs, stopwatch
     from vllm_accel.platforms.attention import common, self_test
     from vllm_accel.platforms.host import interpreter
-    from vllm_accel.tools.tune import candidates, tiles
+    from vllm_accel.tools.tune import tiles
 
     interpreter.prepare()
-    choose, right, used = launch.Card.tile, programs.LOG2_E, []
+    choose, right, used = launch.Gpu.tile, programs.LOG2_E, []
 
     def tile(card, *args):
         used.append(choose(card, *args))
         programs.LOG2_E = tl.constexpr(1.0) if used[-1].tokens == 128 else right
         return used[-1]
 
-    def seconds(clock, run):
+    def seconds(run):
         return 1 / run.args[0].card.tuned[0].resident / run.args[0].card.tuned[0].tokens
 
-    launch.Card.tile, stopwatch.WallClock.seconds = tile, seconds
+    launch.Gpu.tile, stopwatch.timer = tile, lambda device: seconds
     tiles.LOADS, tiles.CHECKED_CONTEXT = ((1, 16),), 140
     tiles.CHOICES = {"tokens": (32, 128), "resident": (8,)}
     common.interpreting, self_test._LONG_CONTEXT, self_test._BATCH_SIZES = lambda: False, 140, (2,)
     llm = engines.start(target)
-    [heads] = set(candidates.heads_of(Setup.from_config(llm.llm_engine.vllm_config)))
-    file, gain = tiles.sweep(heads, (1,), str(folder))
+    [shape] = set(tiles.shapes_of(Setup.from_config(llm.llm_engine.vllm_config)))
+    file, gain = tiles.sweep(shape, (1,), folder)
     [groups] = llm.collective_rpc(lambda worker: worker.model_runner.attn_groups)
     builder, saved = groups[0][0].get_metadata_builder(0), Path(file).read_text()
     [impl, *_] = common.layer_impls(builder, groups[0][0].layer_names)

@@ -9,12 +9,12 @@ def test_a_wandering_speed_gets_more_rounds_than_a_steady_one(monkeypatch):
     speeds = {1: cycle([1.0]), 2: cycle([1.0, 3.0]), 3: cycle([None])}  # 3 do not fit the cache
     rounds = []
 
-    def steps(engine, prompts, room, most, temperatures):
+    def steps(engine, prompts, most, temperatures):
         rounds.append(len(prompts))
         seconds = next(speeds[len(prompts)])
         return [seconds, seconds, 50 * seconds] if seconds else []
 
     monkeypatch.setattr(trial, "steps", steps)
-    found = trial._rounds(None, [[0]] * 3, [1, 2, 3], 9, [0])
+    found = trial._rounds(None, [[0]] * 3, [1, 2, 3], [])
     assert {n: set(medians) for n, medians in found.items()} == {1: {1}, 2: {1, 3}}
     assert [rounds.count(n) for n in speeds] == [trial.FEWEST_ROUNDS, trial.MOST_ROUNDS, 1]

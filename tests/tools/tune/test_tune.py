@@ -17,13 +17,13 @@ from tests.support import drafts, targets
 from tests.support.engines import inspect_models_in_process
 from tests.support.isolated import isolated
 from tests.tools.support import tiny_flags
-from tests.tools.tune.test_sweep import CANDIDATES, card
+from tests.tools.tune.test_sweep import ONE_WRONG, SPACE, card
 from vllm_accel.cli.main import main
 from vllm_accel.plan import tuned_results as tuned
 from vllm_accel.tools import processes
 from vllm_accel.tools.processes import ProcessFailure
 from vllm_accel.tools.prompts import Prompt, Turn
-from vllm_accel.tools.tune.candidates import list_candidates
+from vllm_accel.tools.tune.candidates import search_spaces
 from vllm_accel.tools.tune.records import Setting, Task
 from vllm_accel.tools.tune.trial import baseline, trial
 
@@ -36,12 +36,12 @@ def trials(tmp_path, monkeypatch):
 
     class Trials(list):
         raises, run, slowness = {}, staticmethod(card()), staticmethod(lambda plain: 1.0)
-        candidates = CANDIDATES
+        candidates = SPACE
 
-    def call(function, task, *args, variables, log, timeout):
-        if function is list_candidates:
+    def call(function, task, *args, **options):
+        if function is search_spaces:
             started.task = task
-            return [replace(started.candidates, folder=str(tmp_path))]
+            return [replace(started.candidates, folder=str(tmp_path))], {}
         outcome, slowness = started.run(*args[1:]), started.slowness(not args[1].draft_length)
         steps = {n: seconds * slowness for n, seconds in outcome.step_seconds.items()}
         if function is baseline:
@@ -60,15 +60,15 @@ def test_it_ends_with_the_command(trials, capsys, tmp_path):
     trials.raises[2] = ProcessFailure("[bold]out of memory")
     assert main(COMMAND) == 0
     out, err = capsys.readouterr()
-    assert "[12/14]" in err
+    assert "[13/14]" in err
     assert "Dropped FAST, draft length none: [bold]out of memory" in out
     assert "     8  #################|#######################  2.30x" in out
-    assert "breaks even at an acceptance length of 1.10 at 1, 1.10 at 8" in out
+    assert "pays from an acceptance length of 1.10 at concurrency 1, 1.10 at" in out
     words = shlex.split(out.splitlines()[-1])
     assert "VLLM_ACCEL_ATTENTION_BACKEND=FAST" in words
     assert words[-7:-1] == ["vllm", "serve", "my model", "--port", "9000", "--speculative-config"]
-    assert json.loads(words[-1]) == CANDIDATES.speculative | {"num_speculative_tokens": 3}
-    assert tuned.load(tmp_path, CANDIDATES.key).nearest(3).backend == "FAST"
+    assert json.loads(words[-1]) == SPACE.speculative | {"num_speculative_tokens": 3}
+    assert tuned.load(tmp_path, SPACE.key).nearest(3).backend == "FAST"
 
 
 def test_it_says_when_not_to_speculate(trials, capsys):
@@ -79,10 +79,36 @@ def test_it_says_when_not_to_speculate(trials, capsys):
     assert command.endswith("vllm serve 'my model' --port 9000")
 
 
+def test_an_earlier_result_goes_once_its_backend_is_seen_to_be_wrong(trials, capsys, tmp_path):
+    assert main(COMMAND) == 0
+    trials.raises |= {len(trials) + number: ProcessFailure("killed") for number in range(4, 13)}
+    assert main(COMMAND) == 1
+    assert tuned.load(tmp_path, SPACE.key).nearest(3).backend == "FAST"
+    right = trials.run
+    trials.run = lambda s, *_: replace(right(s), **(ONE_WRONG if s.draft_length else {}))
+    assert main(COMMAND) == 1
+    assert tuned.load(tmp_path, SPACE.key) is None
+
+
+def target_and_flags_of(command):
+    def call(function, *args, **options):
+        received.extend(args)
+        raise ProcessFailure("enough")
+
+    received, processes.call = [], call
+    assert main([command, "--tensor-parallel-size", "2", "model", "--draft", "draft"]) == 1
+    return (received[0].target, received[0].flags) if command == "tune" else tuple(received[:3:2])
+
+
+@pytest.mark.parametrize("command", ["tune", "calibrate"])
+def test_the_model_may_follow_a_flag(command):
+    assert isolated(target_and_flags_of, command) == ("model", ("--tensor-parallel-size", "2"))
+
+
 def test_a_draft_that_never_ran_is_a_problem(trials, capsys):
     trials.raises |= {number: ProcessFailure("no fc") for number in range(4, 13)}
     assert main(COMMAND) == 1
-    assert "No trial with the draft worked" in capsys.readouterr().out
+    assert "No trial with speculation worked" in capsys.readouterr().out
 
 
 def test_an_interrupted_run_resumes_and_a_finished_one_measures_anew(trials, capsys, tmp_path):
@@ -102,7 +128,7 @@ def test_a_machine_that_speeds_up_does_not_make_a_useless_draft_pay(trials, caps
     trials.run, trials.slowness = card(rate=0.02), lambda plain: 2.0 if next(clock) < 3 else 1.0
     assert main(COMMAND) == 0
     assert "Do not speculate" in capsys.readouterr().out
-    found = tuned.load(tmp_path, CANDIDATES.key)
+    found = tuned.load(tmp_path, SPACE.key)
     assert all(each.break_even_at(1) >= 1 for each in (found.winners if found else ()))
 
 
@@ -146,9 +172,10 @@ def test_the_same_run_twice_at_once_is_refused_and_another_is_left_alone(trials,
     assert "already running" in capsys.readouterr().err
 
 
-def test_a_config_file_cannot_make_the_plain_command_speculate(trials, capsys):
+def test_a_config_file_cannot_make_the_plain_command_speculate(trials, capsys, monkeypatch):
+    monkeypatch.setattr("vllm_accel.tools.serve_command.with_target", lambda command: command)
     from_file = "--speculative_config", '{"method": "eagle3"}', "--api-key", "from-the-file", "--a"
-    trials.run, trials.candidates = card(rate=0.05), replace(CANDIDATES, from_file=from_file)
+    trials.run, trials.candidates = card(rate=0.05), replace(SPACE, from_file=from_file)
     assert main([*COMMAND, "--config", "serve.yaml"]) == 0
     assert capsys.readouterr().out.endswith(
         """vllm serve 'my model' --api-key "${API_KEY:?}" --a --port 9000\n"""
@@ -181,7 +208,7 @@ def test_other_flags_do_not_resume(trials):
 def test_a_wrong_number_is_wrong_usage(value, capsys):
     with pytest.raises(SystemExit, match="2"):
         main([*COMMAND, f"--draft-lengths={value}"])
-    assert "is not a number from 1 to" in capsys.readouterr().err
+    assert "takes a number from 1 to" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("command", ["calibrate", "tune"])
@@ -192,15 +219,17 @@ def test_help_imports_no_torch(command):
     assert " torch\n" not in ended.stderr
 
 
-def forked(function, *args, variables, log, timeout):
+def forked(function, *args, variables=None, **options):
     """As processes.call, which has its own tests, but spared the import of vLLM for each trial."""
+
+    variables = variables or {}
 
     def run():
         from vllm_accel.tools.tune import trial
 
         def steady(engine, *args, **kwargs):
             """Real steps on a steady clock, so that no test depends on the machine's load."""
-            slowness = 1000 if "ACCEL" in "".join(variables.values()) else 1
+            slowness = 1000 if {"ACCEL_VERIFY", "ACCEL_MLA"} & set(variables.values()) else 1
             drafting = 0.1 * bool(engine.vllm_config.speculative_config)
             return [slowness + drafting for _ in steps(engine, *args, **kwargs)]
 
@@ -264,7 +293,7 @@ def test_in_the_real_engine(tiny, capsys):
         *((0, True), (0, True), (1, False))
     ]
     assert "target dtype torch.float32, not torch.bfloat16" in other[1][0]["why"]
-    assert ["stale: torch was 0" in stale[1][0]["why"], "damaged" in stale[1][1]["why"]] == [1, 1]
+    assert ["stale (torch was 0" in stale[1][0]["why"], "damaged" in stale[1][1]["why"]] == [1, 1]
 
 
 @pytest.mark.slow
@@ -289,7 +318,7 @@ def test_the_real_engine_takes_a_table_of_lengths(tmp_path):
 
     def run():
         inspect_models_in_process()
-        found = replace(list_candidates(task)[0], answer_len=targets.NEW_TOKENS)
+        found = replace(search_spaces(task)[0][0], answer_len=targets.NEW_TOKENS)
         table = (1, 1, 3), (2, 2, 1), (3, found.max_num_seqs, 0)
         return found.takes_schedule, trial(task, found, Setting(None, 3, None, table), None)
 
@@ -309,7 +338,7 @@ def test_acceptance_is_measured_over_every_turn_at_its_temperature(tmp_path):
 
     def run():
         from vllm_accel.tools import engines
-        from vllm_accel.tools.tune.acceptance import measure
+        from vllm_accel.tools.tune.trial import acceptance
 
         inspect_models_in_process()
         engine = engines.start(engines.arguments(str(target.path), flags))
@@ -317,11 +346,11 @@ def test_acceptance_is_measured_over_every_turn_at_its_temperature(tmp_path):
         later = Turn(None, "5 6"), Turn("7 8 9", "10")
         changes = {}, {"temperature": 2.0}, {"later": later}
         return [
-            measure(engine, [Prompt(text, **each) for text in texts], targets.NEW_TOKENS, greedy)
+            acceptance(engine, [Prompt(text, **each) for text in texts], targets.NEW_TOKENS, greedy)
             for each in changes
         ]
 
-    cold, hot, whole = isolated(run)
-    assert hot.length < 1.3 < cold.length
-    assert whole.longest_text == cold.longest_text + targets.NEW_TOKENS + 6
-    assert 1 < whole.length < cold.length  # The draft has learnt only the first answers.
+    (cold, _, first_turn), (hot, *_), (whole, _, longest) = isolated(run)
+    assert hot < 1.3 < cold
+    assert longest == first_turn + targets.NEW_TOKENS + 6
+    assert 1 < whole < cold  # The draft has learnt only the first answers.

@@ -19,7 +19,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Layer:
+class CachedLayer:
     """One layer's cache, and how it scores keys.
 
     With no `values` the layer is MLA: each key is a latent, which is also the value, followed by a

@@ -1,11 +1,12 @@
 """Launches the verify kernels. Nothing here allocates, synchronises or reads a length."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
 from vllm_accel.kernels.verify import programs
-from vllm_accel.kernels.verify.inputs import Batch, Layer
+from vllm_accel.kernels.verify.inputs import Batch, CachedLayer
 from vllm_accel.kernels.verify.tiles import LONGEST_UNSPLIT, Tile, tiles_for
 
 # Smaller batches share one compiled kernel.
@@ -15,7 +16,7 @@ _MERGE_COLUMNS = 128
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     arch: str  # gfx942, sm90
     compute_units: int
     tuned: tuple[Tile, ...] = ()  # for one size of head; each replaces the tile of as many rows
@@ -25,12 +26,16 @@ class Card:
         return [by_rows.get(tile.rows, tile) for tile in tiles_for(self.arch, size)]
 
     def tile(self, size: int, rows: int) -> Tile:
-        """The smallest that holds the rows. If none does, the largest, to be used repeatedly."""
+        """Choose the smallest tile that holds the rows, or else the largest, to be repeated."""
         tiles = self.tiles(size)
         return next((tile for tile in tiles if tile.rows >= rows), tiles[-1])
 
+    def longest_queries(self, size: int, group: int, lengths: Iterable[int]) -> dict[Tile, int]:
+        """Map each tile that these query lengths reach to the longest that reaches it."""
+        return {self.tile(size, group * tokens): tokens for tokens in sorted(lengths)}
+
     @classmethod
-    def of(cls, device: torch.device) -> "Card":
+    def from_device(cls, device: torch.device) -> "Gpu":
         if device.type == "cpu":  # The interpreter: few units, but enough to split a context.
             return cls("gfx942", 2)
         card = torch.cuda.get_device_properties(device)
@@ -47,7 +52,7 @@ class Scratch:
     """
 
     def __init__(
-        self, card: Card, size: int, max_requests: int, dtype: torch.dtype, device: torch.device
+        self, card: Gpu, size: int, max_requests: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         rows = 2 * card.compute_units * max(tile.rows * tile.resident for tile in card.tiles(size))
         self.card = card
@@ -58,7 +63,7 @@ class Scratch:
 
 def verify_attention(
     query: torch.Tensor,
-    layer: Layer,
+    layer: CachedLayer,
     batch: Batch,
     scratch: Scratch,
     out: torch.Tensor,
@@ -156,7 +161,7 @@ def verify_attention(
 
 
 def _check(
-    query: torch.Tensor, layer: Layer, requests: int, scratch: Scratch, out: torch.Tensor
+    query: torch.Tensor, layer: CachedLayer, requests: int, scratch: Scratch, out: torch.Tensor
 ) -> None:
     """Refuse what the kernels would answer by reading or writing the wrong memory."""
     if query.stride(2) != 1 or layer.keys.stride(3) != 1 or not out.is_contiguous():
@@ -174,7 +179,7 @@ def _check(
 
 
 def _unbounded(cache: torch.Tensor) -> torch.Tensor:
-    """The cache, marked as too large for 32-bit addressing.
+    """Mark the cache as too large for 32-bit addressing.
 
     On AMD, Triton compiles a different kernel for tensors under 2 GiB. A real cache is seldom one,
     and the self-test, whose cache is small, must run the code that will serve.
@@ -189,5 +194,5 @@ def _ceil_div(dividend: int, divisor: int) -> int:
 
 
 def _padded(size: int) -> int:
-    """The next power of two that a matrix instruction takes."""
+    """Round up to a power of two that a matrix instruction takes."""
     return max(1 << (size - 1).bit_length(), 16)

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 import triton
 
-from vllm_accel.kernels.verify.launch import Card
+from vllm_accel.kernels.verify.launch import Gpu
 from vllm_accel.kernels.verify.problems import Problem
 
 Kernel = Callable[..., object]
@@ -49,7 +49,7 @@ def triton_attn(kernel: Kernel, problem: Problem, out: torch.Tensor, split: bool
     )
 
 
-def triton_mla(kernel: Kernel, problem: Problem, out: torch.Tensor, card: Card) -> Kernel:
+def triton_mla(kernel: Kernel, problem: Problem, out: torch.Tensor, card: Gpu) -> Kernel:
     """`kernel` is decode_attention_fwd, to which each query token is a request of its own."""
     batch, tokens = problem.batch, problem.batch.max_query_len
     splits = triton.next_power_of_2(max(int(batch.seq_lens.max()) // 512, 1))

@@ -1,13 +1,14 @@
 """Random problems with known answers, for the start-up self-test, the tests and the benchmarks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 
 import torch
 
-from vllm_accel.kernels.verify.inputs import Batch, Layer
-from vllm_accel.kernels.verify.launch import Card, Scratch, verify_attention
+from vllm_accel.kernels.verify.inputs import Batch, CachedLayer
+from vllm_accel.kernels.verify.launch import Gpu, Scratch, verify_attention
 from vllm_accel.kernels.verify.reference import reference_attention
 
 # The largest `relative_error` that rounding explains: a few units in the type's last place.
@@ -30,18 +31,22 @@ class Shape:
     fp8: torch.dtype | None = None  # the cache's type, if it is not `dtype`
     causal: bool = True
 
+    def __str__(self) -> str:
+        window = f", with a window of {self.window}" * bool(self.window)
+        return f"{self.heads} query heads and {self.kv_heads} KV heads of size {self.size}{window}"
+
 
 @dataclass(frozen=True)
 class Problem:
     query: torch.Tensor
     query_rope: torch.Tensor | None
-    layer: Layer
+    layer: CachedLayer
     batch: Batch
 
     def reference(self) -> tuple[torch.Tensor, torch.Tensor]:
         return reference_attention(self.query, self.layer, self.batch, self.query_rope)
 
-    def scratch(self, card: Card) -> Scratch:
+    def scratch(self, card: Gpu) -> Scratch:
         query = self.query
         return Scratch(card, query.shape[2], len(self.batch.seq_lens), query.dtype, query.device)
 
@@ -50,8 +55,15 @@ class Problem:
             self.query, self.layer, self.batch, scratch, out, query_rope=self.query_rope, lse=lse
         )
 
+    def launcher(self, card: Gpu) -> Callable[[], None]:
+        return partial(self.solve, self.scratch(card), self.blank_output())
+
+    def error(self, card: Gpu) -> float:
+        self.solve(self.scratch(card), out := self.blank_output())
+        return relative_error(out, self.reference()[0])
+
     def blank_output(self) -> torch.Tensor:
-        """Full of NaN, so that an element which nothing writes is noticed."""
+        """Make an output full of NaN, so that an element which nothing writes is noticed."""
         return self.query.new_full(self.query.shape, torch.nan)
 
 
@@ -61,7 +73,7 @@ def random_problem(
     device: torch.device,
     unseen_value: float = torch.nan,
 ) -> Problem:
-    """A batch with these (query, sequence) lengths, in shuffled blocks.
+    """Make a batch with these (query, sequence) lengths, in shuffled blocks.
 
     Every slot that no token may see holds `unseen_value`, as does block 0, which pads the table.
     """
@@ -94,7 +106,7 @@ def random_problem(
 
     query_lens = [query_len for query_len, _ in lengths]
     query = normal(sum(query_lens), shape.heads, key_size)
-    layer = Layer(
+    layer = CachedLayer(
         keys=cache(),
         values=None if shape.rope else cache(),
         scale=2 * key_size**-0.5,  # Sharper than usual, so that a single wrong key shows.
@@ -116,6 +128,6 @@ def random_problem(
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """The largest error of any one token and head, as a share of its length. NaN counts as inf."""
+    """Find the largest error of a token's head, as a share of its length. NaN counts as inf."""
     errors = (actual.float() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-2)
     return errors.nan_to_num(torch.inf, torch.inf).max().item() if errors.numel() else 0.0

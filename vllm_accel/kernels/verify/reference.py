@@ -2,11 +2,11 @@
 
 import torch
 
-from vllm_accel.kernels.verify.inputs import Batch, Layer
+from vllm_accel.kernels.verify.inputs import Batch, CachedLayer
 
 
 def reference_attention(
-    query: torch.Tensor, layer: Layer, batch: Batch, query_rope: torch.Tensor | None = None
+    query: torch.Tensor, layer: CachedLayer, batch: Batch, query_rope: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The output and the log-sum-exp, in float32, for the tokens that belong to a request."""
     size = query.shape[2]

@@ -8,13 +8,15 @@ import torch
 from vllm.platforms import current_platform
 
 from vllm_accel import methods
+from vllm_accel.causes import first_line
 from vllm_accel.compat.configs import Setup, Speculation
 from vllm_accel.kernels.interpreter import interpreting
-from vllm_accel.kernels.verify import stored_tiles
-from vllm_accel.kernels.verify.launch import Card, Scratch
+from vllm_accel.kernels.verify.launch import Gpu, Scratch
 from vllm_accel.kernels.verify.problems import Shape
 from vllm_accel.log import get_logger
 from vllm_accel.plan import tuned
+from vllm_accel.plan.tuned_results import UnusableResult
+from vllm_accel.platforms.attention import stored_tiles
 from vllm_accel.platforms.attention.self_test import SelfTestError, self_test
 
 logger = get_logger(__name__)
@@ -65,7 +67,7 @@ class VaryingQueries:
 
 
 def fp8_type(kv_cache_dtype: str) -> torch.dtype | None:
-    """The type of an fp8 cache's elements, which vLLM holds as bytes."""
+    """Return the type of an fp8 cache's elements, which vLLM holds as bytes."""
     return current_platform.fp8_dtype() if kv_cache_dtype.startswith("fp8") else None
 
 
@@ -85,24 +87,22 @@ def start(builder: Any, shapes: Collection[Shape]) -> Scratch | None:
     max_requests = builder.vllm_config.scheduler_config.max_num_seqs
     setup = Setup.from_config(builder.vllm_config)
     if not methods.used_by(setup.speculation).is_causal(setup):
-        shapes = [*shapes, *(replace(each, causal=False) for each in shapes)]
+        shapes = [*shapes, *(replace(shape, causal=False) for shape in shapes)]
 
-    def tested(card: Card) -> Card:
-        for each in () if interpreting() else shapes:
-            self_test(each, builder.reorder_batch_threshold, max_requests, device, card)
+    shape, card = next(iter(shapes)), Gpu.from_device(device)  # A builder's layers have one size.
+
+    def tested(card: Gpu) -> Gpu:
+        for layer in () if interpreting() else shapes:
+            self_test(layer, builder.reorder_batch_threshold, max_requests, device, card)
         return card
 
-    shape = next(iter(shapes))  # A builder's layers have one cache layout, and so one size.
-    card = Card.of(device)
     try:
         card = tested(stored_tiles.load(tuned.folder(), card, shape))
-    except stored_tiles.UnusableTiles as error:
-        logger.warning("%s. Run `vllm-accel tune` to replace it.", error)
-        tested(card)
-    except SelfTestError:
-        tested(card)  # It raises again, unless the fault is that of a stored tile.
+    except (UnusableResult, SelfTestError) as error:
+        tested(card)  # It raises again, unless the stored tiles are at fault.
+        advice = "The built-in tiles are used instead. Run `vllm-accel tune` again."
         logger.warning(
-            "The tiles that `vllm-accel tune` stored fail for %s, and are not used.", shape
+            "The stored tiles are unusable: %s. %s", first_line(error).rstrip("."), advice
         )
     # A captured batch is padded with empty requests, up to one for each of its tokens.
     padded = max(max_requests, builder.vllm_config.scheduler_config.max_num_batched_tokens)

@@ -12,16 +12,10 @@ from vllm.model_executor.layers.attention.mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.mla.triton_mla import TritonMLABackend, TritonMLAImpl
 
-from vllm_accel.kernels.verify.inputs import Batch, Layer
+from vllm_accel.kernels.verify.inputs import Batch, CachedLayer
 from vllm_accel.kernels.verify.launch import Scratch, verify_attention
 from vllm_accel.kernels.verify.problems import Shape
-from vllm_accel.platforms.attention.common import (
-    KernelLimits,
-    VaryingQueries,
-    fp8_type,
-    layer_impls,
-    start,
-)
+from vllm_accel.platforms.attention import common
 
 
 @dataclass
@@ -31,7 +25,7 @@ class AccelMLADecodeMetadata(MLACommonDecodeMetadata):
 
 
 # Not TRITON_MLA's own builder, which reserves memory for the kernel that ours replaces.
-class AccelMLAMetadataBuilder(VaryingQueries, MLACommonMetadataBuilder):
+class AccelMLAMetadataBuilder(common.VaryingQueries, MLACommonMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     query_len_support = QueryLenSupport.VARLEN
     supports_non_causal_multi_token_decode = True
@@ -46,9 +40,9 @@ class AccelMLAMetadataBuilder(VaryingQueries, MLACommonMetadataBuilder):
             impl.shape(
                 kv_cache_spec.block_size, vllm_config.model_config.dtype, self.dcp_world_size
             )
-            for impl in layer_impls(self, layer_names)
+            for impl in common.layer_impls(self, layer_names)
         }
-        self._scratch = start(self, shapes)
+        self._scratch = common.start(self, shapes)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
@@ -76,7 +70,7 @@ class AccelMLAImpl(TritonMLAImpl):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._window = getattr(self, "decode_sliding_window", None) or 0
-        self._fp8 = fp8_type(self.kv_cache_dtype)
+        self._fp8 = common.fp8_type(self.kv_cache_dtype)
 
     def reserve_workspace(self) -> None:
         """That is for the kernel which ours replaces."""
@@ -108,7 +102,7 @@ class AccelMLAImpl(TritonMLAImpl):
         out = latent.new_zeros(latent.shape)
         lse = latent.new_empty(latent.shape[:2], dtype=torch.float32)
         scale = layer._k_scale if self._fp8 else None
-        cached = Layer(
+        cached = CachedLayer(
             kv_c_and_k_pe_cache.unsqueeze(2),
             None,
             self.scale,
@@ -123,7 +117,7 @@ class AccelMLAImpl(TritonMLAImpl):
         return out, lse
 
 
-class AccelMLABackend(KernelLimits, TritonMLABackend):
+class AccelMLABackend(common.KernelLimits, TritonMLABackend):
     @staticmethod
     def get_impl_cls() -> type[AccelMLAImpl]:
         return AccelMLAImpl

@@ -5,8 +5,14 @@ from functools import cache
 
 import torch
 
-from vllm_accel.kernels.verify.launch import Card
-from vllm_accel.kernels.verify.problems import TOLERANCE, Shape, random_problem, relative_error
+from vllm_accel.kernels.verify.launch import Gpu
+from vllm_accel.kernels.verify.problems import (
+    TOLERANCE,
+    Problem,
+    Shape,
+    random_problem,
+    relative_error,
+)
 from vllm_accel.log import get_logger
 
 logger = get_logger(__name__)
@@ -17,57 +23,46 @@ _LSE_TOLERANCE = 1e-2
 
 
 class SelfTestError(RuntimeError):
-    def __init__(self, shape: Shape, card: Card, fault: str) -> None:
-        name = "ACCEL_MLA" if shape.rope else "ACCEL_VERIFY"
-        other = "TRITON_MLA" if shape.rope else "TRITON_ATTN"
-        super().__init__(
-            f"{name} failed its self-test on {card.arch}: {fault}.\n"
-            f"The layer is {shape}.\n"
-            f"To serve without it, choose {other} where you chose {name}."
-        )
+    """A kernel is wrong on this card, or does not run."""
 
 
 @cache
 def self_test(
-    shape: Shape,
-    max_query_len: int,
-    max_requests: int,
-    device: torch.device,
-    card: Card | None = None,
+    shape: Shape, max_query_len: int, max_requests: int, device: torch.device, card: Gpu
 ) -> None:
     """Run every tile that this layer can reach, and raise SelfTestError unless torch agrees."""
-    card, tolerance, worst = card or Card.of(device), TOLERANCE[shape.dtype], 0.0
+    name, other = ("ACCEL_MLA", "TRITON_MLA") if shape.rope else ("ACCEL_VERIFY", "TRITON_ATTN")
     for lengths in _batches(shape, card, max_query_len, max_requests):
-        problem = random_problem(shape, lengths, device)
-        expected, expected_lse = problem.reference()
-        out = problem.blank_output()
-        lse = torch.full_like(expected_lse, torch.nan).contiguous() if shape.rope else None
-        try:
-            problem.solve(problem.scratch(card), out, lse)
-            error = relative_error(out, expected)
-        except Exception as cause:
-            raise SelfTestError(shape, card, f"the kernel did not run ({cause!r})") from cause
-        batch = f"for {len(lengths)} requests of up to {lengths[0][0]} tokens"
-        if error > tolerance:
-            fault = f"{batch}, it differs from torch by {error:.2g}, over the {tolerance} allowed"
-            raise SelfTestError(shape, card, fault)
-        if lse is not None and not torch.allclose(lse, expected_lse, 0, _LSE_TOLERANCE):
-            raise SelfTestError(shape, card, f"{batch}, its log-sum-exp differs from torch's")
-        worst = max(worst, error)
-    logger.info(
-        "The verify kernel agrees with torch to %.1e on %s for %s.", worst, card.arch, shape
-    )
+        if fault := _fault(random_problem(shape, lengths, device), card):
+            raise SelfTestError(
+                f"{name} failed its self-test on {card.arch}: {fault}.\n"
+                f"The batch: {len(lengths)} requests, up to {lengths[0][0]} tokens, {shape!r}.\n"
+                f"To serve without it, choose {other} where you chose {name}."
+            )
+    logger.info("%s agrees with torch on %s, for %s.", name, card.arch, shape)
+
+
+def _fault(problem: Problem, card: Gpu) -> str | None:
+    (expected, expected_lse), out = problem.reference(), problem.blank_output()
+    is_mla = problem.query_rope is not None
+    lse = torch.full_like(expected_lse, torch.nan).contiguous() if is_mla else None
+    try:
+        problem.solve(problem.scratch(card), out, lse)
+        error = relative_error(out, expected)
+    except Exception as cause:
+        return f"the kernel did not run ({cause!r})"
+    if error > TOLERANCE[out.dtype]:
+        return f"it differs from torch by {error:.2g}, over the {TOLERANCE[out.dtype]} allowed"
+    right = lse is None or torch.allclose(lse, expected_lse, 0, _LSE_TOLERANCE)
+    return None if right else "its log-sum-exp differs from torch's"
 
 
 def _batches(
-    shape: Shape, card: Card, max_query_len: int, max_requests: int
+    shape: Shape, card: Gpu, max_query_len: int, max_requests: int
 ) -> Iterator[list[tuple[int, int]]]:
-    """For each tile and batch size: one long request, short ragged ones, and one of padding."""
-    group = shape.heads // shape.kv_heads
-    longest_query = {
-        card.tile(shape.size, group * tokens): tokens for tokens in range(1, max_query_len + 1)
-    }
-    for tokens in longest_query.values():
+    """For each tile and batch size, make one long request, short ragged ones, and padding."""
+    group, lengths = shape.heads // shape.kv_heads, range(1, max_query_len + 1)
+    for tokens in card.longest_queries(shape.size, group, lengths).values():
         for requests in sorted({min(size, max_requests) for size in _BATCH_SIZES}):
             short = [(1 + i % tokens, tokens + 37 * i % 150) for i in range(requests - 1)]
             yield [(tokens, _LONG_CONTEXT), *short, (0, 0)]

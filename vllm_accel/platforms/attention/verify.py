@@ -13,16 +13,10 @@ from vllm.v1.attention.backends.triton_attn import (
 )
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
-from vllm_accel.kernels.verify.inputs import Batch, Layer
+from vllm_accel.kernels.verify.inputs import Batch, CachedLayer
 from vllm_accel.kernels.verify.launch import Scratch, verify_attention
 from vllm_accel.kernels.verify.problems import Shape
-from vllm_accel.platforms.attention.common import (
-    KernelLimits,
-    VaryingQueries,
-    fp8_type,
-    layer_impls,
-    start,
-)
+from vllm_accel.platforms.attention import common
 
 
 @dataclass
@@ -35,7 +29,7 @@ class AccelVerifyMetadata(TritonAttentionMetadata):
     scratch: Scratch | None = None
 
 
-class AccelVerifyMetadataBuilder(VaryingQueries, TritonAttentionMetadataBuilder):
+class AccelVerifyMetadataBuilder(common.VaryingQueries, TritonAttentionMetadataBuilder):
     # Where a mixed batch divides changes from step to step, which a graph cannot follow.
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
 
@@ -46,10 +40,10 @@ class AccelVerifyMetadataBuilder(VaryingQueries, TritonAttentionMetadataBuilder)
         self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)
         shapes = {
             impl.shape(kv_cache_spec.block_size, vllm_config.model_config.dtype)
-            for impl in layer_impls(self, layer_names)
+            for impl in common.layer_impls(self, layer_names)
             if impl.uses_our_kernel
         }
-        self._scratch = start(self, shapes)
+        self._scratch = common.start(self, shapes)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
@@ -96,7 +90,7 @@ class AccelVerifyImpl(TritonAttentionImpl):
             and getattr(self, "chunk_lookback", -1) < 0
         )
         self._window = self.sliding_window[0] + 1
-        self._fp8 = fp8_type(self.kv_cache_dtype)
+        self._fp8 = common.fp8_type(self.kv_cache_dtype)
 
     def fused_output_quant_supported(self, quant_key: Any) -> bool:
         return False
@@ -140,14 +134,14 @@ class AccelVerifyImpl(TritonAttentionImpl):
             )
         return output
 
-    def _cached(self, layer: Any, kv_cache: torch.Tensor) -> Layer:
+    def _cached(self, layer: Any, kv_cache: torch.Tensor) -> CachedLayer:
         if self._fp8:
             kv_cache = kv_cache.view(self._fp8)
         if kv_cache.dim() == 5:  # Until 0.25: [blocks, 2, block size, KV heads, size]
             keys, values = kv_cache.unbind(1)
         else:  # [blocks, KV heads, block size, 2 * size]
             keys, values = kv_cache.transpose(1, 2).chunk(2, dim=3)
-        return Layer(
+        return CachedLayer(
             keys,
             values,
             self.scale,
@@ -159,7 +153,7 @@ class AccelVerifyImpl(TritonAttentionImpl):
         )
 
 
-class AccelVerifyBackend(KernelLimits, TritonAttentionBackend):
+class AccelVerifyBackend(common.KernelLimits, TritonAttentionBackend):
     @staticmethod
     def get_impl_cls() -> type[AccelVerifyImpl]:
         return AccelVerifyImpl

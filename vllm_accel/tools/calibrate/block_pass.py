@@ -17,18 +17,17 @@ from vllm_accel.patching import Edits
 
 @dataclass(frozen=True)
 class Blocks:
+    """A block of `length` draft tokens at each token of the answer, which begins at `start`."""
+
     tokens: list[int]
-    """The whole text."""
     start: int
-    """Of its answer, each token of which is an anchor."""
     mask_token: int
     length: int
-    """In draft tokens."""
     anchor_first: bool
 
 
 def first_logits(draft: Any, states: Tensor, blocks: Blocks) -> Tensor | None:
-    """Of the first draft token after each anchor. None on a rank that gets no logits."""
+    """Return the logits of the first draft token after each anchor, if this rank gets any."""
     size, device = blocks.length + (not blocks.anchor_first), states.device
     context = torch.arange(len(blocks.tokens), device=device)
     anchors = torch.tensor(blocks.tokens[blocks.start :], device=device)
@@ -53,13 +52,8 @@ def first_logits(draft: Any, states: Tensor, blocks: Blocks) -> Tensor | None:
     finally:
         edits.undo()
     guessing = hidden.unflatten(0, (-1, size))[:, size - blocks.length].contiguous()
-    return _logits(draft, guessing, anchors)
-
-
-def _logits(draft: Any, hidden: Tensor, anchors: Tensor) -> Tensor | None:
-    """Over the target's vocabulary, with DSpark's bias for what follows the anchor."""
-    logits = draft.compute_logits(hidden)
-    if logits is not None and hasattr(draft, "markov_bias"):
+    logits = draft.compute_logits(guessing)
+    if logits is not None and hasattr(draft, "markov_bias"):  # DSpark's
         bias = draft.markov_bias(draft.markov_embed(anchors))
         known = draft.map_draft_to_target(torch.arange(bias.shape[1], device=bias.device))
         logits[:, known] += bias
@@ -79,11 +73,11 @@ class _Attention:
         self._context = key.clone(), value.clone()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        query, key, value = (each.unflatten(1, (-1, self._size)) for each in (query, key, value))
+        query, key, value = (x.unflatten(1, (-1, self._size)) for x in (query, key, value))
         group = query.shape[1] // key.shape[1]
         key, value = (
             torch.cat([cached, own]).repeat_interleave(group, dim=1)
             for cached, own in zip(self._context, (key, value), strict=True)
         )
-        attended = self._attend(*(each.transpose(0, 1) for each in (query, key, value)))
+        attended = self._attend(*(x.transpose(0, 1) for x in (query, key, value)))
         return attended.transpose(0, 1).flatten(1)

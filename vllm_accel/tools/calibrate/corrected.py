@@ -24,13 +24,13 @@ def expect_room(output: Path, draft: str) -> None:
         raise UsageError("--output is in the draft's own folder, which is never changed.")
     if output.exists() and (not output.is_dir() or any(_files_in(output))):
         raise UsageError(f"{output} exists. Give --output a new or empty folder.")
-    parent = next(each for each in (output, *output.parents) if each.exists())
+    parent = next(path for path in (output, *output.parents) if path.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise UsageError(f"--output cannot be made: {parent} is no folder that you can write to.")
 
 
 def config(draft: Draft, ids: Sequence[int], target: Model) -> Fields:
-    """With whatever else the reader puts right at start-up, since stock vLLM has no reader."""
+    """Name the layers in the config, and put right whatever else the plugin would at start-up."""
     flat = {**draft.config, fields.IDS_KEY: list(ids)}
     if fields.IDS_KEY in fields.nested(flat):
         flat["eagle_config"] = fields.nested(flat) | {fields.IDS_KEY: list(ids)}
@@ -38,34 +38,26 @@ def config(draft: Draft, ids: Sequence[int], target: Model) -> Fields:
 
 
 def write(source: Source, config: Fields, output: Path) -> None:
-    """All of it or nothing. Raises OSError.
+    """Write all of the copy or nothing. Raises OSError.
 
-    A folder that exists is filled and not replaced: it may be a mount point, or a shell's own.
+    The folder is filled and not replaced: it may be a mount point, or a shell's own.
     """
-    output = output.resolve()
-    filled = output.exists()
-    output.parent.mkdir(parents=True, exist_ok=True)
-    beside = output if filled else output.parent
-    with tempfile.TemporaryDirectory(prefix=".vllm-accel.", dir=beside) as scratch:
-        copy = Path(scratch, "draft")
-        copy.mkdir()
-        for file in _on_disk(source).iterdir():
-            # Contents, not links: a hub's cache is made of those, and so writing would follow them.
-            if file.is_file() and file.name != CONFIG and not file.name.startswith("."):
-                shutil.copyfile(file, copy / file.name)
-        (copy / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-        if not filled:
-            copy.replace(output)
-            return
+    output.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".vllm-accel.", dir=output) as scratch:
+        files = [
+            file for file in _files_in(_on_disk(source)) if file.is_file() and file.name != CONFIG
+        ]
+        # Contents, not links: a hub's cache is made of those.
+        copies = [shutil.copyfile(file, Path(scratch, file.name)) for file in files]
+        Path(scratch, CONFIG).write_text(json.dumps(config, indent=2) + "\n")
         if any(_files_in(output)):
             raise FileExistsError("it is no longer empty")
         # The config comes last, so that no part of a draft passes for a whole one.
-        for file in sorted(copy.iterdir(), key=lambda each: each.name == CONFIG):
+        for file in (*copies, Path(scratch, CONFIG)):
             file.replace(output / file.name)
 
 
 def _files_in(folder: Path) -> Iterator[Path]:
-    """Without what a new volume has already."""
     return (f for f in folder.iterdir() if f.name != "lost+found" and not f.name.startswith("."))
 
 

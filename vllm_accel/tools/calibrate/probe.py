@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from vllm_accel.compat.configs import Fields
 from vllm_accel.patching import Edits
@@ -24,23 +25,13 @@ class Probe:
 
     model_runner: Any
 
-    def accel_begin_pass(
-        self, candidates: list[list[int]], start: int, end: int, blocks: Fields | None = None
-    ) -> None:
-        """The next request has `end` tokens, and its answer begins at `start`.
-
-        `blocks` are the fields of `Blocks`, for a block draft.
-        """
+    def accel_begin_pass(self, *job: Any) -> None:
         runner = self.model_runner
         proposer = getattr(runner, "drafter", None) or runner.speculator
-        models, laid_out = (
-            (runner.get_model(), proposer.model),
-            Blocks(**blocks) if blocks else None,
-        )
-        self._accel_pass = _Pass(*models, candidates, start, end, laid_out)
+        self._accel_pass = _Pass(runner.get_model(), proposer.model, *job)
 
     def accel_end_pass(self) -> Sums | None:
-        """Empty on a rank that gets no logits. None if the target did not give every state."""
+        """Return nothing on a rank that gets no logits, and None if a state was missing."""
         self._accel_pass.edits.undo()
         return self._accel_pass.sums
 
@@ -51,17 +42,21 @@ class _Pass:
         target: Any,
         draft: Any,
         candidates: Sequence[Sequence[int]],
+        text: list[int],
         start: int,
-        end: int,
-        blocks: Blocks | None,
+        layout: Fields | None,
     ) -> None:
+        """The next request is `text`, with its answer at `start`. A block draft has a layout."""
         self.sums: Sums | None = []
-        self.edits, self._blocks = Edits(), blocks
+        self.edits, self._blocks = Edits(), Blocks(text, start, **layout) if layout else None
         self._target, self._draft, self._candidates = target, draft, candidates
-        self._ids = sorted({each for candidate in candidates for each in candidate})
+        self._ids = sorted({layer for candidate in candidates for layer in candidate})
         self._states: dict[int, Tensor] = {}
         # The draft's row i has read token i + 1, and so guesses what the target's row i + 1 does.
-        self._target_rows, self._draft_rows = slice(start, end), slice(start - 1, end - 1)
+        self._target_rows, self._draft_rows = (
+            slice(start, len(text)),
+            slice(start - 1, len(text) - 1),
+        )
         _remove_own_hooks(target)
         target.set_aux_hidden_state_layers(tuple(self._ids))
         self._run_target, self._run_draft = target.forward, draft.forward
@@ -88,13 +83,10 @@ class _Pass:
 
     def _score(self, inputs: dict[str, Any]) -> None:
         states, self._states = self._states, {}
-        if states:
-            guesses = (self._guess(inputs, [states[i] for i in ids]) for ids in self._candidates)
-            judge = None
-            for logits in guesses:  # Every rank takes part, though some get no logits.
-                if logits is not None and self._wanted is not None and self.sums is not None:
-                    judge = judge or _Judge(self._wanted, logits)
-                    self.sums.append(judge.score(logits))
+        for ids in self._candidates if states else ():
+            logits = self._guess(inputs, [states[layer] for layer in ids])  # Every rank takes part.
+            if logits is not None and self._wanted is not None and self.sums is not None:
+                self.sums.append(_compare(logits, self._wanted))
 
     def _guess(self, inputs: dict[str, Any], states: list[Tensor]) -> Tensor | None:
         if self._blocks:
@@ -108,7 +100,7 @@ class _Pass:
 
 
 def _remove_own_hooks(target: Any) -> None:
-    """vLLM's Transformers backend adds hooks for each set of layers, and keeps the earlier ones."""
+    """Remove the hooks that vLLM's Transformers backend added for earlier sets of layers."""
     for module in target.modules():
         for hooks in (module._forward_hooks, module._forward_pre_hooks):
             for key, hook in list(hooks.items()):
@@ -117,16 +109,9 @@ def _remove_own_hooks(target: Any) -> None:
                     del hooks[key]
 
 
-class _Judge:
-    """Compares a draft's logits with the target's, over the tokens that the draft knows."""
-
-    def __init__(self, wanted: Tensor, any_guess: Tensor) -> None:
-        width = min(wanted.shape[1], any_guess.shape[1])
-        self._known = (any_guess[0, :width] != -torch.inf).nonzero().flatten()
-        self._choices = wanted.argmax(dim=-1)
-        self._distribution = wanted[:, self._known].float().softmax(dim=-1)
-
-    def score(self, logits: Tensor) -> tuple[float, int]:
-        guess = logits[:, self._known].float().log_softmax(dim=-1)
-        right = self._known[guess.argmax(dim=-1)] == self._choices
-        return float(-(self._distribution * guess).sum()), int(right.sum())
+def _compare(logits: Tensor, wanted: Tensor) -> tuple[float, int]:
+    """Score a draft's logits against the target's, over the tokens that the draft knows."""
+    known = (logits[0, : wanted.shape[1]] != -torch.inf).nonzero().flatten()
+    guess, distribution = logits[:, known].float(), wanted[:, known].float().softmax(dim=-1)
+    right = known[guess.argmax(dim=-1)] == wanted.argmax(dim=-1)
+    return float(cross_entropy(guess, distribution, reduction="sum")), int(right.sum())

@@ -5,126 +5,96 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
-from vllm_accel import methods, settings
+from vllm_accel import settings
 from vllm_accel.causes import first_line
-from vllm_accel.methods import Method
-from vllm_accel.tools import engines, serve_command
+from vllm_accel.findings import Refused
+from vllm_accel.plan import tuned
+from vllm_accel.platforms import own_backends
+from vllm_accel.platforms.catalog import current_card
+from vllm_accel.tools import engines
 from vllm_accel.tools.selftest.checkpoints import DRAFT_TOKENS
+from vllm_accel.tools.tune.candidates import contenders
 
 if TYPE_CHECKING:
     from vllm import EngineArgs
 
-WINDOW = 32
 SMALL = (
     *("--max-model-len=256", "--max-num-seqs=4", "--max-num-batched-tokens=96"),
     *(f"--kv-cache-memory-bytes={32 << 20}", "--gpu-memory-utilization=0.5"),
-    *("--skip-tokenizer-init", "--no-enable-prefix-caching"),
+    "--no-enable-prefix-caching",
 )
-OTHER_METHODS = (
-    *(methods.DFLASH, methods.DSPARK, methods.EAGLE),
-    *(methods.DRAFT_MODEL, methods.NGRAM, methods.SUFFIX),
-)
+ON_EACH_BACKEND = ("eagle3", "mtp")
+OTHER_METHODS = ("dflash", "dspark", "eagle", "draft_model", "ngram", "suffix")
 KERNELS = ("dense", "window", "non-causal", "MLA")
 
 
 @dataclass(frozen=True)
 class Case:
-    """An engine, or with `kernel` one of our kernels alone."""
+    """An engine, or with `kernel` one of our kernels alone. `skipped` says why it cannot run."""
 
     name: str
-    target: str = "dense"
-    method: Method | None = None
+    method: str | None = None
     eager: bool = False
     variables: dict[str, str] = field(default_factory=dict)
     kernel: str | None = None
     skipped: str | None = None
-    """Why this machine cannot run it."""
+
+    @property
+    def target(self) -> str:
+        return "mla" if self.method == "mtp" else "dense"
 
     def arguments(self, root: Path, flags: Sequence[str]) -> "EngineArgs":
-        from vllm import EngineArgs
-
         words = [*SMALL, *["--enforce-eager"] * self.eager, *flags]
-        found = EngineArgs.from_cli_args(serve_command.parse(str(root / self.target), words))
-        found.disable_log_stats, found.speculative_config = True, None
-        if method := self.method:
-            config = {"method": method.name, "num_speculative_tokens": DRAFT_TOKENS}
-            if method in (*methods.TRAINED, methods.DRAFT_MODEL):
-                config["model"] = str(root / method.name)
-            sizes = {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
-            found.speculative_config = config | (sizes if method is methods.NGRAM else {})
-        return found
+        arguments = engines.arguments(str(root / self.target), words)
+        arguments.skip_tokenizer_init, arguments.speculative_config = True, None
+        if self.method:
+            draft = str(root / self.method) if (root / self.method).exists() else None
+            config = engines.speculative(arguments, draft, self.method)
+            arguments.speculative_config = config | {"num_speculative_tokens": DRAFT_TOKENS}
+        return arguments
 
 
-@dataclass(frozen=True)
-class Machine:
-    device: str
-    versions: dict[str, str]
-    cases: list[Case]
-
-
-def survey(root: Path, flags: Sequence[str], eager: bool) -> Machine:
-    """In a process of its own, since it loads vLLM."""
+def survey(root: Path, flags: Sequence[str], eager: bool) -> tuple[dict[str, str], list[Case]]:
+    """Describe this machine, and list its cases. It loads vLLM."""
     from vllm.platforms import current_platform
 
-    from vllm_accel.plan import tuned
-    from vllm_accel.platforms.catalog import current_card
-
-    found = [Case("plain decoding")]
-    for target, method in (("dense", methods.EAGLE3), ("mla", methods.MTP)):
-        found += _on_each_backend(Case(method.name, target, method), root, flags, eager)
-    found += [_if_offered(Case(each.name, method=each), root, flags) for each in OTHER_METHODS]
-    options = {"lookup": (settings.DRAFT_LOOKUP, "on"), "window": (settings.DRAFT_WINDOW, WINDOW)}
-    for name, (variable, value) in options.items():
-        steered = {variable.name: str(value)}
-        found.append(Case(f"eagle3 with {name}", method=methods.EAGLE3, variables=steered))
+    cases = [Case("plain decoding", eager=eager)]
+    for method in (*ON_EACH_BACKEND, *OTHER_METHODS):
+        cases += _variants(Case(method, method, eager), root, flags)
     why = "Ascend keeps the vendor's operator" if current_platform.device_type == "npu" else None
     interpreted = {"TRITON_INTERPRET": "1"} if current_platform.device_type == "cpu" else {}
-    found += [Case(f"kernel: {k}", variables=interpreted, kernel=k, skipped=why) for k in KERNELS]
-    found.append(Case("kernel: lookup", kernel="lookup"))
-    cases = [replace(each, eager=each.eager or eager) for each in found]
-    return Machine(current_card().device.name, tuned.versions(), cases)
+    return {"Device": current_card().device.name, **tuned.versions()}, [
+        *cases,
+        Case("eagle3 with lookup", "eagle3", eager, {settings.DRAFT_LOOKUP.name: "on"}),
+        Case("eagle3 with window", "eagle3", eager, {settings.DRAFT_WINDOW.name: "32"}),
+        *(Case(f"kernel: {k}", variables=interpreted, kernel=k, skipped=why) for k in KERNELS),
+        Case("kernel: lookup", kernel="lookup"),
+    ]
 
 
-def _on_each_backend(case: Case, root: Path, flags: Sequence[str], eager: bool) -> Iterator[Case]:
-    """Those that the rules or `tune` may choose."""
-    from vllm.config import set_current_vllm_config
+def _variants(case: Case, root: Path, flags: Sequence[str]) -> Iterator[Case]:
+    """Give the case as this machine can run it, on each backend that may be chosen for it."""
+    from vllm.config.speculative import SpeculativeMethod
 
-    from vllm_accel.compat.configs import Setup
-    from vllm_accel.findings import Refused
-    from vllm_accel.platforms import own_backends
-    from vllm_accel.platforms.catalog import current_card
-    from vllm_accel.tools.tune.candidates import contenders
-
+    arguments, backends = case.arguments(root, flags), {}
     try:
-        config = engines.config(case.arguments(root, flags))
-        with set_current_vllm_config(config):
-            found = contenders(Setup.from_config(config), current_card(), DRAFT_TOKENS)
-    except Refused as error:
-        yield replace(case, skipped=first_line(error))
-        return
-    for place, (backend, drafts) in enumerate(found.items()):
+        if case.method not in get_args(SpeculativeMethod):
+            raise NotImplementedError("this release of vLLM does not have the method")
+        config = engines.config(arguments)
+        backends = contenders(config, DRAFT_TOKENS) if case.method in ON_EACH_BACKEND else {}
+    except (Refused, ImportError, NotImplementedError) as error:
+        case = replace(case, skipped=first_line(error))
+    except Exception:  # Not a refusal, so the case's own row shall show it.
+        pass
+    if not backends:
+        yield case
+    for place, (backend, drafts) in enumerate(backends.items()):
         variables = {}
-        if backend and place:  # The first is the rules' own choice.
+        if backend and place:  # The first is the default.
             variables[settings.ATTENTION_BACKEND.name] = backend
             if backend in drafts:
                 variables[settings.DRAFT_ATTENTION_BACKEND.name] = backend
         interpreted = current_card().device.vendor == "host" and backend in own_backends.TRITON
-        for mode in ("eager",) if eager or interpreted else ("eager", "graphs"):
+        for mode in ("eager",) if case.eager or interpreted else ("eager", "graphs"):
             name = f"{case.name} on {backend or 'the default backend'}, {mode}"
             yield replace(case, name=name, eager=mode == "eager", variables=variables)
-
-
-def _if_offered(case: Case, root: Path, flags: Sequence[str]) -> Case:
-    from vllm.config.speculative import SpeculativeMethod
-
-    from vllm_accel.findings import Refused
-
-    if case.method and case.method.name not in get_args(SpeculativeMethod):
-        return replace(case, skipped="this vLLM does not have it")
-    try:
-        engines.config(case.arguments(root, flags))
-    except (Refused, ImportError, NotImplementedError) as error:
-        return replace(case, skipped=first_line(error))
-    except Exception:  # Not a refusal, so its own row shall show it.
-        return case
-    return case

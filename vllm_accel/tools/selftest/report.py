@@ -2,68 +2,53 @@
 
 import re
 import socket
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum
+from typing import Literal, get_args
 
 from vllm_accel.tools.redaction import hidden
 
 LONGEST_DETAIL = 300
-_PRIVATE = {
-    "URL": re.compile(r"\b\w+://\S+"),
-    "PATH": re.compile(r"""(?<![\w)])(~|\.\.?)?/[^\s'",:)]+"""),
-    "ADDRESS": re.compile(r"\b\d{1,3}(\.\d{1,3}){3}\b|\b([0-9a-f]{0,4}:){3,7}[0-9a-f]{1,4}\b"),
-}
+CaseStatus = Literal["passed", "failed", "skipped"]
 
 
-class Status(Enum):
-    PASSED = "passed"
-    FAILED = "FAILED"
-    SKIPPED = "skipped"
-
-
-@dataclass(frozen=True)
-class Row:
+@dataclass
+class CaseResult:
     case: str
-    status: Status
+    result: CaseStatus
     detail: str
 
+    def __post_init__(self) -> None:
+        host = re.escape(socket.gethostname().partition(".")[0])
+        private = {
+            "URL": r"\b\w+://\S+",
+            "PATH": r"""(?<![\w)])(~|\.\.?)?/[^\s'",:)]+""",
+            "ADDRESS": r"\b\d{1,3}(\.\d{1,3}){3}\b|\b([0-9a-f]{0,4}:){3,7}[0-9a-f]{1,4}\b",
+            "HOST": rf"(?i)(?<![\w-]){host}(\.[\w-]+)*(?![\w-])",
+        }
+        text = hidden(self.detail)
+        for name, pattern in private.items():
+            text = re.sub(pattern, name, text)
+        self.detail = text[:LONGEST_DETAIL]
 
-def markdown(facts: Mapping[str, str], rows: Sequence[Row]) -> str:
-    counts = Counter(row.status for row in rows)
+
+def markdown(facts: Mapping[str, str], cases: Sequence[CaseResult]) -> str:
+    results = [case.result for case in cases]
     lines = [
-        "# vllm-accel selftest",
-        "",
-        ", ".join(f"{counts[each]} {each.value.lower()}" for each in Status) + ".",
-        "",
+        "# vllm-accel selftest\n",
+        ", ".join(f"{results.count(status)} {status}" for status in get_args(CaseStatus)) + ".\n",
         *(f"- {name}: {_code(value)}" for name, value in facts.items()),
-        "",
-        "| Case | Result | Detail |",
+        "\n| Case | Result | Detail |",
         "| --- | --- | --- |",
-        *(f"| {row.case} | {row.status.value} | {_code(anonymous(row.detail))} |" for row in rows),
+        *(
+            f"| {c.case} | {c.result.replace('failed', 'FAILED')} | {_code(c.detail)} |"
+            for c in cases
+        ),
     ]
     return "\n".join(lines) + "\n"
 
 
-def as_json(facts: Mapping[str, str], rows: Sequence[Row]) -> dict[str, object]:
-    """The keys are public."""
-    cases = [
-        {"case": row.case, "result": row.status.value.lower(), "detail": anonymous(row.detail)}
-        for row in rows
-    ]
-    return {"machine": facts, "cases": cases}
-
-
-def anonymous(text: str) -> str:
-    text = hidden(text)
-    for name, pattern in _PRIVATE.items():
-        text = pattern.sub(name, text)
-    host = re.escape(socket.gethostname().partition(".")[0])
-    return re.sub(rf"(?i)(?<![\w-]){host}(\.[\w-]+)*(?![\w-])", "HOST", text)[:LONGEST_DETAIL]
-
-
 def _code(text: str) -> str:
-    """An error is other people's text, and must not become markup."""
+    """Quote other people's text, so that it cannot become markup."""
     plain = " ".join(text.replace("`", "'").replace("|", "/").split())
     return f"`{plain}`" if plain else ""

@@ -4,34 +4,51 @@ Two correct kernels part ways wherever the target's two likeliest tokens nearly 
 after that point can be compared. So an answer is judged by the first token in which it differs.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping
 
-from vllm_accel.tools.tune.records import Outcome
+from vllm_accel.tools.tune.records import Measurement, Setting
 
-RIVALS = 5
 NEAR_TIE_NATS = 0.5
-# Rounding can also tip a token to another expert, which moves its logits by more.
-TOLERATED_SHARE = 0.1
+# Now and then, rounding also routes a token to another expert, which moves its logits by more.
+REROUTED_NATS, REROUTED_SHARE = 1.5, 0.1
 
 
-def fault(outcome: Outcome, reference: Outcome) -> str | None:
-    pairs = zip(outcome.answers, reference.answers, reference.near_ties, strict=True)
-    wrong = sum(_is_wrong(*each) for each in pairs)
-    if wrong <= TOLERATED_SHARE * len(outcome.answers):
-        return None
-    return f"its output is wrong for {wrong} of {len(outcome.answers)} prompts"
+def wrong_settings(trials: Mapping[Setting, Measurement]) -> dict[Setting, str]:
+    """Say why each setting is wrong that gave a wrong answer, or shares backends with one that did.
 
-
-def most_trusted(plain: Sequence[Outcome]) -> Outcome:
-    """Of trials without speculation, the first that most others agree with.
-
-    So the default backend is the reference, unless it is the one that is wrong.
+    The reference is the first trial of plain decoding that most others agree with. So it is the
+    default backend's, unless that is outvoted.
     """
-    return max(plain, key=lambda reference: sum(not fault(each, reference) for each in plain))
+    plain = [trial for setting, trial in trials.items() if not setting.draft_length]
+    reference = min(plain, key=lambda one: sum(bool(wrong_answers(other, one)) for other in plain))
+    wrong = {
+        setting: f"its output is wrong for {count} of {len(trial.answers)} prompts"
+        for setting, trial in trials.items()
+        if (count := wrong_answers(trial, reference))
+    }
+    # A server uses a stored backend with any draft length, table of lengths, window or lookup.
+    suspects = {
+        setting: f"its output is wrong with draft length {culprit.drafting}"
+        for culprit in wrong
+        for setting in trials
+        if setting.draft_length and setting.backend == culprit.backend
+        if culprit.draft_backend in (None, setting.draft_backend)
+    }
+    return suspects | wrong
 
 
-def _is_wrong(answer: list[int], wanted: list[int], near_ties: list[list[int]]) -> bool:
-    for token, expected, close in zip(answer, wanted, near_ties, strict=False):
+def wrong_answers(trial: Measurement, reference: Measurement) -> int:
+    """Count the answers that depart from the reference's by more than rounding explains."""
+    gaps = list(map(_departure, trial.answers, reference.answers, reference.logprobs))
+    departed = sum(gap > NEAR_TIE_NATS for gap in gaps)
+    rerouted = max(gaps) <= REROUTED_NATS and departed < REROUTED_SHARE * len(gaps)
+    return 0 if reference.has_experts and rerouted else departed
+
+
+def _departure(answer: list[int], wanted: list[int], logprobs: list[dict[int, float]]) -> float:
+    """Return how much less likely the first token that differs was for the reference, in nats."""
+    for token, expected, likeliest in zip(answer, wanted, logprobs, strict=False):
         if token != expected:
-            return token not in close
-    return len(answer) != len(wanted)
+            return likeliest[expected] - likeliest.get(token, -math.inf)
+    return 0 if len(answer) == len(wanted) else math.inf

@@ -1,13 +1,12 @@
 """Reads the stored results, and says of each whether a server would use it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
 from vllm_accel.compat.configs import Setup
-from vllm_accel.plan import tuned
-from vllm_accel.plan import tuned_results as results
+from vllm_accel.plan import tuned, tuned_results
 from vllm_accel.plan.tuned_results import Key, Measured, UnusableResult
 from vllm_accel.platforms.catalog import current_card
 from vllm_accel.tools import serve_command, speculative
@@ -19,14 +18,13 @@ from vllm_accel.tools.serve_command import UsageError
 class Listed:
     file: str
     used: bool
-    """By the server that was named, or else by one of its setup on this machine."""
     why: str
-    written: str | None = None
-    result: Measured | None = None
+    written: str
+    result: Measured | None
 
 
 def key_of(command: Command, draft: str | None) -> Key:
-    """As that server would build it on this machine. Raises UsageError."""
+    """Build the key as that server would on this machine. Raises UsageError."""
     from vllm.plugins import load_general_plugins
 
     from vllm_accel.tools.check import dry_run
@@ -42,43 +40,36 @@ def key_of(command: Command, draft: str | None) -> Key:
     return tuned.key(Setup.from_config(outcome.config), current_card())
 
 
-def listed(folder: Path, server: Key | None) -> Iterator[Listed]:
-    device = current_card().tuning_name()
-    for path in sorted(folder.glob("*.json")):
-        try:
-            found = results.read(path)
-        except UnusableResult as error:
-            yield Listed(str(path), False, f"{error}. Run `vllm-accel tune` to replace it.")
-            continue
-        if found:
-            obstacle = _obstacle(path, found, server.setup if server else {"device": device})
-            use = "This server uses it." if server else "A server of this setup uses it here."
-            written = datetime.fromtimestamp(path.stat().st_mtime).astimezone()
-            when = written.isoformat(timespec="minutes")
-            yield Listed(str(path), not obstacle, obstacle or use, when, found)
+def examine(path: Path, server: Key | None) -> Listed:
+    """Say whether that server uses the file, or else whether any server on this machine would."""
+    written = datetime.fromtimestamp(path.lstat().st_mtime).astimezone().isoformat("T", "minutes")
+    result, obstacle = None, None
+    try:
+        if not (result := tuned_results.read(path)):
+            raise UnusableResult(f"{path} is a broken link")
+        stored = flattened(result.key.setup)
+        wanted = (
+            flattened(server.setup) if server else stored | {"device": current_card().tuning_name()}
+        )
+        names = [name for name in stored | wanted if stored.get(name) != wanted.get(name)]
+        if path.name != result.key.file_name:
+            obstacle = f"A server looks for it under the name {result.key.file_name}."
+        elif differences := [
+            f"{name} {stored.get(name)}, not {wanted.get(name)}" for name in names
+        ]:
+            obstacle = f"It is for another setup: {'; '.join(differences)}."
+        else:
+            tuned_results.load(path.parent, Key(result.key.setup, tuned.versions()))
+    except UnusableResult as error:
+        obstacle = f"{error}. Run `vllm-accel tune` to replace it."
+    use = "This server uses it." if server else "A server with this setup uses it here."
+    why = obstacle or (result and result.caveat) or use
+    return Listed(str(path), not obstacle, why, written, result)
 
 
-def _obstacle(path: Path, found: Measured, wanted: Mapping[str, object]) -> str | None:
-    if path.name != found.key.file_name:
-        return f"A server looks for it under the name {found.key.file_name}."
-    stored = {"method": "eagle3"} | found.key.setup
-    wanted = {"method": "eagle3"} | dict(wanted) if "target" in wanted else wanted
-    if differing := list(_differences(stored, wanted)):
-        return f"It is for another setup: {'; '.join(differing)}."
-    if changes := results.changed_since(found, tuned.versions()):
-        return f"It is stale: {'; '.join(changes)}. Run `vllm-accel tune` again."
-    return None
-
-
-def _differences(stored: Mapping[str, object], wanted: Mapping[str, object]) -> Iterator[str]:
-    for name, now in wanted.items():
-        then = stored.get(name)
-        if isinstance(then, dict) and isinstance(now, dict):
-            both = dict.fromkeys(then) | now
-            yield from (f"{name} {each}" for each in _differences(then, both))
-        elif then != now:
-            yield f"{name} {_short(then)}, not {_short(now)}"
-
-
-def _short(value: object) -> str:
-    return "a model" if isinstance(value, dict) else str(value)
+def flattened(setup: Mapping[str, object]) -> dict[str, object]:
+    flat: dict[str, object] = {"method": "eagle3"}
+    for name, value in setup.items():
+        parts = value if isinstance(value, dict) else {"": value}
+        flat |= {f"{name} {part}".strip(): inner for part, inner in parts.items()}
+    return flat

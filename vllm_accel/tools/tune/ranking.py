@@ -1,183 +1,160 @@
 """Ranks the trials: speed-ups, break-evens and the setting to serve with."""
 
 import math
-import statistics
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import groupby, pairwise
+from statistics import fmean, geometric_mean
 
 from vllm_accel.tools.tune import agreement
-from vllm_accel.tools.tune.records import Outcome, Setting
+from vllm_accel.tools.tune.records import Measurement, Setting
 
+# A setting has to beat a plainer one by this much, and by its margin.
 NOISE = 1.02
-"""A setting has to beat a plainer one by this much, and by its margin."""
 STANDARD_ERRORS = 2
-IMPOSSIBLE = (
-    "its step took {:.2f} of a plain one, which does less, so something else loaded the machine"
-)
 
 
 @dataclass(frozen=True)
 class Row:
+    """One trial's figures, by concurrency and against the best setting without speculation.
+
+    The true score may be higher or lower by the share `margin`. `step_margin` is the part of it
+    that comes from timing, and so holds for the break-even too.
+    """
+
     setting: Setting
     dropped: str | None = None
-    """Why it is out of the sweep."""
+    wrong: bool = False
     acceptance_length: float | None = None
     tokens_per_second: dict[int, float] = field(default_factory=dict)
-    """Of decoding, by concurrency."""
     speed_up: dict[int, float] = field(default_factory=dict)
-    """Over the best setting without speculation."""
     break_even: dict[int, float] = field(default_factory=dict)
-    """The acceptance length at which the speed-up would be 1."""
     margin: float = 0.0
-    """The true score may be this share higher or lower."""
     step_margin: float = 0.0
-    """The part of it that comes from timing, and so holds for the break-even."""
 
     def stands_out(self, margin: float) -> bool:
-        """Whether it is faster or slower than the baseline by more than that."""
         return abs(math.log(self.score)) > math.log1p(margin)
 
     @property
     def score(self) -> float:
-        return statistics.geometric_mean(self.speed_up.values())
+        return geometric_mean(self.speed_up.values())
 
 
-def rows(outcomes: Mapping[Setting, Outcome]) -> list[Row]:
-    """In the order given. Without a working trial of plain decoding, only the failures."""
-    dropped = {setting: each.failure for setting, each in outcomes.items() if each.failure}
-    plain = [setting for setting in outcomes if not setting.draft_length and setting not in dropped]
-    if not plain:
-        return [Row(setting, why) for setting, why in dropped.items()]
-    reference = agreement.most_trusted([outcomes[setting] for setting in plain])
-    for setting, outcome in outcomes.items():
-        if setting not in dropped and (fault := agreement.fault(outcome, reference)):
-            dropped[setting] = fault
-    # A backend that is wrong at one draft length is not to be trusted at another.
-    for wrong in [setting for setting in dropped if not outcomes[setting].failure]:
-        for setting in outcomes:
-            if setting not in dropped and _shares_the_fault(setting, wrong):
-                dropped[setting] = f"its output is wrong with draft length {wrong.drafting}"
-
-    sound = {setting: each for setting, each in outcomes.items() if setting not in dropped}
-    fitting = sorted(set.intersection(*(set(each.step_seconds) for each in sound.values())))
-    rates = {setting: {n: _rate(setting, n, outcomes) for n in fitting} for setting in sound}
+def rank(trials: Mapping[Setting, Measurement]) -> list[Row]:
+    """Make a row of each trial, in their order. If plain decoding never ran, only of failures."""
+    rows = {setting: Row(setting, t.failure) for setting, t in trials.items() if t.failure}
+    finished = {setting: trial for setting, trial in trials.items() if setting not in rows}
+    if all(setting.draft_length for setting in finished):
+        return list(rows.values())
+    rows |= {s: Row(s, why, wrong=True) for s, why in agreement.wrong_settings(finished).items()}
+    sound = {setting: trial for setting, trial in trials.items() if setting not in rows}
+    loads = sorted(set.intersection(*(set(trial.step_seconds) for trial in sound.values())))
+    plain = {setting: t.step_seconds for setting, t in sound.items() if not setting.draft_length}
     baseline = _first_near_the_top(
-        {each: statistics.geometric_mean(rates[each].values()) for each in plain if each in sound}
+        {s: 1 / geometric_mean(plain[s][n] for n in loads) for s in plain}
     )
+    drift = {
+        n: max(_drift(n, sound.values()), sound[baseline].step_errors.get(n, 0)) for n in loads
+    }
 
-    def row(setting: Setting) -> Row:
-        if setting in dropped:
-            return Row(setting, dropped[setting])
-        outcome, costs = sound[setting], cost(setting)
-        errors = {n: math.hypot(outcome.step_errors.get(n, 0), wander[n]) for n in fitting}
-        lowest = min(fitting, key=lambda n: costs[n] * (NOISE + STANDARD_ERRORS * errors[n]))
-        if setting.draft_length and costs[lowest] * (NOISE + STANDARD_ERRORS * errors[lowest]) < 1:
-            return Row(setting, IMPOSSIBLE.format(costs[lowest]))
-        # Lookup may spare a step its later draft passes, more often on these contexts than on text.
-        without = replace(setting, lookup=False, window=None, draft_backend=None)
-        if setting.lookup and without in sound:
-            costs = {n: max(costs[n], floor) for n, floor in cost(without).items()}
-        costs = {n: max(each, 1) if setting.draft_length else each for n, each in costs.items()}
-        timing = 0 if setting == baseline else statistics.fmean(errors.values())
-        fixed = bool(setting.draft_length and not setting.schedule)
+    def cost(setting: Setting, load: int) -> float:
+        """Measure a step in steps of plain decoding, as timed around this trial."""
+        around = [steps[load] for steps in sound[setting].baselines if load in steps]
+        return sound[setting].step_seconds[load] / geometric_mean(around or [plain[baseline][load]])
+
+    def row(setting: Setting, trial: Measurement) -> Row:
+        costs = {n: cost(setting, n) for n in loads}
+        errors = {
+            n: STANDARD_ERRORS * math.hypot(trial.step_errors.get(n, 0), drift[n]) for n in loads
+        }
+        if setting.draft_length:
+            if any(costs[n] * (NOISE + errors[n]) < 1 for n in loads):
+                why = "its steps beat plain decoding's, so something else loaded the machine"
+                return Row(setting, why)
+            # Lookup may spare a step its later draft passes, more often here than on real text.
+            without = Setting(setting.backend, setting.draft_length)
+            floor = without if setting.lookup and without in sound else setting
+            costs = {n: max(costs[n], cost(floor, n), 1) for n in loads}
+        accepted = {n: _accepted(setting, n, trials) for n in loads}
+        timing = 0 if setting == baseline else fmean(errors.values())
+        fixed = setting.draft_length and not setting.schedule
         return Row(
             setting,
-            acceptance_length=outcome.acceptance_length if fixed else None,
-            tokens_per_second=rates[setting],
-            speed_up={n: _accepted(setting, n, outcomes) / costs[n] for n in fitting},
+            acceptance_length=trial.acceptance_length if fixed else None,
+            tokens_per_second={n: accepted[n] * n / trial.step_seconds[n] for n in loads},
+            speed_up={n: accepted[n] / costs[n] for n in loads},
             break_even=costs if fixed else {},
-            margin=STANDARD_ERRORS * math.hypot(timing, outcome.acceptance_error),
-            step_margin=STANDARD_ERRORS * timing,
+            margin=math.hypot(timing, STANDARD_ERRORS * trial.acceptance_error),
+            step_margin=timing,
         )
 
-    def cost(setting: Setting) -> dict[int, float]:
-        """Of a step, in steps of the baseline as it was timed around this trial."""
-        steps, usual = sound[setting].step_seconds, sound[baseline].step_seconds
-        around = {n: [b[n] for b in sound[setting].baselines if n in b] for n in fitting}
-        return {n: steps[n] / statistics.geometric_mean(around[n] or [usual[n]]) for n in fitting}
-
-    wander = {n: _wander(n, sound.values(), sound[baseline].step_errors.get(n, 0)) for n in fitting}
-    return [row(setting) for setting in outcomes]
+    return [rows.get(setting) or row(setting, trial) for setting, trial in trials.items()]
 
 
-def _wander(concurrency: int, outcomes: Iterable[Outcome], least: float) -> float:
-    """The standard error of one trial against its two baselines, from how much those differ.
+def _drift(load: int, trials: Iterable[Measurement]) -> float:
+    """Estimate the standard error of a trial against its two baselines, from how those differ.
 
     With a spread s for any one timing, two differ by s * sqrt(2), and a third differs from their
     mean by s * sqrt(1.5). Few pairs may agree by chance, so they are trusted less.
     """
-    pairs = ([b[concurrency] for b in each.baselines if concurrency in b] for each in outcomes)
+    pairs = ([steps[load] for steps in trial.baselines if load in steps] for trial in trials)
     squares = [math.log(pair[0] / pair[1]) ** 2 for pair in pairs if len(pair) == 2]
-    if not squares:
-        return least
-    return max(least, math.sqrt(0.75 * statistics.fmean(squares)) * (1 + 1 / len(squares)))
+    return math.sqrt(0.75 * fmean(squares)) * (1 + 1 / len(squares)) if squares else 0
 
 
-def best(candidates: Iterable[Row]) -> Row | None:
-    """The plainest that no other clearly beats in mean speed-up. Give the plainest first."""
-    sound = [each for each in candidates if not each.dropped]
+def drop_faulty_backends(methods: list[list[Row]]) -> None:
+    """Drop a backend from every method's rows, if it was wrong where another backend was right."""
+    wrong = [row.setting for rows in methods if leader(rows) for row in rows if row.wrong]
+    faulty = {setting.backend for setting in wrong if not setting.draft_backend}
+    for rows in methods:
+        for place, row in enumerate(rows):
+            if row.setting.backend in faulty and not row.dropped:
+                rows[place] = Row(row.setting, "its output is wrong in another trial", wrong=True)
+
+
+def best(rows: Iterable[Row]) -> Row | None:
+    """Choose the first row that no other clearly beats. Give the plainest first."""
+    sound = [row for row in rows if not row.dropped]
 
     def beats(one: Row, other: Row) -> bool:
         # Two that speculate answered the same prompts, so chance in those favours neither.
         alike = one.setting.draft_length and other.setting.draft_length
-        margin = one.step_margin if alike else one.margin
-        return one.score > other.score * max(NOISE, 1 + margin)
+        return one.score > other.score * max(NOISE, 1 + (one.step_margin if alike else one.margin))
 
-    if plain := [row for row in sound if not row.setting.draft_length]:
-        sound = [row for row in sound if row in plain or all(beats(row, each) for each in plain)]
-    return next((row for row in sound if not any(beats(each, row) for each in sound)), None)
+    plain = [row for row in sound if not row.setting.draft_length]
+    sound = [row for row in sound if row in plain or all(beats(row, other) for other in plain)]
+    return next((row for row in sound if not any(beats(other, row) for other in sound)), None)
 
 
-def scheduled(like: Setting, ranked: Iterable[Row], max_num_seqs: int) -> Setting | None:
-    """These backends with each concurrency's own best length, unless one length suits them all."""
+def leader(rows: Iterable[Row]) -> Row | None:
+    """Choose the best row that speculates, whether or not it beats plain decoding."""
+    return best(row for row in rows if row.setting.draft_length)
+
+
+def scheduled(like: Setting, rows: Iterable[Row], max_num_seqs: int) -> list[Setting]:
+    """Give these backends a table of each concurrency's best length, unless one suits them all."""
+    backends = (like.backend, None), (like.backend, like.draft_backend)
     peers = [
-        each
-        for each in ranked
-        if not each.dropped
-        and each.setting.backend == like.backend
-        and each.setting.draft_backend in (None, like.draft_backend)
+        r for r in rows if r.speed_up and (r.setting.backend, r.setting.draft_backend) in backends
     ]
-    concurrencies = list(peers[0].speed_up)
-    lengths = [
-        _first_near_the_top({each.setting: each.speed_up[n] for each in peers}).draft_length
-        for n in concurrencies
-    ]
-    ends = [*(math.isqrt(low * high) for low, high in pairwise(concurrencies)), max_num_seqs]
+    loads = list(peers[0].speed_up)
+    winners = [_first_near_the_top({row.setting: row.speed_up[n] for row in peers}) for n in loads]
+    ends = [*(math.isqrt(low * high) for low, high in pairwise(loads)), max_num_seqs]
     table: list[tuple[int, int, int]] = []
-    for length, spans in groupby(zip(lengths, ends, strict=True), key=lambda span: span[0]):
-        table.append((table[-1][1] + 1 if table else 1, list(spans)[-1][1], length))
-    if len(table) == 1:
-        return None
-    return Setting(like.backend, max(lengths), like.draft_backend, tuple(table))
-
-
-def _shares_the_fault(setting: Setting, wrong: Setting) -> bool:
-    """A fault in verifying says nothing against plain decoding, nor a table's against a length."""
-    if (
-        wrong.schedule
-        or wrong.draft_backend
-        or wrong.has_options
-        or setting.backend != wrong.backend
+    for length, spans in groupby(
+        zip(winners, ends, strict=True), lambda span: span[0].draft_length
     ):
-        return False
-    return bool(setting.draft_length)
+        table.append((table[-1][1] + 1 if table else 1, list(spans)[-1][1], length))
+    longest = max(length for *_, length in table)
+    return [replace(like, draft_length=longest, schedule=tuple(table))] if len(table) > 1 else []
 
 
-def _rate(setting: Setting, concurrency: int, outcomes: Mapping[Setting, Outcome]) -> float:
-    accepted = _accepted(setting, concurrency, outcomes)
-    return accepted * concurrency / outcomes[setting].step_seconds[concurrency]
-
-
-def _accepted(setting: Setting, concurrency: int, outcomes: Mapping[Setting, Outcome]) -> float:
-    """Under a table, it is that of the trial with this concurrency's draft length."""
-    if not setting.schedule:
-        return outcomes[setting].acceptance_length
-    length = setting.length_at(concurrency)
-    alike = Setting(setting.backend, length, setting.draft_backend)
-    if alike not in outcomes:
-        alike = Setting(setting.backend, length)
-    return outcomes[alike].acceptance_length
+def _accepted(setting: Setting, load: int, trials: Mapping[Setting, Measurement]) -> float:
+    """Return the acceptance length. A table has that of the trial with its length for this load."""
+    if setting.schedule:
+        fixed = replace(setting, draft_length=setting.length_at(load), schedule=())
+        setting = fixed if fixed in trials else replace(fixed, draft_backend=None)
+    return trials[setting].acceptance_length
 
 
 def _first_near_the_top(scores: Mapping[Setting, float]) -> Setting:

@@ -1,197 +1,152 @@
-"""One run of tune, from the candidates to the stored result."""
+"""One run of tune, from the search spaces to the stored results."""
 
 import math
-import re
 import shutil
-import tempfile
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import TypeVar
 
 from vllm_accel import settings
-from vllm_accel.tools import processes, redaction
+from vllm_accel.plan import tuned_results
+from vllm_accel.tools import processes
 from vllm_accel.tools.files import write_atomically
-from vllm_accel.tools.processes import ProcessFailure
+from vllm_accel.tools.processes import ProcessFailure, Progress, Result
 from vllm_accel.tools.redaction import hidden
 from vllm_accel.tools.tune import ranking, sweep, trial
-from vllm_accel.tools.tune.candidates import list_candidates
+from vllm_accel.tools.tune.candidates import search_spaces
 from vllm_accel.tools.tune.journal import Journal
 from vllm_accel.tools.tune.ranking import Row
-from vllm_accel.tools.tune.records import Candidates, Heads, Outcome, Setting, Swept, Task, Unfit
-
-Result = TypeVar("Result")
-Progress = Callable[[str, int, int], None]
-"""Hears what is being done, how many trials are finished, and how many are expected."""
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """Of one method."""
-
-    candidates: Candidates
-    rows: list[Row]
-    best: Row | None
-    """None if the target ran with no backend."""
-    stored: Path | None
-    logs: Path
-
-    @property
-    def leader(self) -> Row | None:
-        """The best that speculates."""
-        own = self.best if self.best and self.best.setting.draft_length else None
-        return own or ranking.best(row for row in self.rows if row.setting.draft_length)
-
-
-def tune(
-    task: Task, variables: Mapping[str, str], timeout: float, progress: Progress
-) -> tuple[list[Tuning], list[Unfit], list[Swept]]:
-    """The best method first. `variables` are the user's.
-
-    Raises ProcessFailure, UsageError, AlreadyRunning or OSError.
-    """
-    progress("Reading the engine's config", 0, 1)
-    with tempfile.TemporaryDirectory() as scratch:
-        log = Path(scratch, "candidates.log")
-        found = processes.call(list_candidates, task, variables={}, log=log, timeout=timeout)
-    unfit = [each for each in found if isinstance(each, Unfit)]
-    fit = [each for each in found if isinstance(each, Candidates)]
-    if not fit:
-        raise ProcessFailure(" ".join(f"{each.label}: {each.why}" for each in unfit))
-    redaction.remember(fit[0].from_file)
-    run = task, fit, sorted(variables.items()), version("vllm-accel")
-    with Journal(Path(fit[0].folder), run) as journal:
-        trials = _Trials(task, journal, timeout, progress, named=len(found) > 1)
-        heads = dict.fromkeys(each for method in fit for each in method.heads if task.tiles)
-        swept = []
-        if heads:
-            from vllm_accel.tools.tune import tiles  # Ascend's Triton cannot import it.
-
-            swept = [trials.sweep_tiles(tiles.sweep, each, fit) for each in heads]
-        tunings = ranked([trials.sweep(each) for each in fit])
-        progress("Done", trials.finished, trials.finished)
-        results = {each.stored: each for each in reversed(tunings) if each.stored}
-        for path, tuning in results.items():  # Drafts of one shape share a file: the best gets it.
-            if path and (measured := sweep.to_store(tuning.candidates, tuning.rows, task.target)):
-                write_atomically(path, measured.to_json())
-        dropped = any(row.dropped for each in tunings for row in each.rows)
-        if not (dropped or any(each.failure for each in swept)):
-            shutil.rmtree(journal.logs, ignore_errors=True)
-        journal.discard()
-    return tunings, unfit, swept
-
-
-def ranked(tunings: list[Tuning]) -> list[Tuning]:
-    """At the concurrencies that all can hold: a draft's cache may leave too little for one."""
-    leaders = [each.leader for each in tunings if each.leader]
-    shared = set.intersection(*(set(each.speed_up) for each in leaders)) if leaders else set()
-
-    def score(tuning: Tuning) -> float:
-        leader = tuning.leader
-        return math.prod(leader.speed_up[each] for each in shared) if leader else 0
-
-    return sorted(tunings, key=score, reverse=True)
+from vllm_accel.tools.tune.records import Measurement, SearchSpace, Setting, Task
 
 
 @dataclass
-class _Trials:
-    task: Task
-    journal: Journal
-    timeout: float
-    progress: Progress
-    named: bool
-    """Whether there are several methods to tell apart."""
-    finished: int = 0
-    _expected: int = 0
-    _latest: tuple[Setting, dict[int, float]] | None = None
-    """Plain decoding's steps, if they are the last thing that this process has timed."""
+class TunedMethod:
+    space: SearchSpace
+    rows: list[Row]
+    stored: str | None = None
 
-    def sweep(self, candidates: Candidates) -> Tuning:
-        result, before = Path(candidates.folder, candidates.key.file_name), self.finished
+    @property
+    def leader(self) -> Row | None:
+        best = ranking.best(self.rows)
+        return best if best and best.setting.draft_length else ranking.leader(self.rows)
 
-        def expect(trials: int) -> None:
-            self._expected = before + trials
 
-        rows = sweep.sweep(candidates, partial(self._run, candidates), expect)
-        stored = result if sweep.to_store(candidates, rows) else None
-        return Tuning(candidates, rows, ranking.best(rows), stored, self.journal.logs)
+class Tuning:
+    """Raises ProcessFailure, UsageError or OSError. `variables` are the user's."""
 
-    def sweep_tiles(
-        self, function: Callable[..., tuple[str, float]], heads: Heads, methods: list[Candidates]
-    ) -> Swept:
-        """Before the trials, so that our backends contend as they would serve."""
-        self.progress(f"Tiles for {heads}", self.finished, self._expected or 1)
-        lengths = tuple({length + 1 for each in methods for length in each.contenders})
-        log = self.journal.logs / f"tiles-{re.sub(r'[^0-9a-z]+', '-', str(heads))}.log"
-        job = function, heads, lengths, methods[0].folder
-        try:
-            stored, gain = processes.call(*job, variables={}, log=log, timeout=self.timeout)
-        except ProcessFailure as failure:
-            return Swept(heads, failure=str(failure))
-        file = Path(stored)
-        (visible := self.journal.for_trials / file.parent.name).mkdir(exist_ok=True)
-        shutil.copy(file, visible)
-        return Swept(heads, stored, gain)
+    def __init__(
+        self, task: Task, variables: Mapping[str, str], timeout: float, progress: Progress
+    ) -> None:
+        self._task, self._timeout, self._progress, self._finished = task, timeout, progress, 0
+        progress("Reading the engine's config", 0, 1)
+        self._spaces, self.unfit = processes.call(search_spaces, task, timeout=timeout)
+        self._folder = Path(self._spaces[0].folder)
+        run = task, self._spaces, sorted(variables.items()), version("vllm-accel")
+        self.journal = Journal(self._folder, run)
+        self.tiles: list[dict[str, object]] = []
+        # The steps of plain decoding, if they are the last thing that was timed.
+        self._latest: dict[Setting, dict[int, float]] = {}
 
-    def _run(
-        self, candidates: Candidates, setting: Setting, usual: float | None, plain: Setting | None
-    ) -> Outcome:
-        # The methods share their trials of plain decoding.
-        method = candidates.label if setting.draft_length else ""
-        outcome = self.journal.get((method, setting))
-        name = f"{setting.backends}, draft length {setting.drafting}"
-        name = f"{method}, {name}" if method and self.named else name
-        self.progress(f"{name} (done earlier)" if outcome else name, self.finished, self._expected)
-        if outcome is None:
+    def run(self) -> list[TunedMethod]:
+        """Run the trials, store the results, and return the methods with the best first."""
+        with self.journal.locked():
+            self._sweep_tiles()
+            rows = [sweep.sweep(space, partial(self._trial, space)) for space in self._spaces]
+            ranking.drop_faulty_backends(rows)
+            methods = _best_first(list(map(TunedMethod, self._spaces, rows)))
+            for method in reversed(methods):  # Drafts of one shape share a file: the best gets it.
+                self._store(method)
+            failures = [row.dropped for method in methods for row in method.rows]
+            if not any(failures + [tiles.get("failure") for tiles in self.tiles]):
+                shutil.rmtree(self.journal.logs, ignore_errors=True)
+            shutil.rmtree(self.journal.folder, ignore_errors=True)
+        return methods
+
+    def _store(self, method: TunedMethod) -> None:
+        space, path = method.space, self._folder / method.space.key.file_name
+        if winners := sweep.winners(space, method.rows):
+            about = hidden(f"{space.label}, for {self._task.target}")
+            write_atomically(path, tuned_results.Measured(space.key, winners, about).to_json())
+            method.stored = str(path)
+            return
+        wrong = {row.setting.backend for row in method.rows if row.wrong}
+        with suppress(tuned_results.UnusableResult):
+            if (earlier := tuned_results.read(path)) and earlier.backends & wrong:
+                path.unlink()
+
+    def _sweep_tiles(self) -> None:
+        """Tune our kernels' tiles before the trials, so that they contend as they would serve."""
+        shapes = dict.fromkeys(shape for space in self._spaces for shape in space.kernel_shapes)
+        lengths = {length + 1 for space in self._spaces for length in space.contenders}
+        for shape in shapes if self._task.tiles else ():
+            from vllm_accel.tools.tune import tiles  # Ascend's Triton cannot import it.
+
+            self._progress(name := f"Tiles for {shape}", 0, 1)
             try:
-                outcome = self._between_baselines(candidates, setting, usual, plain, name)
-            except ProcessFailure as failure:  # Not kept: it may have been killed, or starved.
-                outcome = Outcome(str(failure))
-            else:
-                self.journal.put((method, setting), outcome)
-        self.finished += 1
-        return outcome
-
-    def _between_baselines(
-        self,
-        candidates: Candidates,
-        setting: Setting,
-        usual: float | None,
-        plain: Setting | None,
-        name: str,
-    ) -> Outcome:
-        """A machine's speed wanders, so a trial counts only against its neighbours in time."""
-        before = self._baseline(candidates, plain) if plain else None
-        outcome: Outcome = self._call(name, trial.trial, candidates, setting, usual)
-        if outcome.failure:
-            return outcome
-        self._latest = None if setting.draft_length else (setting, outcome.step_seconds)
-        if plain and before:
-            return replace(outcome, baselines=[before, self._baseline(candidates, plain)])
-        return outcome
-
-    def _baseline(self, candidates: Candidates, plain: Setting) -> dict[int, float]:
-        if self._latest is None or self._latest[0] != plain:
-            try:
-                self._latest = plain, self._call("baseline", trial.baseline, candidates, plain)
+                stored, gain = self._call(name, {}, tiles.sweep, shape, lengths, self._folder)
+                self.tiles.append({"layer": str(shape), "stored": stored, "speed_up": gain})
             except ProcessFailure as failure:
-                raise ProcessFailure(
-                    f"plain decoding could not be timed by it: {failure}"
-                ) from None
-        return self._latest[1]
+                self.tiles.append({"layer": str(shape), "failure": str(failure)})
+        with suppress(FileNotFoundError):
+            shutil.copytree(
+                self._folder / "tiles", self.journal.folder / "tiles", dirs_exist_ok=True
+            )
+
+    def _trial(
+        self,
+        space: SearchSpace,
+        setting: Setting,
+        usual_step: float | None,
+        plain: Setting | None,
+        waiting: int,
+    ) -> Measurement:
+        """Run a trial between two timings of plain decoding, since a machine's speed drifts."""
+        # The methods share their trials of plain decoding.
+        name = f"{space.label}, {setting}" if setting.draft_length else str(setting)
+        self._progress(name, self._finished, self._finished + 1 + waiting)
+        self._finished += 1
+        if earlier := self.journal.get(name):
+            return earlier
+        try:
+            before = [self._baseline(space, plain)] if plain else []
+            job = trial.trial, self._task, space, setting, usual_step
+            result = self._call(name, space.variables(setting), *job)
+            if not result.failure:
+                self._latest = {setting: result.step_seconds}
+                after = [self._baseline(space, plain)] if plain else []
+                result = replace(result, baselines=before + after)
+        except ProcessFailure as failure:  # Not kept: it may have been killed, or starved.
+            return Measurement(str(failure))
+        self.journal.put(name, result)
+        return result
+
+    def _baseline(self, space: SearchSpace, plain: Setting) -> dict[int, float]:
+        if plain not in self._latest:
+            job = trial.baseline, self._task, space, plain
+            try:
+                self._latest = {plain: self._call("baseline", space.variables(plain), *job)}
+            except ProcessFailure as failure:
+                raise ProcessFailure(f"plain decoding failed beside it: {failure}") from None
+        return self._latest[plain]
 
     def _call(
-        self,
-        name: str,
-        function: Callable[..., Result],
-        candidates: Candidates,
-        setting: Setting,
-        *more: object,
+        self, name: str, variables: dict[str, str], function: Callable[..., Result], *args: object
     ) -> Result:
-        log = self.journal.logs / f"{re.sub(r'[^A-Za-z0-9_]+', '-', hidden(name))[-200:]}.log"
-        chosen = candidates.variables(setting)
-        chosen[settings.TUNING_DIR.name] = str(self.journal.for_trials)
-        job = self.task, candidates, setting, *more
-        return processes.call(function, *job, variables=chosen, log=log, timeout=self.timeout)
+        # The journal's folder has the stored tiles, and no earlier result that would steer a trial.
+        variables = variables | {settings.TUNING_DIR.name: str(self.journal.folder)}
+        log = processes.log_file(self.journal.logs, name)
+        return processes.call(function, *args, variables=variables, log=log, timeout=self._timeout)
+
+
+def _best_first(methods: list[TunedMethod]) -> list[TunedMethod]:
+    """Sort by the concurrencies that all can hold: a draft's cache may leave too little for one."""
+    gains = [method.leader.speed_up for method in methods if method.leader]
+
+    def score(method: TunedMethod) -> float:
+        own = method.leader.speed_up if method.leader else {}
+        return bool(own) * math.prod(own[n] for n in own if all(n in other for other in gains))
+
+    return sorted(methods, key=score, reverse=True)

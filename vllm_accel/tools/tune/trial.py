@@ -4,145 +4,151 @@ Throughput is acceptance length x concurrency / step time. Measured apart, each 
 first over every prompt, and the second from the steps of a full batch.
 """
 
-import statistics
 import time
 from collections.abc import Sequence
 from itertools import chain, cycle, islice
-from typing import TYPE_CHECKING
+from statistics import fmean, median
 
 from vllm_accel.tools import engines, workload
-from vllm_accel.tools.tune import acceptance
-from vllm_accel.tools.tune.agreement import NEAR_TIE_NATS, RIVALS
-from vllm_accel.tools.tune.records import Candidates, Outcome, Setting, Task
+from vllm_accel.tools.engines import Answer, Engine
+from vllm_accel.tools.prompts import Prompt
+from vllm_accel.tools.tune.records import Measurement, SearchSpace, Setting, Task
 
-if TYPE_CHECKING:
-    from vllm.v1.engine.llm_engine import LLMEngine
-
+# No draft wins back a step that is so many times as long as the first trial's.
 HOPELESS = 20
-"""So many times the step of the first trial. No draft wins that back."""
-FEWEST_ROUNDS, MOST_ROUNDS = 5, 20
-PRECISION = 0.02
-"""The standard error of a step's time, as a share of it, at which no more rounds are needed."""
+# Rounds end once the standard error of a step's time is within this share of it.
+FEWEST_ROUNDS, MOST_ROUNDS, PRECISION = 5, 20, 0.02
 FEWEST_STEPS, MOST_STEPS, ENOUGH_SECONDS = 3, 32, 0.7
 LONG_PROMPTS, LONG_ANSWER_LEN = 3, 16
+LOGPROBS = 20
 
 
 def trial(
-    task: Task, candidates: Candidates, setting: Setting, usual_step: float | None
-) -> Outcome:
-    """`usual_step` is the first trial's `lone_step_seconds`."""
-    engine, prompts, contexts = _start(task, candidates, setting)
-    room = engine.model_config.max_model_len
-
+    task: Task, space: SearchSpace, setting: Setting, usual_step: float | None
+) -> Measurement:
+    """Measure one setting. `usual_step` is the first trial's `lone_step_seconds`."""
+    engine, prompts, contexts = _start(task, space, setting)
     # The quickest, because a first step may compile a kernel.
-    lone_step = min(steps(engine, [prompts[0][:4]], room, most=2))
+    lone_step = min(steps(engine, [prompts[0][:4]], most=2))
     # The draft is a small part of a step, and the step yields at most one token more than it.
     limit = 2 * (setting.draft_length + 1) if setting.draft_backend else HOPELESS
     if usual_step and lone_step > limit * usual_step:
-        return Outcome(f"a step takes {lone_step / usual_step:,.0f} times as long", hopeless=True)
+        return Measurement(f"a step takes {lone_step / usual_step:,.0f} times as long", True)
 
-    logprobs = None if setting.draft_length else RIVALS
-    answers = engines.complete(engine, prompts, candidates.answer_len, logprobs=logprobs)
-    # Kernels split a long context, and a small batch, in ways that these would never show.
-    long_len = min(LONG_ANSWER_LEN, candidates.answer_len)
-    long_answers = engines.complete(engine, contexts[:LONG_PROMPTS], long_len, logprobs=logprobs)
-    accepted = acceptance.Acceptance()
+    logprobs = None if setting.draft_length else LOGPROBS
+    answers = engines.complete(engine, prompts, space.answer_len, logprobs=logprobs)
+    length, error, longest = 1.0, 0.0, 0
     if setting.draft_length:
-        accepted = acceptance.measure(engine, task.prompts, candidates.answer_len, answers)
-    rounds = _rounds(engine, contexts, candidates.concurrencies, room, _temperatures(task))
-    if not rounds:
-        return Outcome("the KV cache cannot hold so many requests: lower --concurrency")
-    return Outcome(
+        length, error, longest = acceptance(engine, task.prompts, space.answer_len, answers)
+    # Kernels split a long context, and a small batch, in ways that the prompts would never show.
+    long_len = min(LONG_ANSWER_LEN, space.answer_len)
+    answers += engines.complete(engine, contexts[:LONG_PROMPTS], long_len, logprobs=logprobs)
+    if not (rounds := _rounds(engine, contexts, space.concurrencies, task.prompts)):
+        return Measurement("the KV cache cannot hold so many requests: lower --concurrency")
+    return Measurement(
         lone_step_seconds=lone_step,
-        step_seconds={n: statistics.fmean(each) for n, each in rounds.items()},
-        step_errors={n: _error(each) for n, each in rounds.items()},
-        acceptance_length=accepted.length,
-        acceptance_error=accepted.error,
-        longest_text=accepted.longest_text,
-        answers=[each.tokens for each in answers + long_answers],
-        near_ties=[list(map(_near_ties, each.logprobs)) for each in answers + long_answers],
+        step_seconds={load: fmean(medians) for load, medians in rounds.items()},
+        step_errors={load: _error(medians) for load, medians in rounds.items()},
+        acceptance_length=length,
+        acceptance_error=error / length,
+        longest_text=longest,
+        answers=[answer.tokens for answer in answers],
+        logprobs=[answer.logprobs for answer in answers],
+        has_experts=engine.model_config.is_moe,
     )
 
 
-def baseline(task: Task, candidates: Candidates, setting: Setting) -> dict[int, float]:
-    """The steps alone, of a setting that has had its trial."""
-    engine, _, contexts = _start(task, candidates, setting)
-    room = engine.model_config.max_model_len
-    rounds = _rounds(engine, contexts, candidates.concurrencies, room, _temperatures(task))
-    return {n: statistics.fmean(each) for n, each in rounds.items()}
+def baseline(task: Task, space: SearchSpace, setting: Setting) -> dict[int, float]:
+    """Time only the steps of a setting that has had its trial."""
+    engine, _, contexts = _start(task, space, setting)
+    rounds = _rounds(engine, contexts, space.concurrencies, task.prompts)
+    return {load: fmean(medians) for load, medians in rounds.items()}
 
 
 def _start(
-    task: Task, candidates: Candidates, setting: Setting
-) -> tuple["LLMEngine", list[list[int]], list[list[int]]]:
-    """With the first turns as tokens, and the contexts on which steps are timed."""
+    task: Task, space: SearchSpace, setting: Setting
+) -> tuple[Engine, list[list[int]], list[list[int]]]:
+    """Return the engine, the first turns as tokens, and the contexts on which steps are timed."""
     arguments = engines.arguments(task.target, task.flags)
-    arguments.speculative_config = candidates.speculative_config(setting)
+    arguments.speculative_config, arguments.max_logprobs = (
+        space.speculative_config(setting),
+        LOGPROBS,
+    )
     engine = engines.start(arguments)
-    longest = engine.model_config.max_model_len - candidates.answer_len
+    longest = engine.model_config.max_model_len - space.answer_len
     prompts = workload.tokenize(task.prompts, engine.get_tokenizer(), longest)
-    count = max(*candidates.concurrencies, LONG_PROMPTS)
-    return engine, prompts, _contexts(prompts, count, candidates.input_len)
-
-
-def _temperatures(task: Task) -> list[float]:
-    return [each.temperature for each in task.prompts]
-
-
-def _near_ties(logprobs: dict[int, float]) -> list[int]:
-    floor = max(logprobs.values()) - NEAR_TIE_NATS
-    return [token for token, logprob in logprobs.items() if logprob >= floor]
-
-
-def _contexts(prompts: Sequence[list[int]], count: int, length: int) -> list[list[int]]:
-    """Real text, each from a different start, so that no two share a cached prefix."""
-    text = list(chain.from_iterable(prompts))
+    # Real text, each from a different start, so that no two share a cached prefix.
+    text, count = list(chain.from_iterable(prompts)), max(*space.concurrencies, LONG_PROMPTS)
     starts = [len(text) * place // count for place in range(count)]
-    return [
-        [text[place // len(text) % len(text)], *islice(cycle(text), start, start + length - 1)]
+    contexts = [
+        [
+            text[place // len(text) % len(text)],
+            *islice(cycle(text), start, start + space.input_len - 1),
+        ]
         for place, start in enumerate(starts)
     ]
+    return engine, prompts, contexts
+
+
+def acceptance(
+    engine: Engine, prompts: Sequence[Prompt], answer_len: int, greedy: list[Answer]
+) -> tuple[float, float, int]:
+    """Answer every turn at its temperature. `greedy` has the first turns' answers at temperature 0.
+
+    Returns the tokens a step, their standard error over conversations, and the longest text.
+    """
+    tokenizer, room = engine.get_tokenizer(), engine.model_config.max_model_len - answer_len
+    chats = {place: prompt.messages for place, prompt in enumerate(prompts)}
+    tokens, taken, longest, turn = [0] * len(prompts), [0] * len(prompts), 0, 0
+    while chats:
+        texts = [workload.tokens_of(chat, tokenizer)[-room:] for chat in chats.values()]
+        temperatures = [prompts[place].temperature for place in chats]
+        fresh = turn or any(temperatures)
+        answers = engines.complete(engine, texts, answer_len, temperatures) if fresh else greedy
+        for place, text, answer in zip(list(chats), texts, answers, strict=True):
+            tokens[place] += len(answer.tokens) - 1
+            taken[place] += answer.steps
+            longest = max(longest, len(text) + len(answer.tokens))
+            if turn == len(prompts[place].later):
+                del chats[place]
+                continue
+            following = prompts[place].later[turn]
+            said = following.answer or tokenizer.decode(answer.tokens, skip_special_tokens=True)
+            chats[place].append({"role": "assistant", "content": said})
+            chats[place].append({"role": "user", "content": following.text})
+        turn += 1
+    return *(workload.ratio(tokens, taken) if any(taken) else (1.0, 0.0)), longest
 
 
 def _rounds(
-    engine: "LLMEngine",
-    contexts: list[list[int]],
-    concurrencies: Sequence[int],
-    room: int,
-    temperatures: Sequence[float],
+    engine: Engine, contexts: list[list[int]], loads: Sequence[int], prompts: Sequence[Prompt]
 ) -> dict[int, list[float]]:
-    """Each round's median step. There are more of them on a machine whose speed wanders."""
-    medians: dict[int, list[float]] = {each: [] for each in concurrencies}
+    """Collect the median step of each round. A machine whose speed drifts gets more rounds."""
+    medians: dict[int, list[float]] = {load: [] for load in loads}
     for _ in range(MOST_ROUNDS):
-        for concurrency in [each for each in medians if not _settled(medians[each])]:
-            taken = steps(engine, contexts[:concurrency], room, MOST_STEPS, temperatures)
-            if len(taken) >= FEWEST_STEPS:
-                medians[concurrency].append(statistics.median(taken))
-            elif not medians[concurrency]:
-                del medians[concurrency]
+        for load, earlier in list(medians.items()):
+            if len(earlier) >= FEWEST_ROUNDS and _error(earlier) <= PRECISION:
+                continue
+            seconds = steps(engine, contexts[:load], MOST_STEPS, [p.temperature for p in prompts])
+            if len(seconds) >= FEWEST_STEPS:
+                earlier.append(median(seconds))
+            elif not earlier:
+                del medians[load]
     return medians
 
 
-def _settled(rounds: list[float]) -> bool:
-    return len(rounds) >= FEWEST_ROUNDS and _error(rounds) <= PRECISION
-
-
-def _error(rounds: list[float]) -> float:
-    spread = statistics.stdev(rounds) if len(rounds) > 1 else rounds[0]
-    return spread / len(rounds) ** 0.5 / statistics.fmean(rounds)
+def _error(medians: list[float]) -> float:
+    mean, error = workload.ratio(medians, [1] * len(medians))
+    return error / mean
 
 
 def steps(
-    engine: "LLMEngine",
-    prompts: Sequence[list[int]],
-    room: int,
-    most: int,
-    temperatures: Sequence[float] = (0,),
+    engine: Engine, prompts: Sequence[list[int]], most: int, temperatures: Sequence[float] = (0,)
 ) -> list[float]:
-    """The times in which every request advanced once, while they were all decoding."""
+    """Time the spans in which every request advanced once, while they were all decoding."""
     taken: list[float] = []
     # The first requests decode for as long as the others take to prefill.
-    longest = min(room - len(prompts[0]), 4096)
+    longest = min(engine.model_config.max_model_len - len(prompts[0]), 4096)
     with engines.running(engine, prompts, longest, temperatures, ignore_eos=True) as names:
         waiting, since = set(names), None
         while len(taken) < most and (len(taken) <= FEWEST_STEPS or sum(taken) < ENOUGH_SECONDS):
