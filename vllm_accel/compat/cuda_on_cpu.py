@@ -30,7 +30,7 @@ def install() -> None:
     if "pin_memory" in inspect.signature(async_tensor_h2d).parameters:
         async_tensor_h2d.__defaults__ = (False,)
     if find_spec("vllm.v1.worker.cpu"):
-        import_module("vllm.v1.worker.cpu.shm")  # vLLM's own, which cover only some of ours
+        import_module("vllm.v1.worker.cpu.shm")  # vLLM's own, which cover only some of these
     for owner, names, value in (
         (torch, ["Event"], _InOrder),
         (torch.cuda, ["Event", "Stream", "current_stream", "stream"], _InOrder),
@@ -45,6 +45,7 @@ def install() -> None:
             setattr(owner, name, value)
     for module in _PINNING:
         wrapt.register_post_import_hook(_unpin, module)
+    wrapt.register_post_import_hook(_spare_generators, "vllm.v1.worker.gpu_model_runner")
 
     from vllm.platforms import Platform
     from vllm.v1.worker import utils
@@ -59,7 +60,7 @@ def install() -> None:
 
 
 def forgo_mla_prefill_kernels() -> None:
-    """An MLA layer will not be built without some prefill kernel, although the host calls none."""
+    """Give MLA layers a prefill kernel to be built with, although the host calls none."""
     from vllm.model_executor.layers.attention import mla_attention
 
     if hasattr(mla_attention, "get_mla_prefill_backend"):
@@ -122,3 +123,21 @@ def _unpin(module: Any) -> None:
         for name in _PINNING[module.__name__]:
             with suppress(AttributeError):
                 wrapt.wrap_function_wrapper(module, name, unpinned)
+
+
+def _spare_generators(module: Any) -> None:
+    """Keep a seeded request from drawing before the last chunk of its prompt.
+
+    Model runner V1 samples after every chunk, and then rewinds the generator, which a CPU's
+    cannot do. The sampler reads the same dict of generators as the runner.
+    """
+
+    def sample(method: Callable[..., Any], runner: Any, args: Any, kwargs: Any) -> Any:
+        generators, discarded = runner.input_batch.generators, runner.discard_request_mask.np
+        spared = {row: generators.pop(row) for row in list(generators) if discarded[row]}
+        try:
+            return method(*args, **kwargs)
+        finally:
+            generators.update(spared)
+
+    wrapt.wrap_function_wrapper(module, "GPUModelRunner.sample_tokens", sample)

@@ -8,6 +8,7 @@ from scipy.stats import chisquare
 
 from tests.support import drafts, engines, targets
 from tests.support.isolated import isolated
+from tests.support.line import LINE
 
 pytestmark = pytest.mark.slow
 
@@ -77,3 +78,25 @@ def test_16_bit_log_probabilities_are_near_those_in_float32(tmp_path, dtype, tol
     config = drafts.draft(tmp_path, target).speculative_config()
     actual, expected = isolated(answer_with_logprobs, target, config, dtype)
     assert actual == pytest.approx(expected, abs=tolerance)
+
+
+def seeded_answers(target):
+    """For a prompt of two chunks, and for the same prompt in one step from the prefix cache."""
+    from vllm import SamplingParams
+
+    llm = engines.start(target, enable_prefix_caching=True, block_size=16)
+    seeded = SamplingParams(seed=7, temperature=5, max_tokens=8, ignore_eos=True, detokenize=False)
+    prompt = {"prompt_token_ids": target.prompts[2]}
+    outputs = [llm.generate(prompt, seeded, use_tqdm=False)[0] for _ in range(2)]
+    return [(output.num_cached_tokens, list(output.outputs[0].token_ids)) for output in outputs]
+
+
+@pytest.mark.every_line
+@pytest.mark.skipif(LINE >= "0.35", reason="It has no model runner V1.")
+def test_chunks_do_not_change_a_seeded_answer_in_model_runner_v1():
+    target, chunk = targets.tiny("llama"), engines.SMALL["max_num_batched_tokens"]
+    (_, chunked), (cached, whole) = isolated(
+        seeded_answers, target, env={"VLLM_USE_V2_MODEL_RUNNER": "0"}
+    )
+    assert len(target.prompts[2]) - cached <= chunk < len(target.prompts[2])
+    assert chunked == whole != target.answers[2][:8]
