@@ -26,7 +26,7 @@ _COMPONENTS = {
     "host": ("vllm", "torch"),
 }
 # One row for each line, newest first. A cell has the version to install, then others that work.
-_VERSIONS = {
+_VERSIONS: dict[str, list[tuple[str, ...]]] = {
     "ascend": [
         ("0.35.0", "0.35.0rc1", "2.13.0", "2.13.0.post1", "3.6.0", "9.2.1 9.3.0"),
         ("0.23.0", "0.23.0.post1", "2.10.0", "2.10.0.post4", "3.2.2", "9.1.0"),

@@ -63,10 +63,9 @@ def _store(line, name, record, registered):
             "pipelines": RUNNER_RELAYS,
             "architectures": {key: records[key] for key in sorted(records) if key in registered},
         }
+        lines = dict(sorted(lines.items(), reverse=True))
         scratch = support_matrix.FILE.with_suffix(".tmp")
-        scratch.write_text(
-            _one_record_a_line({"format": support_matrix.FORMAT, "lines": lines}) + "\n"
-        )
+        scratch.write_text(_one_record_a_line({"lines": lines}) + "\n")
         scratch.replace(support_matrix.FILE)
 
 

@@ -10,20 +10,19 @@ from tests.support_matrix import reference
 
 # Layers from transformers have a batch dimension. Those in `vllm.models` are written for one
 # vendor, and may leave an all-reduce to the next layer, which one process would never show.
-READABLE = "vllm.model_executor.models."
+# Nemotron-H's serve every vendor, and each reduces its own output.
+READABLE = ("vllm.model_executor.models.", "vllm.models.nemotron_h.common.")
 
 
 def forget_the_matrix():
     """Lets any target start. Its states are wrong until `believe` is called."""
     from vllm_accel.methods import support_matrix
-    from vllm_accel.runtime.capture import conventions
 
     class AnyLayer:
-        def get(self, layer, default):
-            return "any" if layer.startswith(READABLE) else default
+        def get(self, layer):
+            return "added" if layer.startswith(READABLE) else None
 
-    support_matrix.installed = lambda: None
-    conventions.CONVENTIONS["any"] = _first_tensor
+    support_matrix.neighbours = list
     believe(AnyLayer())
 
 
@@ -96,12 +95,12 @@ def _first_tensor(output):
 
 def _readings(output, tokens):
     """What each convention that fits its form makes of a layer's output."""
-    from vllm_accel.runtime.capture.conventions import CONVENTIONS
+    from vllm_accel.runtime.capture.conventions import read_stream
 
     if isinstance(output, torch.Tensor):
         names = ["whole"]
     else:
         alike = isinstance(output[1], torch.Tensor) and output[1].shape == output[0].shape
         names = ["added", "separate"] if alike else ["added"]
-    readings = {name: CONVENTIONS[name](output) for name in names}
+    readings = {name: read_stream(name, output) for name in names}
     return {name: x for name, x in readings.items() if x.shape[:-1] == (tokens,)}

@@ -13,10 +13,9 @@ import tests.conftest  # noqa: F401  (keeps vLLM to loopback and one thread)
 from tests.support.cache import cache_folder
 from vllm_accel.methods import mtp_head, support_matrix
 from vllm_accel.methods.support_matrix import Status
-from vllm_accel.releases import LINES
 
 FILE = Path(__file__).with_name("methods.json")
-LINE = LINES[0]
+LINE = "0.35"  # on which these trials last ran
 TITLES = {
     "mtp": "MTP",
     "dflash": "DFlash",

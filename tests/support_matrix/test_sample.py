@@ -15,7 +15,7 @@ SAMPLE = {
     "MixtralForCausalLM": "a separate residual",
     "CohereForCausalLM": "a residual that is already added",
 }
-if LINE == "0.35":
+if LINE >= "0.35":
     SAMPLE |= {
         "SolarForCausalLM": "a loop that blends earlier states in",
         "MiMoForCausalLM": "the interface, and no capture",
@@ -34,7 +34,7 @@ def test_it_is_as_the_matrix_says(tmp_path, architecture):
     assert (found["hooked"], found["layers"]) == (stored.hooked, stored.layers)
 
 
-@pytest.mark.skipif(LINE != methods.LINE, reason="the other methods' columns are for this line")
+@pytest.mark.skipif(LINE < methods.LINE, reason="the other methods' trials ran on a later line")
 @pytest.mark.parametrize(
     ("architecture", "method"), [("GPTNeoXForCausalLM", "eagle"), ("MiMoForCausalLM", "mtp")]
 )
@@ -53,7 +53,7 @@ def test_a_wrapper_that_declares_support_serves_a_decoder_that_lacks_it(tmp_path
     assert (found["status"], found["hooked"]) == (support_matrix.Status.VERIFIED, True)
 
 
-@pytest.mark.skipif(LINE != "0.35", reason="the support matrix states its gains for this line")
+@pytest.mark.skipif(LINE < "0.35", reason="the support matrix states its gains for this line")
 @pytest.mark.parametrize(
     ("architecture", "failure"),
     [("MixtralForCausalLM", "EAGLE3 interface"), ("GPTNeoXForCausalLM", "input embedding")],
@@ -83,7 +83,7 @@ def test_a_refused_target_stops_before_weights_load(tmp_path):
     assert "cannot give aux hidden states: it is made up" in isolated(refusal, serve)
 
 
-@pytest.mark.skipif(LINE == "0.35", reason="upstream exposes it there")
+@pytest.mark.skipif(LINE >= "0.35", reason="upstream exposes it there")
 def test_a_loop_that_captures_is_reached_though_its_class_has_no_interface(tmp_path):
     def layers():
         from vllm.model_executor.model_loader import base_loader

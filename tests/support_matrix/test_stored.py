@@ -24,7 +24,7 @@ from vllm_accel.releases import LINES, pinned_set
 
 @pytest.fixture
 def on(monkeypatch):
-    return lambda release: monkeypatch.setattr(support_matrix, "version", lambda _: release)
+    return lambda release: monkeypatch.setattr(version_module, "vllm_version", lambda: release)
 
 
 def test_the_support_table_is_generated():
@@ -41,6 +41,7 @@ def test_every_method_was_tried_on_each_architecture_that_runs():
 
 @pytest.mark.parametrize("line", LINES)
 def test_each_pinned_release_is_in_the_matrix(line):
+    assert tuple(support_matrix.releases()) == LINES
     assert support_matrix.releases()[line].vllm == pinned_set("host", line).pins["vllm"][0]
 
 
@@ -85,7 +86,7 @@ def test_a_layer_that_returns_something_else_loses_its_convention(monkeypatch):
 
     known = {conventions.identity(Layer): "separate"}
     monkeypatch.setattr(conventions, "established", lambda: known)
-    assert conventions.convention_of(Layer) is conventions.separate_residual
+    assert conventions.convention_of(Layer) == "separate"
     Layer.finish = swapped
     assert conventions.convention_of(Layer) is None
 
@@ -114,30 +115,42 @@ def test_a_refusal_names_the_cause_and_the_way_out(on):
 
 def test_a_refusal_names_a_release_that_serves_the_target(on):
     on("0.18.0")
-    assert targets.refusal("NemotronHForCausalLM").endswith("or vLLM 0.35.0.")
+    assert targets.refusal("NemotronHForCausalLM").endswith("or vLLM 0.36.0.")
 
 
-def test_a_release_outside_the_matrix_is_refused_nothing_in_advance(on):
-    on("0.18.1")
-    assert targets.refusal("HrmTextForCausalLM") is None
+def test_a_release_between_two_lines_gets_what_both_agree_on(on):
+    on("0.19.1")
+    assert "does not pass aux hidden states" in targets.pipeline_refusal("GPT2LMHeadModel")
+    on("0.30.0")
+    assert "several residual streams" in targets.refusal("Gemma3nForCausalLM")
+    assert targets.is_hooked("GPT2LMHeadModel")
+    assert targets.refusal("NemotronHForCausalLM") is None
     assert targets.pipeline_refusal("GPT2LMHeadModel") is None
+
+
+@pytest.mark.parametrize("release", ["0.36.1", "0.99.0+rocm101", "0.1.dev1+g5e40263c3"])
+def test_a_later_release_keeps_a_refusal_until_its_model_declares_support(on, release):
+    on(release)
+    assert "several times" in targets.refusal("HrmTextForCausalLM", undeclared=True)
+    assert targets.refusal("HrmTextForCausalLM") is None
+    assert targets.is_hooked("GPT2LMHeadModel")
+    assert targets.pipeline_refusal("DeepseekV3ForCausalLM") is None
 
 
 @pytest.mark.parametrize(
     ("release", "architecture", "ascend", "works"),
     [
+        ("0.36.0", "DeepseekV3ForCausalLM", False, True),
         ("0.35.0", "Glm4MoeForCausalLM", False, True),
         ("0.35.0", "DeepseekV3ForCausalLM", False, True),
         ("0.23.0", "DeepseekV3ForCausalLM", False, False),
-        ("0.23.0+empty", "DeepseekV3ForCausalLM", True, True),
-        ("0.23.0+empty", "KimiK25ForConditionalGeneration", True, True),
+        ("0.23.0+empty", "LlamaForCausalLM", True, True),
         ("0.23.0+empty", "GPT2LMHeadModel", True, False),
         ("0.18.0+empty", "DeepseekV3ForCausalLM", True, False),
     ],
 )
-def test_where_states_cross_pipeline_stages(on, monkeypatch, release, architecture, ascend, works):
+def test_where_states_cross_pipeline_stages(on, release, architecture, ascend, works):
     on(release)
-    monkeypatch.setattr(version_module, "vllm_version", lambda: release)
     card = AscendCard(find("910b")) if ascend else RocmCard(find("mi300x"))
     speculation = made_up.speculation(made_up.model(architecture), parallel=Parallel(pipeline=2))
     facts = made_up.facts(speculation, card, support=reading.target_support(speculation.target))

@@ -11,6 +11,7 @@ import torch
 from tests.support import engines
 from tests.support_matrix import checkpoints, establish, recipes, reference
 from tests.support_matrix.recipes import DEPTH
+from vllm_accel import guard
 from vllm_accel.methods.support_matrix import Status
 
 IDS = (0, DEPTH // 2, DEPTH)
@@ -82,6 +83,7 @@ def examine(architecture, folder, anew=False, recurs=False):
         expect_no_trace_of_rejected_tokens(llm)
     status, reason = judge(llm, model, original)
     _check_borrowed_weights(model, draft, original)
+    assert not guard.failures, "vLLM served it without a part of the plugin"
     can_hook = bool(layers) and not decoder.unreadable
     return {
         "status": status,

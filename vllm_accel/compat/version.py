@@ -33,21 +33,22 @@ EVERY_RELEASE = Span()
 
 
 def vllm_version() -> str:
+    """Return the running vLLM's version. Every question about the release starts here."""
     import vllm
 
     return vllm.__version__
 
 
 def vllm_release() -> Version | None:
-    """None for a build from a clone without tags, which calls itself 0.1.dev1 at any age."""
+    """Parse `vllm_version`. None for a clone without tags, which is 0.1.dev1 at any age."""
     release = _public(vllm_version())
     return Version(release.base_version) if release and release.release > (0, 2) else None
 
 
 def installed_version(*distributions: str) -> Version | None:
-    """Of the first that is installed, without a vendor's build tag."""
-    found = (each for name in distributions for each in metadata.distributions(name=name))
-    return next((_public(each.version) for each in found), None)
+    """Return the version of the first that is installed, without a vendor's build tag."""
+    packages = (package for name in distributions for package in metadata.distributions(name=name))
+    return next((_public(package.version) for package in packages), None)
 
 
 def _public(text: str) -> Version | None:

@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 
+from vllm_accel.compat.configs import uses_runner_v2
+
 
 def has_kernel_registry() -> bool:
-    """Whether a platform can replace Triton kernels and set their launch values, as from 0.35.
+    """Say whether a platform can replace Triton kernels, as it can from 0.35.
 
     The registry's first forms do not count, since they drop a launch's grid.
     """
@@ -18,8 +20,8 @@ def has_kernel_registry() -> bool:
 
 
 def model_runner(worker: Any) -> Any:
-    """The runner that vLLM would give this worker on a GPU. Older releases have two."""
-    if getattr(worker, "use_v2_model_runner", True):
+    """Build the model runner, V1 or V2, that vLLM would give this worker on a GPU."""
+    if uses_runner_v2(worker.vllm_config):
         from vllm.v1.worker.gpu.model_runner import GPUModelRunner
     else:
         from vllm.v1.worker.gpu_model_runner import GPUModelRunner
@@ -34,7 +36,7 @@ def draft_model(runner: Any) -> torch.nn.Module | None:
 
 
 def longest_request_bytes(worker: Any, spare_blocks: int) -> int:
-    """The KV cache that one request of the greatest length takes."""
+    """Return the size of the KV cache that one request of the greatest length takes."""
     if hasattr(worker, "get_kv_cache_layer_configs"):
         layers = [(layer, layer.spec) for layer in worker.get_kv_cache_layer_configs().values()]
     else:

@@ -4,14 +4,13 @@ import functools
 import json
 from dataclasses import dataclass, field
 from enum import Enum
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
-from vllm_accel.releases import line_of
+from packaging.version import Version
+
+from vllm_accel.compat.version import vllm_release
 
 FILE = Path(__file__).with_name("support_matrix.json")
-FORMAT = 2
 
 
 class Status(str, Enum):
@@ -36,7 +35,7 @@ class Record:
     reason: str = ""
     """Why it is not verified, or what the verdict leaves out."""
     hooked: bool = False
-    """Whether our hooks capture its states, in place of code of its own."""
+    """Whether vllm-accel's hooks capture its states, in place of code of its own."""
     stock: str = ""
     """How Eagle3 fails on it without the plugin, if it does."""
     pipeline: bool | None = None
@@ -56,22 +55,23 @@ class Release:
 
 @functools.cache
 def releases() -> dict[str, Release]:
-    """By line."""
-    stored = json.loads(FILE.read_text())
-    assert stored["format"] == FORMAT
-    return {line: _release(**release) for line, release in stored["lines"].items()}
+    """Return each line's release, newest first."""
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(dict[str, Release]).validate_python(json.loads(FILE.read_bytes())["lines"])
+
+
+def neighbours() -> list[Release]:
+    """Return the installed release if it is recorded, or else those just after and before it.
+
+    A build whose version cannot be read counts as later than all.
+    """
+    version = vllm_release() or Version("999")
+    later = [release for release in releases().values() if Version(release.vllm) >= version]
+    earlier = [release for release in releases().values() if Version(release.vllm) <= version]
+    return later[-1:] + [release for release in earlier[:1] if release not in later[-1:]]
 
 
 def installed() -> Release | None:
-    """Of the vLLM that is installed, if that very release has been tested."""
-    found = version("vllm")
-    release = releases().get(line_of(found) or "")
-    return release if release and release.vllm == found.partition("+")[0] else None
-
-
-def _release(architectures: dict[str, Any], **facts: Any) -> Release:
-    records = {
-        name: Record(**fields | {"status": Status(fields["status"])})
-        for name, fields in architectures.items()
-    }
-    return Release(architectures=records, **facts)
+    """Return the record of exactly the installed release, if there is one."""
+    return next((rel for rel in releases().values() if Version(rel.vllm) == vllm_release()), None)

@@ -4,49 +4,61 @@ A vendor may register a class of its own under the same name, and a wrapper take
 the last word is `states.own_capture`'s, on the built model and before its weights load.
 """
 
+from vllm_accel.compat.version import vllm_release
 from vllm_accel.methods import support_matrix
+from vllm_accel.methods.support_matrix import Status
 from vllm_accel.releases import LINES, working_release
 
 
-def refusal(architecture: str) -> str | None:
-    """Why this architecture cannot give aux states. None if it can, or only the model can tell."""
-    record = _record(architecture)
-    if record is None or record.status is not support_matrix.Status.REFUSED:
+def refusal(architecture: str, undeclared: bool = False) -> str | None:
+    """Say why this architecture cannot give aux states, or None if it can or may.
+
+    A later vLLM may have added support, so there the matrix counts only for a model that has been
+    built and has no Eagle3 interface: one that is `undeclared`.
+    """
+    records = _records(architecture) if undeclared or _is_covered() else []
+    if not records or any(record.status is not Status.REFUSED for record in records):
         return None
     serving = [
         line
         for line, release in support_matrix.releases().items()
         if (other := release.architectures.get(architecture))
-        and other.status not in (support_matrix.Status.REFUSED, support_matrix.Status.UNTRIED)
+        and other.status not in (Status.REFUSED, Status.UNTRIED)
     ]
     or_upgrade = f", or {working_release(serving)}" if serving else ""
     return (
-        f"{architecture} cannot give aux hidden states: {record.reason}. "
+        f"{architecture} cannot give aux hidden states: {records[0].reason}. "
         f"Use another speculative method{or_upgrade}."
     )
 
 
 def is_hooked(architecture: str) -> bool:
-    record = _record(architecture)
-    return record is not None and record.hooked
+    records = _records(architecture)
+    return bool(records) and all(record.hooked for record in records)
 
 
 def pipeline_refusal(architecture: str) -> str | None:
-    """Why this target's states cannot cross pipeline stages, where that is certain."""
-    release, record = support_matrix.installed(), _record(architecture)
-    if release is None:
+    """Say why this target's states cannot cross pipeline stages, where that is certain."""
+    if not _is_covered():
         return None
-    way_out = "Use --pipeline-parallel-size 1"
-    if not release.pipelines:
+    way_out, records = "Use --pipeline-parallel-size 1", _records(architecture)
+    if not any(release.pipelines for release in support_matrix.neighbours()):
         return (
-            f"vLLM {release.vllm} does not pass aux hidden states between pipeline stages. "
+            f"vLLM {vllm_release()} does not pass aux hidden states between pipeline stages. "
             f"{way_out}, or {working_release(LINES)}."
         )
-    if record is not None and record.pipeline is False:
+    if records and all(record.pipeline is False for record in records):
         return f"{architecture} cannot pass aux hidden states between pipeline stages. {way_out}."
     return None
 
 
-def _record(architecture: str) -> support_matrix.Record | None:
-    release = support_matrix.installed()
-    return release.architectures.get(architecture) if release else None
+def _records(architecture: str) -> list[support_matrix.Record]:
+    """Return its record in each neighbouring release, or none unless all have one."""
+    known = [release.architectures for release in support_matrix.neighbours()]
+    complete = all(architecture in records for records in known)
+    return [records[architecture] for records in known if complete]
+
+
+def _is_covered() -> bool:
+    """Say whether the installed vLLM is a recorded release, or lies between two."""
+    return support_matrix.installed() is not None or len(support_matrix.neighbours()) == 2

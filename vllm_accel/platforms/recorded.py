@@ -26,10 +26,13 @@ def file_of(vendor: str, line: str) -> Path:
 
 class RecordedBackends(Backends):
     def __init__(
-        self, device: Device, ours: dict[str, str] | None = None, switches: Collection[str] = ()
+        self, device: Device, own: dict[str, str] | None = None, switches: Collection[str] = ()
     ) -> None:
-        """`ours` need no record. `switches` are the variables on which the answers depend."""
-        self._arch, self._ours, self._switches = device.arch, ours or {}, switches
+        """Load the record. The backends in `own` need none.
+
+        `switches` are the variables on which the answers depend.
+        """
+        self._arch, self._own_paths, self._switches = device.arch, own or {}, switches
         self.line = releases.pinned_set(device.vendor, vllm_version()).line
         self._table = json.loads(file_of(device.vendor, self.line).read_bytes())
         self.abilities: dict[str, bool] = self._table["abilities"]
@@ -37,7 +40,7 @@ class RecordedBackends(Backends):
         self.quantization: list[str] = self._table["quantization"]
 
     def paths(self) -> dict[str, str]:
-        return dict(decide(self._table["paths"], {"arch": self._arch})) | self._ours
+        return dict(decide(self._table["paths"], {"arch": self._arch})) | self._own_paths
 
     def candidates(self, layer: Layer, named: Collection[str]) -> list[Candidate]:
         facts = self._facts(layer)
@@ -45,7 +48,7 @@ class RecordedBackends(Backends):
         offered |= {name: False for name in named if name in self.paths() and name not in offered}
         return [
             self.examine(name, layer)
-            if name in self._ours
+            if name in self._own_paths
             else self._candidate(name, automatic, facts)
             for name, automatic in offered.items()
         ]
@@ -55,8 +58,8 @@ class RecordedBackends(Backends):
         backend = self._table["backends"][name]
         usual = decide(backend["usual"], facts)
         varied = [decide(tree, facts) for tree in backend["variations"]]
-        standing = [why for why in usual if all(why in each for each in varied)]
-        added = [why for each in varied for why in each if why not in usual]
+        standing = [why for why in usual if all(why in objections for objections in varied)]
+        added = [why for objections in varied for why in objections if why not in usual]
         sizes = BlockSizes(*map(tuple, decide(backend["block_sizes"], facts)))
         return Candidate(name, tuple(dict.fromkeys(standing + added)), sizes, automatic)
 

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -76,9 +77,13 @@ def test_compiled_cold_and_from_a_warm_cache(tmp_path):
 
 @only_newest
 def test_graph_replay_gives_each_step_its_own_states(tmp_path):
+    """Under a later version number, which must switch off neither the hooks nor the graphs."""
+
     def python_calls():
+        import vllm
         from vllm.model_executor.models.gpt2 import GPT2Model
 
+        vllm.__version__ = "0.99.0"
         calls, forward = [], GPT2Model.forward
 
         @functools.wraps(forward)
@@ -125,7 +130,7 @@ def test_pipeline_parallel_is_refused_at_configuration_time(tmp_path):
             **engines.SMALL,
         ).create_engine_config()
 
-    assert "Use --pipeline-parallel-size 1, or vLLM 0.35.0" in isolated(refusal, configure)
+    assert "Use --pipeline-parallel-size 1, or vLLM 0.36.0" in isolated(refusal, configure)
 
 
 @pytest.mark.every_line
@@ -174,6 +179,26 @@ def test_without_speculation_the_model_is_untouched(tmp_path):
         return len(hooked), added, "vllm_accel.runtime.capture.states" in sys.modules
 
     assert isolated(traces) == (0, set(), False)
+
+
+@pytest.mark.parametrize("step", ["interface.embeddings.expose", "states._wrap_forward"])
+def test_after_a_fault_in_the_capture_the_models_own_serves(tmp_path, step):
+    """The first step runs as the model is built, and the second after its hooks are on."""
+
+    def traces():
+        from vllm_accel import guard
+
+        with mock.patch(f"vllm_accel.runtime.capture.{step}", side_effect=KeyError):
+            # These ids are plain, but the fault must find hooks to take back.
+            mock.patch("vllm_accel.runtime.capture.states._missed_by_own_capture", two).start()
+            llm, _ = serve("LlamaForCausalLM", tmp_path, (1, 2, 3))
+        [model] = llm.apply_model(lambda model: model)
+        return list(guard.failures), any(layer._forward_hooks for layer in model.model.layers)
+
+    def two(_decoder):
+        return {2}
+
+    assert isolated(traces) == (["aux-capture"], False)
 
 
 def test_a_layer_that_has_changed_is_refused_before_weights_load(tmp_path):

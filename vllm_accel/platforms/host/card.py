@@ -1,4 +1,4 @@
-"""The host's backends: its own by default, and our Triton ones by name, in the interpreter."""
+"""The host's backends: HOST_ATTN and HOST_MLA by default, and the Triton ones by name."""
 
 from collections.abc import Collection
 

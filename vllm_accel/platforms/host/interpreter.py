@@ -11,14 +11,14 @@ import wrapt
 
 
 def enable() -> None:
-    """Call before vLLM defines its kernels, which is when Triton reads these."""
+    """Select the interpreter. Triton reads this as vLLM defines its kernels."""
     os.environ["TRITON_INTERPRET"] = "1"
     # vLLM turns Triton off when it finds no driver, unless the devices are hidden on purpose.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def prepare() -> None:
-    """Call in a worker, before its first kernel runs."""
+    """Supply what the interpreter lacks. Call in a worker, before its first kernel runs."""
     import torch
     import triton.language as tl
     from triton.language.extra import libdevice
@@ -53,7 +53,7 @@ def prepare() -> None:
 
 @functools.cache
 def launch_as_on_a_card() -> None:
-    """What the kernels of recurrent layers expect of a launch."""
+    """Make a launch behave as the kernels of recurrent layers expect."""
     from triton.runtime.autotuner import Autotuner
     from triton.runtime.interpreter import GridExecutor
 
@@ -78,7 +78,7 @@ def launch_as_on_a_card() -> None:
 
 @functools.cache
 def _bind_builtins_late(kernel: Any) -> None:
-    """The interpreter swaps `tl.exp2` and its like, which misses a module's own names for them."""
+    """Redirect a module's aliases of `tl.exp2` and its like, which the interpreter misses."""
     import triton.language as tl
 
     def late(name: str, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""HOST_MLA: multi-head latent attention on the CPU.
+"""HOST_MLA: MLA on the CPU.
 
 vLLM's MLA backends differ only in how they decode. They share a cache write and a prefill, which
 need CUDA or ROCm kernels, so `install` gives all of them a pair that runs here.
@@ -64,7 +64,7 @@ class HostMLAImpl(MLACommonImpl):
 
 @functools.cache
 def install() -> None:
-    """Call before a model is built."""
+    """Replace MLA's cache write and prefill. Call before a model is built."""
     forgo_mla_prefill_kernels()
     MLACommonImpl.do_kv_cache_update = _store
     MLACommonImpl.forward_mha = _prefill

@@ -13,7 +13,7 @@ from vllm import _custom_ops
 
 @functools.cache
 def install() -> None:
-    """Call before a model runs."""
+    """Replace the CUDA kernels. Call before a model runs."""
     _custom_ops.rms_norm, _custom_ops.rotary_embedding = _rms_norm, _rotary_embedding
     _custom_ops.ngram_compute_n_gram_ids = _longcat_ngram_ids
     _custom_ops.fused_minimax_m3_qknorm_rope_kv_insert = _minimax_m3_norm_and_rotate
@@ -32,8 +32,8 @@ def _rotary_embedding(
     positions: Tensor, query: Tensor, key: Tensor | None, size: int, cos_sin: Tensor, neox: bool
 ) -> None:
     cos, sin = cos_sin[positions.flatten(), None].chunk(2, dim=-1)
-    for each in (query,) if key is None else (query, key):
-        turning = each.view(len(cos), -1, size)[..., : cos_sin.shape[-1]]
+    for heads in (query,) if key is None else (query, key):
+        turning = heads.view(len(cos), -1, size)[..., : cos_sin.shape[-1]]
         low, high = turning.chunk(2, dim=-1) if neox else (turning[..., ::2], turning[..., 1::2])
         low[:], high[:] = low * cos - high * sin, high * cos + low * sin
 

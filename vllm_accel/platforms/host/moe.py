@@ -30,7 +30,7 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 @functools.cache
 def install() -> None:
-    """Call before a model is built. vLLM's routers stay, less their two CUDA kernels."""
+    """Replace the experts, and the routers' two CUDA kernels. Call before a model is built."""
     CustomOp.register_oot(HostMoEMethod, name=UnquantizedFusedMoEMethod.__name__)
     _custom_ops.topk_softmax = functools.partial(_route, lambda logits: logits.softmax(-1))
     _custom_ops.topk_sigmoid = functools.partial(_route, torch.sigmoid)
@@ -38,7 +38,7 @@ def install() -> None:
 
 
 def _with_ungated_experts(verify: Callable[..., None], config: Any, args: Any, kwargs: Any) -> None:
-    """vLLM lists the platforms that have them, as Nemotron-H needs, and its list is closed."""
+    """Allow Nemotron-H's ungated experts, which vLLM keeps to a closed list of platforms."""
     gated = getattr(config, "is_act_and_mul", True)
     with (
         nullcontext() if gated else mock.patch.object(current_platform, "is_xpu", return_value=True)

@@ -28,7 +28,7 @@ class _OnACard(Tensor):
 
 @functools.cache
 def install() -> None:
-    """Call before a model runs."""
+    """Wrap the launchers that refuse CPU tensors. Call before a model runs."""
     for module, name, wrapper in (
         ("vllm.third_party.flash_linear_attention.ops.chunk", "chunk_gated_delta_rule", _prefill),
         ("vllm.model_executor.layers.fla.ops.chunk", "chunk_gated_delta_rule", _prefill),
@@ -61,14 +61,12 @@ def _prefill(
     """The gated delta rule, token by token. vLLM's chunked form refuses float32."""
     if rest.get("checkpoint_state") is not None or rest.get("cu_seqlens") is None:
         return chunked(q, k, v, g, beta, **rest)
-    queries, keys = (
-        each[0].float().repeat_interleave(v.shape[2] // k.shape[2], 1) for each in (q, k)
-    )
+    queries, keys = (x[0].float().repeat_interleave(v.shape[2] // k.shape[2], 1) for x in (q, k))
     if rest.get("use_qk_l2norm_in_kernel"):
         queries, keys = (x * (x.square().sum(-1, True) + 1e-6).rsqrt() for x in (queries, keys))
     queries = queries[..., None] * (rest.get("scale") or k.shape[-1] ** -0.5)
-    given, states = rest.get("core_attn_out"), rest["initial_state"].float().clone()
-    out = torch.empty_like(v) if given is None else given.view(-1)[: v.numel()].view_as(v)
+    buffer, states = rest.get("core_attn_out"), rest["initial_state"].float().clone()
+    out = torch.empty_like(v) if buffer is None else buffer.view(-1)[: v.numel()].view_as(v)
     for state, span in zip(states, pairwise(rest["cu_seqlens"].tolist()), strict=True):
         for at in range(*span):  # A state is [heads, value size, key size].
             state *= g[0, at, :, None, None].exp()

@@ -10,7 +10,7 @@ DEFAULT_KV_CACHE_BYTES = _GIB
 
 
 def kv_cache_bytes(requested: int | None, one_full_request: int) -> int:
-    """A modest cache, since the machine has other uses, but one that the longest request fits."""
+    """Choose a modest cache size that fits the longest request, unless the user chose one."""
     available = psutil.virtual_memory().available
     if requested is None:
         return min(max(DEFAULT_KV_CACHE_BYTES, one_full_request), available // 2)
@@ -23,7 +23,7 @@ def kv_cache_bytes(requested: int | None, one_full_request: int) -> int:
 
 
 def thread_count(workers: int = 1) -> int:
-    """The user's OMP_NUM_THREADS, or an equal share of the physical cores that we may use."""
+    """Return the user's OMP_NUM_THREADS, or an equal share of the usable physical cores."""
     chosen = os.environ.get("OMP_NUM_THREADS", "").strip()
     if chosen.isdecimal() and int(chosen) and "VLLM_OMP_NUM_THREADS_SET_BY_VLLM" not in os.environ:
         return int(chosen)
@@ -32,7 +32,7 @@ def thread_count(workers: int = 1) -> int:
 
 
 def _cpu_quota() -> int:
-    """A container's CPU limit. Threads beyond it are throttled while others wait for them."""
+    """Read a container's CPU limit. Threads beyond it are throttled, and stall the others."""
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         return max(1, int(quota) // int(period))

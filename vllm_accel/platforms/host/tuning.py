@@ -22,7 +22,7 @@ def replace_triton_kernels() -> None:
 
 
 def accelerate(runner: Any, models: list[torch.nn.Module]) -> None:
-    """Call with the target and its draft, after their weights have loaded."""
+    """Give the target and its draft C++ kernels and graphs, once their weights have loaded."""
     if ops.NATIVE_ERROR:
         logger.warning(
             "vllm-accel's C++ kernels did not load (%s), so the host platform runs on torch "

@@ -5,69 +5,47 @@ read only if the support matrix holds its convention, for the very code that it 
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from vllm_accel.methods import support_matrix
 from vllm_accel.patching.probes import call_fingerprint
 
-Convention = Callable[[Any], Tensor]
-"""From what a layer returns to the stream, as a new tensor: fused norms overwrite their inputs."""
-
-
-def whole_stream(output: Tensor) -> Tensor:
-    return output.clone()
-
-
-def separate_residual(output: Sequence[Tensor]) -> Tensor:
-    return output[0] + output[1]
-
-
-def added_residual(output: Sequence[Tensor]) -> Tensor:
-    return output[0].clone()
-
-
-def blended_residual(output: Sequence[Tensor]) -> Tensor:
-    """Solar's loop mixes earlier states into this, so hooks read the next layer's input instead."""
-    return separate_residual(output)
-
-
-CONVENTIONS: dict[str, Convention] = {
-    "whole": whole_stream,
-    "separate": separate_residual,
-    "added": added_residual,
-    "blended": blended_residual,
-}
-
 # Layers whose forward a vendor replaces. The support matrix is taken on the host, and misses them.
 REPLACED = {"vllm.model_executor.models.step3p5.Step3p5DecoderLayer@76d46a901c81": "whole"}
 
 
-def convention_of(layer_class: type) -> Convention | None:
-    return CONVENTIONS.get(established().get(identity(layer_class), ""))
+def read_stream(convention: str, output: Tensor | Sequence[Tensor]) -> Tensor:
+    """Return the residual stream as a new tensor, since fused norms overwrite their inputs.
+
+    A layer returns it `whole`, `added` as the first of a tuple, or in two `separate` parts.
+    `blended` is `separate` in Solar's loop, which then mixes earlier states in.
+    """
+    if convention in ("separate", "blended"):
+        return output[0] + output[1]
+    return (output if isinstance(output, Tensor) else output[0]).clone()
+
+
+def convention_of(layer_class: type) -> str | None:
+    return established().get(identity(layer_class))
 
 
 def identity(layer_class: type) -> str:
-    """The class's full name, and a digest of the code that decides what it returns."""
-    return f"{layer_class.__module__}.{layer_class.__name__}@{_digest(layer_class)}"
+    """Name the class, with a digest of its code. Not cached: a vendor may replace a method."""
+    try:
+        digest = call_fingerprint(layer_class)
+    except (OSError, TypeError, SyntaxError, AssertionError):  # It has no source of its own.
+        digest = "unknown"
+    return f"{layer_class.__module__}.{layer_class.__name__}@{digest}"
 
 
 @functools.cache
 def established() -> dict[str, str]:
-    """From all lines together, since a release between two of them has the layers of either."""
+    """Return the conventions of all lines, since any release may have the layers of any line."""
     return REPLACED | {
         layer: convention
         for release in support_matrix.releases().values()
         for record in release.architectures.values()
         for layer, convention in record.layers.items()
     }
-
-
-def _digest(layer_class: type) -> str:
-    """Not cached: a vendor may replace a method at any time."""
-    try:
-        return call_fingerprint(layer_class)
-    except (OSError, TypeError, SyntaxError, AssertionError):  # It has no source of its own.
-        return "unknown"

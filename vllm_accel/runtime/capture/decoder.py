@@ -57,7 +57,7 @@ class Decoder:
 
 
 def language_model_of(model: Any) -> Any:
-    """Where vLLM's drafters look for the target's embeddings and head."""
+    """Return the module in which vLLM's drafters look for the target's embeddings and head."""
     try:
         return model.get_language_model() if hasattr(model, "get_language_model") else model
     except NotImplementedError:
@@ -73,7 +73,7 @@ def find_decoder(model: Any) -> Decoder | None:
 
 
 def declared_setter(model: Any) -> Setter | None:
-    """The `set_aux_hidden_state_layers` that vLLM or a vendor gave the class, if it can work."""
+    """Return the `set_aux_hidden_state_layers` that vLLM or a vendor wrote, if it can work."""
     setter = getattr(type(model), "set_aux_hidden_state_layers", None)
     if setter is None or setter.__module__.startswith("vllm_accel."):
         return None
@@ -88,7 +88,7 @@ def declared_setter(model: Any) -> Setter | None:
 
 
 def inner_setter(model: Any, decoder: Decoder | None) -> Setter | None:
-    """Reaches capture that upstream wrote for these very layers, but the model does not expose."""
+    """Reach a capture that upstream wrote for these very layers, but the model does not expose."""
     if setter := declared_setter(language_model_of(model)):
         return setter
     if decoder is None or (loop := decoder.capturing_loop) is None:

@@ -26,13 +26,14 @@ def expose(model: Any) -> None:
     if inner is not None and not hasattr(inner, "embedding"):
         _alias(inner, "embed_tokens", table)
     if not hasattr(model, "lm_head"):
-        heads = (each for each in language_model.modules() if isinstance(each, ParallelLMHead))
+        heads = (
+            module for module in language_model.modules() if isinstance(module, ParallelLMHead)
+        )
         _alias(language_model, "lm_head", next(heads, table))
 
 
 def keep_on_last_stage(model: Any, vllm_config: Any) -> None:
-    """Call before the weights load. The draft runs on the last stage, and most models leave their
-    embeddings on the first."""
+    """Give the last stage, where the draft runs, a table for the embeddings to load into."""
     if not utils.spec_decode_needs_target_embed(vllm_config):
         return
     if isinstance(getattr(language_model_of(model), "model", None), PreTrainedModel):

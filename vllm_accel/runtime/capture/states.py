@@ -25,11 +25,11 @@ from vllm_accel.runtime.capture.decoder import (
     find_decoder,
     inner_setter,
 )
-from vllm_accel.runtime.capture.hooks import Hooks, forget
+from vllm_accel.runtime.capture.hooks import Hooks
 
 
 def own_capture(model: Any) -> Setter | None:
-    """What switches on the model's own capture, or None where hooks do all the work.
+    """Return the setter of the model's own capture, or None where hooks do all the work.
 
     Raises AuxLayerError if neither can be vouched for.
     """
@@ -55,16 +55,23 @@ def own_capture(model: Any) -> Setter | None:
 
 
 def capture(model: Any, ids: Sequence[int]) -> None:
-    """From now on the model returns `(hidden_states, [a state for each id])`."""
-    undo: ExitStack = vars(model).setdefault("_undo_capture", ExitStack())
-    undo.close()
+    """Make the model return `(hidden_states, [a state for each id])`."""
+    vars(model).get("_undo_capture", ExitStack()).close()
+    with ExitStack() as undo:  # After an error, no hook is left behind.
+        _install(model, ids, undo)
+        model._undo_capture = undo.pop_all()
+
+
+def _install(model: Any, ids: Sequence[int], undo: ExitStack) -> None:
     decoder, own_setter = find_decoder(model), own_capture(model)
     if get_pp_group().world_size > 1:
         if own_setter:
             own_setter(tuple(ids))
         else:
             assert decoder is not None
-            _wrap_forward(model, pipeline.hook_stage(model, decoder, ids, undo), undo)
+            model.aux_stage = pipeline.Stage(decoder.local, ids, model.config.get_text_config())
+            hooks = Hooks(decoder.layers, model.aux_stage.local_ids, undo)
+            _wrap_forward(model, hooks, model.aux_stage.add_states, undo)
         return
 
     hooked = set(ids) & _missed_by_own_capture(decoder) if own_setter else set(ids)
@@ -74,9 +81,9 @@ def capture(model: Any, ids: Sequence[int]) -> None:
     if 0 in own:
         _copy_embeddings(model, undo)
     if hooked or not aux_layers.ascending(ids):
-        hooks = Hooks(decoder, hooked, undo) if decoder and hooked else None
-        in_order = functools.partial(_in_order, type(model).__name__, tuple(ids), own, hooks)
-        _wrap_forward(model, in_order, undo)
+        hooks = Hooks(decoder.layers if decoder else [], hooked, undo)
+        in_order = functools.partial(_in_order, type(model).__name__, tuple(ids), own)
+        _wrap_forward(model, hooks, in_order, undo)
 
 
 class OffersAuxStates(SupportsEagle3):
@@ -94,7 +101,7 @@ def _obstacle(decoder: Decoder | None) -> str:
 
 
 def _missed_by_own_capture(decoder: Decoder | None) -> set[int]:
-    """Hand-written loops miss the two ends. Those built on the mixin do not."""
+    """Return the two end boundaries, which a hand-written loop misses and the mixin does not."""
     if decoder is None or decoder.unreadable or isinstance(decoder.module, EagleModelMixin):
         return set()
     # The releases that shard tokens between layers gather the last state themselves.
@@ -102,16 +109,16 @@ def _missed_by_own_capture(decoder: Decoder | None) -> set[int]:
 
 
 def _in_order(
-    name: str, ids: tuple[int, ...], own: tuple[int, ...], hooks: Hooks | None, output: Any
+    name: str, ids: tuple[int, ...], own: tuple[int, ...], output: Any, hooked: dict[int, Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
-    hidden_states, given = output if isinstance(output, tuple) else (output, [])
-    if len(given) != len(own):
-        raise AuxLayerError(f"{name} gave {len(given)} hidden states for layers {own}.")
-    states = dict(zip(own, given, strict=True)) | (hooks.take() if hooks else {})
-    return hidden_states, [states[each] for each in ids]
+    hidden_states, own_states = output if isinstance(output, tuple) else (output, [])
+    if len(own_states) != len(own):
+        raise AuxLayerError(f"{name} gave {len(own_states)} hidden states for layers {own}.")
+    states = dict(zip(own, own_states, strict=True)) | hooked
+    return hidden_states, [states[boundary] for boundary in ids]
 
 
-def _wrap_forward(model: Any, finish: Callable[[Any], Any], undo: ExitStack) -> None:
+def _wrap_forward(model: Any, hooks: Hooks, finish: Callable[..., Any], undo: ExitStack) -> None:
     if not getattr(model, "do_not_compile", True):
         raise AuxLayerError(
             f"{type(model).__name__} is compiled as a whole, so these hidden states cannot "
@@ -121,17 +128,14 @@ def _wrap_forward(model: Any, finish: Callable[[Any], Any], undo: ExitStack) -> 
 
     @functools.wraps(forward)
     def forward_with_states(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return finish(forward(*args, **kwargs))
-        except Exception:
-            forget(model)
-            raise
+        hooks.clear()  # The last call may have been cut short.
+        return finish(forward(*args, **kwargs), hooks.take())
 
     _shadow(model, "forward", forward_with_states, undo)
 
 
 def _copy_embeddings(model: Any, undo: ExitStack) -> None:
-    """Where the mixin keeps the embeddings themselves, the first layer's fused norm ruins them."""
+    """Make the mixin copy the embeddings, which the first layer's fused norm overwrites."""
     if "clone" in names_used(EagleModelMixin._maybe_add_hidden_state):
         return
     for decoder in model.modules():

@@ -74,9 +74,9 @@ def adapt(function: Callable[..., Any], original: Any, ignoring: Collection[str]
         raise TypeError(f"this vLLM also passes {', '.join(required)}")
 
     def call(*args: Any, grid: Any = None, **kwargs: Any) -> Any:
-        given = {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs, "grid": grid}
-        if all(given[name] is defaults[name] for name in unknown):
-            values = {short: given[name] for name, short in passed.items()}
+        arguments = {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs, "grid": grid}
+        if all(arguments[name] is defaults[name] for name in unknown):
+            values = {short: arguments[name] for name, short in passed.items()}
             for name in arrays:
                 if values[name] is not None:
                     values[name] = values[name].numpy()

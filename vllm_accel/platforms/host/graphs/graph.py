@@ -13,7 +13,7 @@ import torch
 from vllm_accel.kernels.host import steps
 from vllm_accel.kernels.host.paged import RaggedBatch
 from vllm_accel.platforms.host.graphs import lowering
-from vllm_accel.platforms.host.graphs.recording import Call, Obstacle, record, tensors_in
+from vllm_accel.platforms.host.graphs.recording import Call, Obstacle, Recording, tensors_in
 
 Inputs = dict[str, torch.Tensor]
 InUse = Mapping[int, int]
@@ -25,12 +25,12 @@ class Graph:
     """Runs of C++ steps, with torch between them for the operations that have no step."""
 
     def __init__(self, forward: Callable[..., Any], padded: Inputs, in_use: InUse) -> None:
-        """Raises Obstacle."""
-        recording = record(lambda: forward(**padded), whole={*lowering.RULES, lowering.ATTENTION})
-        inputs = {each.untyped_storage().data_ptr() for each in padded.values()}
-        for each in recording.constants:
-            if in_use.keys() & each.shape and each.untyped_storage().data_ptr() not in inputs:
-                raise Obstacle(f"a constant of shape {list(each.shape)}")
+        """Record `forward` on the padded inputs, or raise Obstacle."""
+        recording = Recording(lambda: forward(**padded), {*lowering.RULES, lowering.ATTENTION})
+        inputs = {tensor.untyped_storage().data_ptr() for tensor in padded.values()}
+        for tensor in recording.memory.constants:
+            if in_use.keys() & tensor.shape and tensor.untyped_storage().data_ptr() not in inputs:
+                raise Obstacle(f"a constant of shape {list(tensor.shape)}")
 
         self._inputs, self._result = padded, recording.result
         self._batch_layers: list[str] = []
@@ -75,13 +75,13 @@ class Graph:
 
 
 def _can_skip_rows(call: Call, in_use: InUse) -> bool:
-    """Not if, for one, the padded size is among its arguments. It then computes the padding too."""
+    """Try the call on the rows in use. It fails if the padded size is among its arguments."""
     args, kwargs, places = _used((call.args, call.kwargs, tensors_in(call.result)), in_use)
     try:
         values = tensors_in(call.op(*args, **kwargs))
     except (IndexError, RuntimeError):
         return False
-    return [each.shape for each in values] == [each.shape for each in places]
+    return [tensor.shape for tensor in values] == [tensor.shape for tensor in places]
 
 
 def _in_torch(call: Call, in_use: InUse) -> Part:
@@ -101,11 +101,11 @@ def _used(tree: Any, in_use: InUse) -> Any:
 
 
 def _mapped(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
-    """Several times quicker than torch's tree_map, which counts in every step."""
+    """Map over the tensors, several times quicker than torch's tree_map does."""
     if isinstance(tree, torch.Tensor):
         return function(tree)
     if isinstance(tree, dict):
-        return {key: _mapped(function, each) for key, each in tree.items()}
+        return {key: _mapped(function, branch) for key, branch in tree.items()}
     if type(tree) in (list, tuple):
-        return type(tree)(_mapped(function, each) for each in tree)
+        return type(tree)(_mapped(function, branch) for branch in tree)
     return tree

@@ -96,7 +96,7 @@ RULES: dict[str, Callable[[Call], Steps]] = {
 
 
 def attention(call: Call, batch_layers: list[str]) -> Steps:
-    """`batch_layers` gains one layer's name for each batch that the steps will be run with."""
+    """Lower attention, and add to `batch_layers` one layer's name for each distinct batch."""
     query, key, value, out, encoded_name = call.args[:5]
     name = getattr(encoded_name, "value", encoded_name)
     context = get_forward_context()

@@ -39,35 +39,25 @@ class Call:
         return self.op._schema.name
 
 
-@dataclass(frozen=True)
-class Recording:
-    """Its tensors hold nothing of use until the calls are replayed."""
-
-    calls: list[Call]
-    result: Any
-    constants: list[torch.Tensor]  # the operands that no call made
-
-
-def record(function: Callable[[], Any], whole: Container[str]) -> Recording:
-    """Operations named in `whole` are noted as they are. Others are taken apart if they can be."""
-    recorder = _Recorder(whole)
-    with enable_torch_wrap(), recorder:
-        result = function()
-    if not all(map(torch.is_tensor, tree_leaves(result))):  # such as a pipeline stage's
-        raise Obstacle(f"a result of type {type(result).__name__}")
-    return Recording(recorder.calls, recorder.memory.moved(result), recorder.memory.constants)
-
-
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-class _Recorder(TorchDispatchMode):
-    def __init__(self, whole: Container[str]) -> None:
+class Recording(TorchDispatchMode):
+    """The calls that a function makes. Their tensors hold nothing of use until they are replayed.
+
+    Operations named in `whole` are noted as they are. Others are taken apart if they can be.
+    """
+
+    def __init__(self, function: Callable[[], Any], whole: Container[str]) -> None:
         super().__init__()
-        self.whole = whole
+        self.whole, self.memory = whole, _Memory()
         self.calls: list[Call] = []
-        self.memory = _Memory()
+        with enable_torch_wrap(), self:
+            result = function()
+        if not all(map(torch.is_tensor, tree_leaves(result))):  # such as a pipeline stage's
+            raise Obstacle(f"a result of type {type(result).__name__}")
+        self.result = self.memory.moved(result)
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
@@ -99,15 +89,15 @@ class _Memory:
     """Gives each temporary the home of one that has been freed, so that they stay cached."""
 
     def __init__(self) -> None:
-        self.constants: list[torch.Tensor] = []
+        self.constants: list[torch.Tensor] = []  # the operands that no call made
         self._homes: dict[int, torch.UntypedStorage] = {}  # by the id of a living storage
         self._vacant: dict[int, list[torch.UntypedStorage]] = defaultdict(list)  # by size
 
     def house(self, results: Iterable[torch.Tensor], operands: Iterable[torch.Tensor]) -> None:
-        given = {id(each.untyped_storage()) for each in operands}
+        reused = {id(operand.untyped_storage()) for operand in operands}
         for result in results:
             storage = result.untyped_storage()
-            if id(storage) in given or id(storage) in self._homes:
+            if id(storage) in reused or id(storage) in self._homes:
                 continue
             # Integers may be indices, so they must never meet another tensor's leavings.
             vacant = self._vacant[storage.nbytes()] if result.is_floating_point() else []

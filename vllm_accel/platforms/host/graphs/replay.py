@@ -51,7 +51,7 @@ def _fit(
     inputs: dict[str, Any], for_each_request: Container[str], metadata: Any
 ) -> tuple[Layout, InUse] | None:
     batches = list(metadata.values()) if isinstance(metadata, dict) else []
-    if not batches or not all(isinstance(each, RaggedBatch) and each.causal for each in batches):
+    if not batches or not all(isinstance(b, RaggedBatch) and b.causal for b in batches):
         return None
     batch = batches[0]
     tokens, requests = batch.slots.shape[0], batch.context_lengths.shape[0]
