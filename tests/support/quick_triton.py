@@ -57,17 +57,21 @@ def _shorten_operator(interpreter, name, reflected):
     method = f"__{'r' * reflected}{name}__"
     original, known = getattr(tl.tensor, method), {}
 
+    def describe(operand):
+        """A mask may be held as integers, so a tensor's type alone does not settle the result."""
+        if type(operand) is tl.tensor and type(handle := operand.handle) is Handle:
+            return operand.type.name, handle.dtype.name, handle.data.dtype
+        if type(operand) is float or (type(operand) is int and abs(operand) < 2**31):
+            return type(operand)
+        return None
+
     def operator(self, other, _semantic=None):
         semantic = _semantic or interpreter.interpreter_semantic
         value = other.value if type(other) is tl.constexpr else other
-        if type(value) is tl.tensor:
-            key, value = (self.type.name, value.type.name), getattr(value.handle, "data", None)
-        elif type(value) is float or (type(value) is int and abs(value) < 2**31):
-            key = self.type.name, type(value)
-        else:
-            key = None
-        if key is None or type(self.handle) is not Handle:
+        left, right = describe(self), describe(value)
+        if not (left and right):
             return original(self, other, _semantic=semantic)
+        key, value = (left, right), value.handle.data if type(value) is tl.tensor else value
         compute, first = known.get(key, (None, None))
         if compute:
             handle = Handle(compute(self.handle.data, value), first.handle.dtype)
@@ -77,10 +81,14 @@ def _shorten_operator(interpreter, name, reflected):
             kind = other.dtype.name if type(other) is tl.tensor else type(value).__name__
             if compute := _in_numpy(name, reflected, self.dtype, kind):
                 quick = compute(self.handle.data, value)
-                np.testing.assert_array_equal(quick, result.handle.data, strict=True)
+                if quick.dtype == result.handle.data.dtype:
+                    np.testing.assert_array_equal(quick, result.handle.data, strict=True)
+                else:
+                    compute = None
             known[key] = compute, result
         return result
 
+    operator.original = original
     setattr(tl.tensor, method, operator)
 
 

@@ -39,9 +39,13 @@ def install():
     wrapt.register_post_import_hook(_search_only_vllm, "vllm.triton_utils.dispatcher")
     wrapt.register_post_import_hook(_inspect_in_process, "vllm.model_executor.models.registry")
     wrapt.register_post_import_hook(_fewer_segments, "vllm.v1.attention.backends.triton_attn")
-    wrapt.register_post_import_hook(
-        "tests.support.quick_triton:install", "triton.runtime.interpreter"
-    )
+    wrapt.register_post_import_hook(_quicken_interpreter, "triton")
+
+
+def _quicken_interpreter(_):
+    """Triton may import its interpreter before its language is complete, so wait for both."""
+    install = "tests.support.quick_triton:install"
+    wrapt.register_post_import_hook(install, "triton.runtime.interpreter")
 
 
 def _fewer_segments(backend):
