@@ -2,7 +2,7 @@ from types import ModuleType
 from typing import Any
 
 from vllm_accel.methods.eagle import fields
-from vllm_accel.patching import Consequence, Edits, Fix, Span, Speculation, probes
+from vllm_accel.patching import Consequence, Fix, Span, Speculation, probes, wraps
 
 
 class AiterMLAVerify(Fix):
@@ -21,20 +21,15 @@ class AiterMLAVerify(Fix):
     def needed(self, module: ModuleType) -> bool:
         return "arange" in probes.names_used(module.AiterMLAMetadataBuilder._build_decode)
 
-    def apply(self, module: ModuleType, edits: Edits) -> None:
-        builder = module.AiterMLAMetadataBuilder
-        probes.expect_parameters(builder._build_decode, "query_start_loc_device")
-        edits.wrap(builder, "_build_decode", _with_real_offsets)
-
     def required_by(self, speculation: Speculation) -> bool:
         return speculation.target.mla or fields.is_mla(speculation.draft_fields)
 
-
-def _with_real_offsets(build: Any, builder: Any, *args: Any, **kwargs: Any) -> Any:
-    decode = build(builder, *args, **kwargs)
-    if (
-        decode.max_qo_len > 1
-        and not builder.compilation_config.cudagraph_mode.has_full_cudagraphs()
-    ):
-        decode.qo_indptr = kwargs["query_start_loc_device"]
-    return decode
+    @wraps("AiterMLAMetadataBuilder._build_decode", "query_start_loc_device")
+    def with_real_offsets(self, build: Any, builder: Any, *args: Any, **kwargs: Any) -> Any:
+        decode = build(builder, *args, **kwargs)
+        if (
+            decode.max_qo_len > 1
+            and not builder.compilation_config.cudagraph_mode.has_full_cudagraphs()
+        ):
+            decode.qo_indptr = kwargs["query_start_loc_device"]
+        return decode

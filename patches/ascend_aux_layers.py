@@ -3,7 +3,16 @@ from typing import Any
 
 from vllm_accel import methods
 from vllm_accel.methods.eagle import fields
-from vllm_accel.patching import Consequence, Edits, Fix, Misfit, Original, Span, Speculation, probes
+from vllm_accel.patching import (
+    Consequence,
+    Fix,
+    Misfit,
+    Original,
+    Span,
+    Speculation,
+    probes,
+    wraps,
+)
 
 DEFAULT_GETTER = "get_eagle3_default_aux_hidden_state_layers"
 CONFIG_READER = "_get_eagle3_aux_layers_from_config"
@@ -25,23 +34,22 @@ class AscendAuxLayers(Fix):
         names = probes.names_used(module.NPUModelRunner.load_model)
         return DEFAULT_GETTER in names and CONFIG_READER not in names
 
-    def apply(self, module: ModuleType, edits: Edits) -> None:
+    def probe(self, module: ModuleType) -> None:
         if "get_model" not in probes.names_used(module.NPUModelRunner.load_model):
             raise Misfit("NPUModelRunner.load_model no longer calls get_model")
-        edits.wrap(module, "get_model", _default_to_draft_ids)
 
     def required_by(self, speculation: Speculation) -> bool:
         return bool(_declared_ids(speculation))
+
+    @wraps("get_model")
+    def default_to_draft_ids(self, get_model: Original, *, vllm_config: Any, **kwargs: Any) -> Any:
+        model = get_model(vllm_config=vllm_config, **kwargs)
+        if ids := _declared_ids(Speculation.from_config(vllm_config.speculative_config)):
+            setattr(model, DEFAULT_GETTER, lambda: ids)
+        return model
 
 
 def _declared_ids(speculation: Speculation | None) -> tuple[int, ...]:
     if speculation and methods.uses_aux_states(speculation):
         return fields.claims(speculation.draft_fields).ids
     return ()
-
-
-def _default_to_draft_ids(get_model: Original, *, vllm_config: Any, **kwargs: Any) -> Any:
-    model = get_model(vllm_config=vllm_config, **kwargs)
-    if ids := _declared_ids(Speculation.from_config(vllm_config.speculative_config)):
-        setattr(model, DEFAULT_GETTER, lambda: ids)
-    return model

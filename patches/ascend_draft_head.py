@@ -3,9 +3,7 @@ from typing import Any
 
 from vllm_accel import methods
 from vllm_accel.methods.eagle import fields
-from vllm_accel.patching import Consequence, Edits, Fix, Original, Span, Speculation, probes
-
-SHARE = "_maybe_share_lm_head"
+from vllm_accel.patching import Consequence, Fix, Original, Span, Speculation, probes, wraps
 
 
 class AscendDraftHead(Fix):
@@ -22,27 +20,22 @@ class AscendDraftHead(Fix):
     precautionary = True
 
     def needed(self, module: ModuleType) -> bool:
-        return "has_own_lm_head" not in probes.names_used(
-            getattr(module.AscendEagleProposer, SHARE)
-        )
-
-    def apply(self, module: ModuleType, edits: Edits) -> None:
-        edits.wrap(module.AscendEagleProposer, SHARE, _lend_first)
+        share = module.AscendEagleProposer._maybe_share_lm_head
+        return "has_own_lm_head" not in probes.names_used(share)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.used_by(speculation) is methods.EAGLE3 and fields.has_whole_vocabulary(
-            speculation.draft_fields
-        )
+        eagle3 = methods.used_by(speculation) is methods.EAGLE3
+        return eagle3 and fields.has_whole_vocabulary(speculation.draft_fields)
 
+    @wraps("AscendEagleProposer._maybe_share_lm_head")
+    def lend_first(self, share: Original, proposer: Any, target: Any) -> None:
+        """Lend the head first, because the vendor's method may wrap the draft for its graphs."""
+        from vllm_accel.plan.apply import plan_of
+        from vllm_accel.runtime.capture.decoder import language_model_of
 
-def _lend_first(share: Original, proposer: Any, target: Any) -> None:
-    """First, because the vendor's method may go on to wrap the draft for its graphs."""
-    from vllm_accel.plan.apply import plan_of
-    from vllm_accel.runtime.capture.decoder import language_model_of
-
-    plan = plan_of(proposer.vllm_config)
-    if plan and plan.draft.lacks_head:
-        proposer.model.lm_head = (
-            getattr(target, "lm_head", None) or language_model_of(target).lm_head
-        )
-    share(proposer, target)
+        plan = plan_of(proposer.vllm_config)
+        if plan and plan.draft.lacks_head:
+            proposer.model.lm_head = (
+                getattr(target, "lm_head", None) or language_model_of(target).lm_head
+            )
+        share(proposer, target)

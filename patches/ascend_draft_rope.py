@@ -4,10 +4,17 @@ from typing import Any
 
 from vllm_accel import guard, methods
 from vllm_accel.methods.eagle import fields
-from vllm_accel.patching import Consequence, Edits, Fix, Misfit, Original, Span, Speculation, probes
+from vllm_accel.patching import (
+    Consequence,
+    Fix,
+    Misfit,
+    Original,
+    Span,
+    Speculation,
+    probes,
+    wraps,
+)
 
-NAME = "ascend-draft-rope"
-SET_UP = "initialize_attn_backend"
 SLOTS = "slot_mapping_group"
 
 
@@ -31,36 +38,37 @@ class AscendDraftRope(Fix):
 
         return "build_for_drafting" not in vars(AscendMLAMetadataBuilder)
 
-    def apply(self, module: ModuleType, edits: Edits) -> None:
+    def probe(self, module: ModuleType) -> None:
         proposer = module.AscendEagleProposer
         if not all(SLOTS in probes.names_used(f) for f in (proposer._propose, proposer.dummy_run)):
             raise Misfit(f"the draft's steps no longer keep their slots in {SLOTS}")
-        edits.wrap(proposer, SET_UP, _separate_steps)
 
     def required_by(self, speculation: Speculation) -> bool:
         return methods.uses_aux_states(speculation) and fields.is_mla(speculation.draft_fields)
 
+    @wraps("AscendEagleProposer.initialize_attn_backend")
+    def separate_steps(self, set_up: Original, proposer: Any, *args: Any, **kwargs: Any) -> None:
+        set_up(proposer, *args, **kwargs)
+        speculation = Speculation.from_config(proposer.speculative_config)
+        if not (speculation and self.required_by(speculation)):
+            return
+        import torch
 
-def _separate_steps(set_up: Original, proposer: Any, *args: Any, **kwargs: Any) -> None:
-    set_up(proposer, *args, **kwargs)
-    speculation = Speculation.from_config(proposer.speculative_config)
-    if not (speculation and AscendDraftRope().required_by(speculation)):
-        return
-    import torch
-
-    width = proposer.draft_model_config.hf_text_config.qk_rope_head_dim
-    # Graphs replay fixed addresses. A step is known by its slots, which have a buffer each for
-    # the same reason.
-    angles = {
-        slots.data_ptr(): torch.zeros(
-            (2, len(slots), 1, 1, width), dtype=proposer.dtype, device=slots.device
-        )
-        for slots in getattr(proposer, SLOTS)
-    }
-    separate = partial(_build, angles)
-    for group in proposer.draft_attn_groups:
-        builder = group.get_metadata_builder()
-        builder.build_decode_metadata = guard.wrap(NAME, separate, builder.build_decode_metadata)
+        width = proposer.draft_model_config.hf_text_config.qk_rope_head_dim
+        # Graphs replay fixed addresses. A step is known by its slots, which have a buffer each
+        # for the same reason.
+        angles = {
+            slots.data_ptr(): torch.zeros(
+                (2, len(slots), 1, 1, width), dtype=proposer.dtype, device=slots.device
+            )
+            for slots in getattr(proposer, SLOTS)
+        }
+        separate = partial(_build, angles)
+        for group in proposer.draft_attn_groups:
+            builder = group.get_metadata_builder()
+            builder.build_decode_metadata = guard.wrap(
+                self.name, separate, builder.build_decode_metadata
+            )
 
 
 def _build(angles: dict[int, Any], build: Original, prefix: int, common: Any) -> Any:

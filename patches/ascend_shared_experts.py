@@ -3,7 +3,16 @@ from typing import Any
 
 from vllm_accel import methods
 from vllm_accel.findings import Refused
-from vllm_accel.patching import Consequence, Edits, Fix, Misfit, Original, Span, Speculation, probes
+from vllm_accel.patching import (
+    Consequence,
+    Fix,
+    Misfit,
+    Original,
+    Span,
+    Speculation,
+    probes,
+    wraps,
+)
 
 WRAPPER = "SharedExpertMLP"
 
@@ -21,17 +30,30 @@ class AscendSharedExperts(Fix):
     without = Consequence.CRASH
     precautionary = True
 
-    def apply(self, module: ModuleType, edits: Edits) -> None:
+    def probe(self, module: ModuleType) -> None:
         executor = module.AscendSharedExperts
-        probes.expect_parameters(executor.__init__, "layer", "moe_config")
         steps = executor.part1, executor.apply_activation, executor.part2
         names = "gate_up_proj", "act_fn", "down_proj"
         if not all(name in probes.names_used(f) for name, f in zip(names, steps, strict=True)):
             raise Misfit("a shared expert no longer runs in the three steps that we know")
-        edits.wrap(executor, "__init__", _take_whole)
 
     def required_by(self, speculation: Speculation) -> bool:
         return methods.used_by(speculation).has_draft and speculation.target.experts > 0
+
+    @wraps("AscendSharedExperts.__init__", "layer", "moe_config")
+    def take_whole(
+        self, init: Original, executor: Any, layer: Any, moe_config: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        if type(layer).__name__ != WRAPPER or hasattr(layer, "gate_up_proj"):
+            init(executor, layer, moe_config, *args, **kwargs)
+            return
+        init(executor, _InOneStep(layer), moe_config, *args, **kwargs)
+        if executor.parallel_mode().name != "TENSOR_PARALLEL":
+            # The other layouts assume a split of the weights that this backend may not make.
+            raise Refused(
+                "On Ascend, this model's shared experts run only under plain tensor parallelism. "
+                "Leave out --enable-expert-parallel and enable_shared_expert_dp."
+            )
 
 
 class _InOneStep:
@@ -51,18 +73,3 @@ class _InOneStep:
 
     def down_proj(self, states: Any) -> tuple[Any, None]:
         return self._expert(states), None
-
-
-def _take_whole(
-    init: Original, executor: Any, layer: Any, moe_config: Any, *args: Any, **kwargs: Any
-) -> None:
-    if type(layer).__name__ != WRAPPER or hasattr(layer, "gate_up_proj"):
-        init(executor, layer, moe_config, *args, **kwargs)
-        return
-    init(executor, _InOneStep(layer), moe_config, *args, **kwargs)
-    if executor.parallel_mode().name != "TENSOR_PARALLEL":
-        # The other layouts assume weights that the Transformers backend may have split otherwise.
-        raise Refused(
-            "On Ascend, this model's shared experts run only under plain tensor parallelism. "
-            "Leave out --enable-expert-parallel and enable_shared_expert_dp."
-        )

@@ -1,18 +1,16 @@
-import functools
-from types import ModuleType
 from typing import Any
 
 from vllm_accel import methods
 from vllm_accel.methods import aux_layers, targets
-from vllm_accel.patching import Consequence, Edits, Fix, Original, Speculation, probes
+from vllm_accel.patching import Consequence, Fix, Original, Speculation, wraps
 from vllm_accel.platforms.catalog import current_card
 
 
 class AuxCapture(Fix):
-    """Makes any supported decoder a target for Eagle3, DFlash and DSpark.
-    It gives the draft one state for each id, in the draft's order: repeated ids, unsorted ids,
-    layer 0 and the last boundary included. These drafts and EAGLE-1's also find the target's
-    embeddings and head under any name.
+    """Makes any supported decoder a target for Eagle3, DFlash and DSpark. It gives the draft
+    one state for each id, in the draft's order: repeated ids, unsorted ids, layer 0 and the last
+    boundary included. These drafts and EAGLE-1's also find the target's embeddings and head under
+    any name.
 
     It works on the model that the worker has just built. By then vllm-ascend has replaced the
     class's setter, and neither has a weight been loaded nor a graph traced.
@@ -22,12 +20,6 @@ class AuxCapture(Fix):
     upstream = "https://github.com/sgl-project/sglang/pull/32334"
     without = Consequence.CRASH
 
-    def apply(self, module: ModuleType, edits: Edits) -> None:
-        initialize = probes.defined_in(module, module.initialize_model)
-        probes.expect_parameters(initialize, "vllm_config")
-        # In place, because every loader has imported it by name.
-        edits.wrap_in_place(initialize, functools.partial(_then_attach, module.get_model_cls))
-
     def required_by(self, speculation: Speculation) -> bool:
         if not methods.uses_aux_states(speculation):
             return False
@@ -36,26 +28,29 @@ class AuxCapture(Fix):
         ids = aux_layers.interpret(claims, target.depth).ids
         return targets.is_hooked(target.architecture) or not aux_layers.plain(ids, target.depth)
 
+    @wraps("initialize_model", "vllm_config", in_place=True)
+    def then_attach(self, initialize: Original, vllm_config: Any, **kwargs: Any) -> Any:
+        model = initialize(vllm_config, **kwargs)
+        speculative = vllm_config.speculative_config
+        if (speculation := Speculation.from_config(speculative)) is None:
+            return model
+        from vllm.model_executor.model_loader.utils import get_model_cls
 
-def _then_attach(class_of: Original, initialize: Original, vllm_config: Any, **kwargs: Any) -> Any:
-    model = initialize(vllm_config, **kwargs)
-    speculative = vllm_config.speculative_config
-    if (speculation := Speculation.from_config(speculative)) is None:
+        from vllm_accel.plan import hooks
+
+        hooks.confirm_patches(vllm_config, current_card())
+        takes_states = methods.uses_aux_states(speculation)
+        if not (takes_states or methods.used_by(speculation) in methods.EAGLES):
+            return model
+        # Drafts come this way too, and so does the language model inside a multimodal target.
+        # The model's own type does not tell: Grok's class builds an instance of another.
+        model_config = kwargs.get("model_config") or vllm_config.model_config
+        model_class = kwargs.get("model_class") or get_model_cls(model_config)
+        if model_class is get_model_cls(speculative.target_model_config):
+            from vllm_accel.runtime.capture import embeddings, interface
+
+            if takes_states:
+                interface.attach(model, vllm_config)
+            else:
+                embeddings.expose(model)
         return model
-    from vllm_accel.plan import hooks
-
-    hooks.confirm_patches(vllm_config, current_card())
-    takes_states = methods.uses_aux_states(speculation)
-    if not (takes_states or methods.used_by(speculation) in methods.EAGLES):
-        return model
-    # Drafts come this way too, and so does the language model inside a multimodal target. The
-    # model's own type does not tell: Grok's class builds an instance of another.
-    asked = kwargs.get("model_config") or vllm_config.model_config
-    if (kwargs.get("model_class") or class_of(asked)) is class_of(speculative.target_model_config):
-        from vllm_accel.runtime.capture import embeddings, interface
-
-        if takes_states:
-            interface.attach(model, vllm_config)
-        else:
-            embeddings.expose(model)
-    return model

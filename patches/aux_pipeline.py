@@ -2,7 +2,7 @@ from types import ModuleType
 from typing import Any
 
 from vllm_accel import methods
-from vllm_accel.patching import Consequence, Edits, Fix, Original, Span, Speculation, probes
+from vllm_accel.patching import Consequence, Fix, Original, Span, Speculation, probes, wraps
 
 
 class AuxPipeline(Fix):
@@ -21,16 +21,13 @@ class AuxPipeline(Fix):
     def needed(self, module: ModuleType) -> bool:
         return hasattr(module, "get_eagle_decoder")
 
-    def apply(self, module: ModuleType, edits: Edits) -> None:
-        probes.expect_parameters(
-            module.EagleModelMixin.pack_local_aux_hidden_states, "aux_hidden_states"
-        )
-        # In place, because the runner has imported it by name.
-        edits.wrap_in_place(probes.defined_in(module, module.get_eagle_decoder), _our_stage_first)
+    def probe(self, module: ModuleType) -> None:
+        pack = module.EagleModelMixin.pack_local_aux_hidden_states
+        probes.expect_parameters(pack, "aux_hidden_states")
 
     def required_by(self, speculation: Speculation) -> bool:
         return methods.uses_aux_states(speculation) and speculation.parallel.pipeline > 1
 
-
-def _our_stage_first(get_eagle_decoder: Original, model: Any) -> Any:
-    return getattr(model, "aux_stage", None) or get_eagle_decoder(model)
+    @wraps("get_eagle_decoder", in_place=True)
+    def our_stage_first(self, get_eagle_decoder: Original, model: Any) -> Any:
+        return getattr(model, "aux_stage", None) or get_eagle_decoder(model)

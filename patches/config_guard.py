@@ -1,7 +1,6 @@
-from types import ModuleType
 from typing import Any
 
-from vllm_accel.patching import Edits, Hook, Original
+from vllm_accel.patching import Hook, Original, wraps
 from vllm_accel.platforms.catalog import current_card
 
 
@@ -14,11 +13,8 @@ class ConfigGuard(Hook):
     module = "vllm.config.vllm"
     upstream = "https://github.com/vllm-project/vllm-ascend/issues/7823"
 
-    def apply(self, module: ModuleType, edits: Edits) -> None:
-        edits.wrap(module.VllmConfig, "__post_init__", _with_a_plan)
+    @wraps("VllmConfig.__post_init__")
+    def with_a_plan(self, build: Original, vllm_config: Any) -> None:
+        from vllm_accel.plan import hooks
 
-
-def _with_a_plan(build: Original, vllm_config: Any) -> None:
-    from vllm_accel.plan import hooks
-
-    hooks.build_config(build, vllm_config, current_card)
+        hooks.build_config(build, vllm_config, current_card)

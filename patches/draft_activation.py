@@ -1,9 +1,8 @@
-from types import ModuleType
 from typing import Any
 
 from vllm_accel import methods
 from vllm_accel.methods.eagle import fields
-from vllm_accel.patching import Consequence, Edits, Fix, Original, Speculation, probes
+from vllm_accel.patching import Consequence, Fix, Original, Speculation, wraps
 
 
 class DraftActivation(Fix):
@@ -17,33 +16,29 @@ class DraftActivation(Fix):
     upstream = "https://github.com/vllm-project/speculators/issues/460"
     without = Consequence.CRASH
 
-    def apply(self, module: ModuleType, edits: Edits) -> None:
-        probes.expect_parameters(module.BaseModelLoader.load_model, "vllm_config", "model_config")
-        edits.wrap(module.BaseModelLoader, "load_model", _with_its_activation)
-
     def required_by(self, speculation: Speculation) -> bool:
         return methods.used_by(speculation) is methods.EAGLE3 and _has_another(
             speculation.draft_fields
         )
 
+    @wraps("BaseModelLoader.load_model", "vllm_config", "model_config")
+    def with_its_activation(
+        self, load: Original, loader: Any, vllm_config: Any, model_config: Any, *a: Any, **kw: Any
+    ) -> Any:
+        config = model_config.hf_config
+        if not _has_another(vars(config)):
+            return load(loader, vllm_config, model_config, *a, **kw)
+        from vllm_accel.runtime.activation import Gated
+
+        name, config.hidden_act = config.hidden_act, "silu"
+        try:
+            draft = load(loader, vllm_config, model_config, *a, **kw)
+        finally:
+            config.hidden_act = name
+        for layer in draft.model.layers:
+            layer.mlp.act_fn = Gated(name)
+        return draft
+
 
 def _has_another(config: Any) -> bool:
     return fields.is_built_as_draft(config) and fields.activation(config) != "silu"
-
-
-def _with_its_activation(
-    load: Original, loader: Any, vllm_config: Any, model_config: Any, *a: Any, **kw: Any
-) -> Any:
-    config = model_config.hf_config
-    if not _has_another(vars(config)):
-        return load(loader, vllm_config, model_config, *a, **kw)
-    from vllm_accel.runtime.activation import Gated
-
-    name, config.hidden_act = config.hidden_act, "silu"
-    try:
-        draft = load(loader, vllm_config, model_config, *a, **kw)
-    finally:
-        config.hidden_act = name
-    for layer in draft.model.layers:
-        layer.mlp.act_fn = Gated(name)
-    return draft

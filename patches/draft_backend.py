@@ -3,7 +3,15 @@ from typing import Any
 
 from vllm_accel import methods
 from vllm_accel.compat.attention import role_being_built
-from vllm_accel.patching import Consequence, Edits, Fix, Misfit, Original, Speculation, probes
+from vllm_accel.patching import (
+    Consequence,
+    Fix,
+    Misfit,
+    Original,
+    Speculation,
+    probes,
+    wraps,
+)
 
 
 class DraftBackend(Fix):
@@ -17,31 +25,27 @@ class DraftBackend(Fix):
     without = Consequence.LESS_SPEED
     precautionary = True
 
-    def apply(self, module: ModuleType, edits: Edits) -> None:
+    _role: str = ""
+    _speculative: object = None
+
+    def probe(self, module: ModuleType) -> None:
         select = probes.defined_in(module, module.get_attn_backend)
         if "_cached_get_attn_backend" not in probes.names_used(select):
             raise Misfit("get_attn_backend no longer calls _cached_get_attn_backend")
-        # In place, because every attention layer has imported it by name.
-        edits.wrap_in_place(select, _PerModel(module))
 
     def required_by(self, speculation: Speculation) -> bool:
         return methods.used_by(speculation).has_draft
 
-
-class _PerModel:
-    """Empties vLLM's cache whenever something else that our choice depends on has changed."""
-
-    def __init__(self, selector: ModuleType) -> None:
-        self._selector, self._role = selector, ""
-        self._speculative: object = None
-
-    def __call__(self, select: Original, /, *args: Any, **kwargs: Any) -> Any:
+    @wraps("get_attn_backend", in_place=True)
+    def for_each_model(self, select: Original, /, *args: Any, **kwargs: Any) -> Any:
+        """Empty vLLM's cache whenever something else that our choice depends on has changed."""
         from vllm.config import get_current_vllm_config_or_none
         from vllm.platforms import current_platform
+        from vllm.v1.attention import selector
 
         speculative = getattr(get_current_vllm_config_or_none(), "speculative_config", None)
         changed = role_being_built() != self._role or speculative is not self._speculative
         if changed and hasattr(type(current_platform), "accel_card"):
             self._role, self._speculative = role_being_built(), speculative
-            self._selector._cached_get_attn_backend.cache_clear()
+            selector._cached_get_attn_backend.cache_clear()
         return select(*args, **kwargs)

@@ -1,9 +1,8 @@
-from types import ModuleType
 from typing import Any
 
 from vllm_accel import methods
 from vllm_accel.methods.eagle import fields, layout
-from vllm_accel.patching import Consequence, Edits, Fix, Original, Speculation, probes
+from vllm_accel.patching import Consequence, Fix, Original, Speculation, wraps
 
 
 class DraftTensorNames(Fix):
@@ -18,16 +17,12 @@ class DraftTensorNames(Fix):
     without = Consequence.CRASH
     precautionary = True
 
-    def apply(self, module: ModuleType, edits: Edits) -> None:
-        probes.expect_parameters(module.DefaultModelLoader.get_all_weights, "model_config", "model")
-        edits.wrap(module.DefaultModelLoader, "get_all_weights", _unwrapped)
-
     def required_by(self, speculation: Speculation) -> bool:
         return methods.used_by(speculation) is methods.EAGLE3
 
-
-def _unwrapped(get: Original, loader: Any, model_config: Any, *a: Any, **kw: Any) -> Any:
-    weights = get(loader, model_config, *a, **kw)
-    if not fields.is_built_as_draft(vars(model_config.hf_config)):
-        return weights
-    return ((layout.unwrapped(name), tensor) for name, tensor in weights)
+    @wraps("DefaultModelLoader.get_all_weights", "model_config", "model")
+    def unwrapped(self, get: Original, loader: Any, model_config: Any, *a: Any, **kw: Any) -> Any:
+        weights = get(loader, model_config, *a, **kw)
+        if not fields.is_built_as_draft(vars(model_config.hf_config)):
+            return weights
+        return ((layout.unwrapped(name), tensor) for name, tensor in weights)

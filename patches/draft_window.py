@@ -1,9 +1,8 @@
-from types import ModuleType
 from typing import Any
 
 from vllm_accel import methods, settings
 from vllm_accel.compat.attention import role_being_built
-from vllm_accel.patching import Edits, Feature, Original, Speculation, probes
+from vllm_accel.patching import Feature, Original, Speculation, wraps
 
 
 class DraftWindow(Feature):
@@ -19,23 +18,17 @@ class DraftWindow(Feature):
         "vllm/model_executor/layers/attention/attention.py"
     )
 
-    def apply(self, module: ModuleType, edits: Edits) -> None:
-        probes.expect_parameters(module.Attention.__init__, "per_layer_sliding_window")
-        edits.wrap(module.Attention, "__init__", _with_the_window)
-
     def required_by(self, speculation: Speculation) -> bool:
         return methods.used_by(speculation).has_draft and settings.DRAFT_WINDOW.value() is not None
 
-
-def _with_the_window(initialize: Original, layer: Any, *args: Any, **kwargs: Any) -> None:
-    window = _planned_window() if settings.DRAFT_WINDOW.text() else None
-    cache_config = kwargs.get("cache_config")
-    own = kwargs.get("per_layer_sliding_window") or getattr(cache_config, "sliding_window", None)
-    if window and not own:
-        initialize(layer, *args, **kwargs | {"per_layer_sliding_window": window})
-        layer.sliding_window = None
-    else:
-        initialize(layer, *args, **kwargs)
+    @wraps("Attention.__init__", "per_layer_sliding_window")
+    def with_the_window(self, initialize: Original, layer: Any, *args: Any, **kwargs: Any) -> None:
+        window = _planned_window() if settings.DRAFT_WINDOW.text() else None
+        if window and not kwargs.get("per_layer_sliding_window"):
+            initialize(layer, *args, **kwargs | {"per_layer_sliding_window": window})
+            layer.sliding_window = None
+        else:
+            initialize(layer, *args, **kwargs)
 
 
 def _planned_window() -> int | None:

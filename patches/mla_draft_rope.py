@@ -2,9 +2,7 @@ from types import ModuleType
 from typing import Any
 
 from vllm_accel.methods.eagle import fields
-from vllm_accel.patching import Consequence, Edits, Fix, Original, Span, Speculation, probes
-
-ATTENTION = "DeepseekV2MLAAttention"
+from vllm_accel.patching import Consequence, Fix, Original, Span, Speculation, probes, wraps
 
 
 class MLADraftRope(Fix):
@@ -20,17 +18,13 @@ class MLADraftRope(Fix):
         layer = module.DeepseekV2Eagle3DecoderLayer
         return "deepseek_yarn" in probes.constants_used(layer.__init__)
 
-    def apply(self, module: ModuleType, edits: Edits) -> None:
-        probes.expect_parameters(getattr(module, ATTENTION), "vllm_config", "config")
-        edits.wrap(module, ATTENTION, _with_own_rope)
-
     def required_by(self, speculation: Speculation) -> bool:
         rope = speculation.draft_fields.get("rope_parameters") or {}
         return fields.is_mla(speculation.draft_fields) and rope.get("rope_type") == "default"
 
-
-def _with_own_rope(attention: Original, **kwargs: Any) -> Any:
-    speculation = Speculation.from_config(kwargs["vllm_config"].speculative_config)
-    if rope := speculation and speculation.draft_fields.get("rope_parameters"):
-        kwargs["config"].rope_parameters = dict(rope)  # vLLM made this config for the one layer.
-    return attention(**kwargs)
+    @wraps("DeepseekV2MLAAttention", "vllm_config", "config")
+    def with_own_rope(self, attention: Original, **kwargs: Any) -> Any:
+        speculation = Speculation.from_config(kwargs["vllm_config"].speculative_config)
+        if rope := speculation and speculation.draft_fields.get("rope_parameters"):
+            kwargs["config"].rope_parameters = dict(rope)  # It is this layer's own config.
+        return attention(**kwargs)

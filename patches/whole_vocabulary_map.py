@@ -1,9 +1,8 @@
-from types import ModuleType
 from typing import Any
 
 from vllm_accel import methods
 from vllm_accel.methods.eagle import fields
-from vllm_accel.patching import Consequence, Edits, Fix, Original, Speculation, probes
+from vllm_accel.patching import Consequence, Fix, Original, Speculation, wraps
 
 MAP = "draft_id_to_target_id"
 
@@ -18,22 +17,17 @@ class WholeVocabularyMap(Fix):
     without = Consequence.CRASH
     precautionary = True
 
-    def apply(self, module: ModuleType, edits: Edits) -> None:
-        # Every draft class calls it for each tensor before loading, by a name that it has imported.
-        notice = probes.defined_in(module, module.process_eagle_weight)
-        probes.expect_parameters(notice, "model", "name")
-        edits.wrap_in_place(notice, _then_make_room)
-
     def required_by(self, speculation: Speculation) -> bool:
         draft = speculation.draft_fields
         return methods.used_by(speculation) is methods.EAGLE3 and fields.has_whole_vocabulary(draft)
 
+    @wraps("process_eagle_weight", "model", "name", in_place=True)
+    def then_make_room(self, notice: Original, model: Any, name: str) -> None:
+        """Every draft class calls that function for each tensor, before it loads any."""
+        notice(model, name)
+        if name == MAP and getattr(model, MAP, False) is None:
+            import torch
 
-def _then_make_room(notice: Original, model: Any, name: str) -> None:
-    notice(model, name)
-    if name == MAP and getattr(model, MAP, False) is None:
-        import torch
-
-        device = next(model.parameters()).device
-        offsets = torch.zeros(model.config.draft_vocab_size, dtype=torch.long, device=device)
-        setattr(model, MAP, torch.nn.Parameter(offsets, requires_grad=False))
+            device = next(model.parameters()).device
+            offsets = torch.zeros(model.config.draft_vocab_size, dtype=torch.long, device=device)
+            setattr(model, MAP, torch.nn.Parameter(offsets, requires_grad=False))

@@ -17,6 +17,7 @@ from vllm_accel.findings import Refused
 
 MODES = ("on", "report")
 CASES = {"plain": Case(draft=None), "eagle3": Case()}
+ENGINES = [f"{mode}-{kind}" for mode in MODES for kind in CASES]
 FEATURES = {"VLLM_ACCEL_DRAFT_LOOKUP": "on", "VLLM_ACCEL_DRAFT_WINDOW": "16"}
 
 
@@ -131,7 +132,7 @@ def eagle3(tmp_path_factory):
     return draft(tmp_path_factory.mktemp("draft"), tiny("llama")).speculative_config()
 
 
-@pytest.fixture(params=[f"{mode}-{kind}" for mode in MODES for kind in ("plain", "eagle3")])
+@pytest.fixture(params=ENGINES)
 def engine(request, eagle3):
     """Serves with the given faults, in one mode, with or without speculation."""
     mode, kind = request.param.split("-")
@@ -158,7 +159,14 @@ def test_an_engine_serves_while_a_field_that_all_parts_read_is_missing(eagle3):
 
 
 @pytest.mark.slow
-@pytest.mark.survey
+@pytest.mark.parametrize(
+    "engine",
+    [
+        "on-eagle3",
+        *(pytest.param(x, marks=pytest.mark.survey) for x in ENGINES if x != "on-eagle3"),
+    ],
+    indirect=True,
+)
 def test_an_engine_serves_while_each_entry_point_raises_in_turn(engine):
     _, warned, called = engine()
     assert not warned

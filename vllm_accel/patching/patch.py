@@ -1,6 +1,7 @@
 """The three kinds of patch, what each declares, and the states it can be in."""
 
-from abc import ABC, abstractmethod
+import functools
+from collections.abc import Callable
 from enum import Enum
 from types import ModuleType
 from typing import ClassVar, NamedTuple
@@ -8,11 +9,8 @@ from typing import ClassVar, NamedTuple
 from vllm_accel.compat.configs import Setup, Speculation
 from vllm_accel.compat.version import EVERY_RELEASE, Span
 from vllm_accel.findings import Consequence
-from vllm_accel.patching.edits import Edits
-
-
-class Misfit(Exception):
-    """Upstream's code is not what the patch was written for."""
+from vllm_accel.patching import probes
+from vllm_accel.patching.edits import Edits, Wrapper
 
 
 class State(Enum):
@@ -30,7 +28,21 @@ class Status(NamedTuple):
     reason: str
 
 
-class Patch(ABC):
+def wraps(target: str, *parameters: str, in_place: bool = False) -> Callable[[Wrapper], Wrapper]:
+    """Mark a patch's method as the wrapper of `target`, such as `Worker.load_model`.
+
+    The target must take these parameters. `in_place` is for a function that other modules have
+    imported by name.
+    """
+
+    def mark(method: Wrapper) -> Wrapper:
+        vars(method)["wraps"] = target, parameters, in_place
+        return method
+
+    return mark
+
+
+class Patch:
     """One change to upstream. The first paragraph of a subclass's docstring says why it exists.
 
     Every vLLM process imports every patch, so a patch imports torch and vLLM only in functions.
@@ -65,9 +77,28 @@ class Patch(ABC):
         """Return False where upstream's code shows that it has the fix."""
         return True
 
-    @abstractmethod
+    def probe(self, module: ModuleType) -> None:
+        """Raise Misfit if upstream's code is not what the wrappers were written for."""
+
     def apply(self, module: ModuleType, edits: Edits) -> None:
-        """Probe, then change things through `edits` alone. Any exception declines the patch."""
+        """Put each `wraps` method around its function. Any exception declines the patch.
+
+        A patch that changes more overrides this, and changes things through `edits` alone.
+        """
+        self.probe(module)
+        for name, method in vars(type(self)).items():
+            if not hasattr(method, "wraps"):
+                continue
+            target, parameters, in_place = method.wraps
+            *path, attribute = target.split(".")
+            owner = functools.reduce(getattr, path, module)
+            function = getattr(owner, attribute)
+            function = probes.defined_in(module, function) if in_place else function
+            probes.expect_parameters(function, *parameters)
+            if in_place:
+                edits.wrap_in_place(function, getattr(self, name))
+            else:
+                edits.wrap(owner, attribute, getattr(self, name))
 
     def concerns(self, setup: Setup) -> bool:
         """Tell whether this engine asks for the patch, on a release that needs it."""

@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from vllm_accel.patching.patch import Misfit
+
+class Misfit(Exception):
+    """Upstream's code is not what the patch was written for."""
 
 
 def defined_in(module: ModuleType, function: Callable[..., Any]) -> FunctionType:

@@ -15,7 +15,8 @@ from vllm_accel import guard, settings
 from vllm_accel.compat.configs import Setup
 from vllm_accel.log import get_logger
 from vllm_accel.patching.edits import Edits
-from vllm_accel.patching.patch import Feature, Fix, Hook, Misfit, Patch, State, Status
+from vllm_accel.patching.patch import Feature, Fix, Hook, Patch, State, Status
+from vllm_accel.patching.probes import Misfit
 
 logger = get_logger(__name__)
 

@@ -13,6 +13,7 @@ from vllm_accel.checkpoint import tensors
 from vllm_accel.checkpoint.sources import Folder
 from vllm_accel.findings import Severity
 from vllm_accel.methods import DRAFT_MODEL, EAGLE, EAGLE3, length
+from vllm_accel.methods.draft import wrong_method
 from vllm_accel.methods.eagle import fields, fit
 from vllm_accel.methods.reader import read
 
@@ -55,16 +56,16 @@ def test_the_method_is_told_from_the_tensors(tmp_path, config):
     }
     for method, folder in folders.items():
         draft = read(folder)
-        assert fit.of_the_method(draft, method, fields.KNOWN) is None
-        wrong = fit.of_the_method(draft, EAGLE if method is EAGLE3 else EAGLE3, fields.KNOWN)
+        assert wrong_method(draft, method, fields.KNOWN) is None
+        wrong = wrong_method(draft, EAGLE if method is EAGLE3 else EAGLE3, fields.KNOWN)
         assert f'Set "method": "{method.name}"' in wrong.message
 
 
 def test_what_may_serve_under_another_method_is_let_through(tmp_path):
     final_state = plain(tmp_path / "a", {"eagle_config": {"use_aux_hidden_state": False}})
-    assert fit.of_the_method(read(final_state), EAGLE, ()) is None
+    assert wrong_method(read(final_state), EAGLE, ()) is None
     vendors = eagle_1(tmp_path / "b", {"architectures": ["OwnEagle3"]})
-    assert fit.of_the_method(read(vendors), EAGLE3, ["OwnEagle3"]) is None
+    assert wrong_method(read(vendors), EAGLE3, ["OwnEagle3"]) is None
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 """Gives each field of a draft's config its proper type, however it was typed or exported."""
 
 import re
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field, StringConstraints, TypeAdapter, ValidationError
 
 from vllm_accel.checkpoint.errors import CheckpointError, shown
 from vllm_accel.compat.configs import Fields
@@ -12,44 +12,14 @@ from vllm_accel.methods.eagle import fields
 MAX_SIZE = 1 << 31
 MAX_IDS = 1024
 
-
-def _whole_number(value: Any) -> int:
-    if isinstance(value, bool) or not float(value).is_integer() or abs(float(value)) > MAX_SIZE:
-        raise ValueError
-    return int(float(value))
-
-
-def _size(value: Any) -> int:
-    if (size := _whole_number(value)) < 0:
-        raise ValueError
-    return size
-
-
-def _positive_number(value: Any) -> float:
-    if isinstance(value, bool) or not 0 < float(value) < float("inf"):
-        raise ValueError
-    return float(value) if isinstance(value, str) else value
-
-
-def _flag(value: Any) -> bool:
-    return {"true": True, "1": True, "false": False, "0": False}[str(value).strip().lower()]
-
-
-def _ids(value: Any) -> list[int]:
-    items = re.findall(r"[^\s,\[\]()]+", value) if isinstance(value, str) else value
-    if not isinstance(items, list) or len(items) > MAX_IDS:
-        raise ValueError
-    return [_whole_number(each) for each in items]
-
-
-def _of_type(kind: type) -> Callable[[Any], Any]:
-    def check(value: Any) -> Any:
-        if not isinstance(value, kind):
-            raise TypeError
-        return value
-
-    return check
-
+# Through its text, so that true is no number, and " True" is a flag.
+_AS_TEXT = BeforeValidator(lambda value: str(value).strip())
+_AS_ITEMS = BeforeValidator(lambda v: re.findall(r"[^\s,\[\]()]+", v) if isinstance(v, str) else v)
+_Size = Annotated[int, Field(ge=0, le=MAX_SIZE), _AS_TEXT]
+_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), _AS_TEXT]
+_Id = Annotated[int, Field(ge=-MAX_SIZE, le=MAX_SIZE), _AS_TEXT]
+_Ids = Annotated[list[_Id], Field(max_length=MAX_IDS), _AS_ITEMS]
+_Name = Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True)]
 
 _SIZES = (
     *("hidden_size", "target_hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -62,38 +32,34 @@ _FLAGS = (
     *("use_aux_hidden_state", "tie_word_embeddings", "attention_bias", "mlp_bias"),
 )
 _OBJECTS = ("eagle_config", "transformer_layer_config", "rope_parameters", "rope_scaling")
-_READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
-    **dict.fromkeys(_SIZES, (_size, "a whole number")),
-    **dict.fromkeys(_FLAGS, (_flag, "true or false")),
-    **dict.fromkeys(_OBJECTS, (_of_type(dict), "an object")),
-    **dict.fromkeys(("rope_theta", "rms_norm_eps"), (_positive_number, "a positive number")),
-    **dict.fromkeys(
-        (fields.IDS_KEY, "layer_ids", "target_layer_ids"),
-        (_ids, f"a list of up to {MAX_IDS} layer numbers"),
-    ),
-    **dict.fromkeys(("model_type", "hidden_act"), (lambda name: str.strip(name).lower(), "a name")),
-    "layer_types": (_of_type(list), "a list"),
+_ID_LISTS = (fields.IDS_KEY, "layer_ids", "target_layer_ids")
+_TYPES: dict[str, tuple[object, str]] = {
+    **dict.fromkeys(_SIZES, (_Size, "a whole number")),
+    **dict.fromkeys(_FLAGS, (Annotated[bool, _AS_TEXT], "true or false")),
+    **dict.fromkeys(_OBJECTS, (dict, "an object")),
+    **dict.fromkeys(("rope_theta", "rms_norm_eps"), (_Positive, "a positive number")),
+    **dict.fromkeys(_ID_LISTS, (_Ids, f"a list of up to {MAX_IDS} layer numbers")),
+    **dict.fromkeys(("model_type", "hidden_act"), (_Name, "a name")),
+    "layer_types": (list, "a list"),
 }
 
 
 def cleaned(where: str, config: Fields) -> Fields:
-    """Raises CheckpointError, naming every field that cannot be understood."""
+    """Return the config with clean types. CheckpointError names every field that has none."""
     faults: list[str] = []
-    result = _cleaned(config, faults)
+
+    def clean(key: str, value: object) -> object:
+        if key not in _TYPES or value is None:
+            return value
+        kind, wanted = _TYPES[key]
+        try:
+            typed = TypeAdapter[object](kind).validate_python(value)
+        except ValidationError:
+            faults.append(f"{key} is {shown(value)}, but must be {wanted}")
+            return value
+        return {k: clean(k, v) for k, v in typed.items()} if isinstance(typed, dict) else typed
+
+    result = {key: clean(key, value) for key, value in config.items()}
     if faults:
         raise CheckpointError(f"In {where}, {'; '.join(faults)}.")
-    return result
-
-
-def _cleaned(config: Fields, faults: list[str]) -> Fields:
-    result = dict(config)
-    for key, value in config.items():
-        if key not in _READERS or value is None:
-            continue
-        read, wanted = _READERS[key]
-        with suppress(TypeError, ValueError, KeyError, OverflowError):
-            clean = read(value)
-            result[key] = _cleaned(clean, faults) if key in _OBJECTS else clean
-            continue
-        faults.append(f"{key} is {shown(value)}, but must be {wanted}")
     return result
