@@ -26,6 +26,7 @@ VENDORS_PYTHONS = ("3.12", "3.14")
 ENVIRONMENTS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vllm-accel/envs")
 # tests/conftest.py puts the longest files first, and xdist must keep that order.
 PYTEST = ("pytest", "--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder")
+PROJECT = "--requirements=requirements/project.txt"
 NO_TEST_SELECTED = 5  # pytest's exit status
 INSTALL = ("uv", "pip", "install", "--quiet", "--excludes=requirements/excluded.txt", "--python")
 RESOLVE = ("uv", "pip", "compile", "--quiet", "--no-header", "--no-annotate", "--python", PYTHON)
@@ -149,7 +150,7 @@ def pythons(session: nox.Session) -> None:
                 python = f"{scratch}/conda/bin/python"
             session.run("uv", "venv", "--quiet", "--python", python, folder)
             pins = f"-cconstraints/host-{DEFAULT_LINE}.txt"
-            session.run(*INSTALL, folder, pins, "vllm", "--editable=.", "--group=test")
+            session.run(*INSTALL, folder, pins, "vllm", PROJECT, "--group=test")
             path = {"PATH": f"{folder}/bin{os.pathsep}{os.environ['PATH']}"}
             session.run(f"{folder}/bin/python", "-m", *PYTEST, "-m", "not slow", env=path)
 
@@ -232,7 +233,7 @@ def _install_commands(line: str) -> Iterator[Command]:
     folder = ENVIRONMENTS / line
     if not (folder / "bin/python").exists():
         yield "uv", "venv", "--quiet", "--clear", "--python", PYTHON, folder
-    yield *INSTALL, folder, f"-crequirements/{line}.txt", "vllm", "--editable=.", *_groups(line)
+    yield *INSTALL, folder, f"-crequirements/{line}.txt", "vllm", PROJECT, *_groups(line)
 
 
 def _lint_commands() -> Iterator[Command]:

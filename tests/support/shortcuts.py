@@ -77,4 +77,10 @@ def _search_only_vllm(dispatcher):
 
 def _inspect_in_process(registry):
     """vLLM starts a process of 15 s for each architecture that it has not cached."""
-    registry._run_in_subprocess = lambda inspect_model: inspect_model()
+    in_subprocess = registry._run_in_subprocess
+
+    def run(function):
+        is_inspection = function.__module__ == registry.__name__
+        return function() if is_inspection else in_subprocess(function)
+
+    registry._run_in_subprocess = run
