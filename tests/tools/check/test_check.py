@@ -100,6 +100,7 @@ def test_the_text_ends_with_the_command(everyday):
     assert "serve" in shlex.split(command)
     assert report[2].startswith("Aux layers:  2, 16, 29: eagle_config names layers 1, 15 and 28")
     assert any("an estimate" in line for line in report)
+    assert [line for line in report if line.split()[:1] == ["not"]] == []
 
 
 @slow
@@ -164,6 +165,7 @@ def larger_cases(root):
     windows = {"sliding_window": 128, "layer_types": ["sliding_attention", "full_attention"] * 16}
     return {
         "too long": too_long,
+        "too long, as text": check(*large, *MI300X, text=True),
         "shortened": check(*large, *MI300X, *remedy),
         "longer": check(*large, *MI300X, remedy[0], str(int(remedy[1]) + 1024)),
         "two cards": check(*large, *MI300X, "-tp", "2"),
@@ -216,6 +218,8 @@ def test_a_context_that_does_not_fit_gets_the_longest_that_does(larger):
     assert "--tensor-parallel-size 2" in problem
     statuses = [larger[case].status for case in ("too long", "shortened", "longer", "two cards")]
     assert statuses == [1, 0, 1, 0]
+    *_, verdict, command = larger["too long, as text"].out.splitlines()
+    assert verdict == f"With {' '.join(shlex.split(command)[-4:-2])} it fits. To serve:"
 
 
 @slow

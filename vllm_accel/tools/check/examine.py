@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 from unittest import mock
 
-from vllm_accel import methods, settings
+from vllm_accel import methods, releases, settings
 from vllm_accel.checkpoint import CheckpointError, Uninspectable, json_files, tensors
 from vllm_accel.checkpoint.formats import TensorInfo
 from vllm_accel.checkpoint.hubs import Access, locate
@@ -41,6 +41,7 @@ UNCHECKED = {
     "target-tensors-unread": "that the target's weights are whole, and their exact size",
     "draft-tensors-unread": "the draft's tensors: their names, shapes and vocabulary map",
     "mtp-head-unchecked": "that the MTP head's tensors are there, and quantised as its config says",
+    "quantization-unknown": "the size of the quantised weights",
 }
 
 
@@ -70,7 +71,7 @@ def examine(command: Command, question: Question, exported: Mapping[str, str]) -
         os.environ.update({settings.PLATFORM.name: "auto"} if elsewhere else {})
         report = _report(command, question, elsewhere, {**exported, **command.variables})
     if mode != "on":
-        as_if_on = f"{settings.MODE.name} is {mode}, but this is what `on` would do."
+        as_if_on = f"{settings.MODE.name} is {mode}, but this report shows what mode on would do."
         report = replace(report, plan=report.plan.finding(note("mode-not-on", as_if_on)))
     if "accel" not in command.variables.get("VLLM_PLUGINS", "accel").split(","):
         unloaded = "VLLM_PLUGINS leaves out accel, so the server gets none of this. Add it."
@@ -102,18 +103,21 @@ def _report(
             offered = tuple(usable.survey(arguments, config, absent, head))
     name = (question.device or catalog.current_card().device).name
     plan = replace(plan, device=name, vllm=vllm_version()).finding(*estimate.findings)
+    if elsewhere and (advice := releases.downgrade_advice(elsewhere.vendor, vllm_version())):
+        plan = plan.finding(note("vllm-too-new", advice))
     plan, unchecked = _with_configs_alone(plan)
 
     from_file = serve_command.from_config_file(command.flags)
     taken = {serve_command.flag_name(word) for word in (*command.flags, *from_file)}
     taken |= {"--tensor-parallel-size"} if "-tp" in taken else set()
     free = ([flag, str(value)] for flag, value in estimate.remedies.items() if flag not in taken)
-    flags = [*command.flags, *next(free, [])]
+    flags = [*command.flags, *(remedy := next(free, []))]
     if draft and question.draft:
         drafting = drafting | {"model": _as_named(question.draft)}
     target = command.target and _as_named(command.target)
     line = serve_command.serve_command(target, flags, drafting, assigned, from_file)
-    return Report(plan, estimate.memory, line, estimate.capacity, unchecked, offered, head)
+    capacity, added = estimate.capacity, " ".join(remedy)
+    return Report(plan, estimate.memory, line, capacity, unchecked, offered, head, added)
 
 
 def _is_a_config(name: str) -> bool:
@@ -189,7 +193,7 @@ def _plan_and_estimate(
         return plan.finding(*_of_the_draft_alone(arguments)), footprint.Estimate(), None
     limit = footprint.budget(outcome.config, question.device, absent is None, question.memory_gib)
     estimate = footprint.estimate(
-        outcome.config, source, headers, plan, limit, question.request_len
+        outcome.config, source, headers, plan, limit, question.request_len, arguments.quantization
     )
     return plan, estimate, outcome.config
 

@@ -40,15 +40,27 @@ def estimate(
     plan: Plan,
     limit: float | None,
     request_len: int | None = None,
+    quantization: str | None = None,
 ) -> Estimate:
+    """Estimate the memory on one device. `quantization` is the value of that flag."""
     model = config.model_config
     loaded = weights.from_headers(headers, model) if headers else weights.from_config(source, model)
     speculation = Setup.from_config(config).speculation
-    draft_bytes: float | None = plan.draft.weight_bytes
+    draft = Weights(plan.draft.weight_bytes) if plan.draft.weight_bytes else None
     if speculation and speculation.draft_in_target:
-        draft_bytes = weights.of_the_head(headers, model, loaded)
-    planned = replace(_deployment(config, loaded, draft_bytes), draft_whole=plan.draft.unsharded)
+        draft = weights.mtp_head(headers, model, loaded)
+    planned = replace(_deployment(config, loaded, draft), draft_whole=plan.draft.unsharded)
     judged = _judge(planned, limit, "tensor headers" if headers else "config")
+    quantization = quantization or model.quantization
+    if quantization and not headers and not weights.size_is_stated(source, model):
+        guess = note(
+            "quantization-unknown",
+            f"The config does not tell how large the {quantization} weights are, so they are "
+            "counted as not quantised, which is too much. Name the checkpoint's folder instead.",
+        )
+        if judged.memory and judged.memory.fits is False:
+            return Estimate(replace(judged.memory, fits=None), (guess,))
+        judged = replace(judged, findings=(*judged.findings, guess))
     if not (limit or planned.cache_bytes):
         return judged
     length = min(request_len or model.max_model_len, model.max_model_len)
@@ -56,7 +68,7 @@ def estimate(
 
 
 def _capacity(planned: Deployment, limit: float | None) -> Capacity:
-    """Tokens are counted as vLLM logs them: the requests that fit, times their length."""
+    """Count tokens as vLLM logs them: the requests that fit, times their length."""
     requests, plain = planned.requests(limit), planned.without_the_draft().requests(limit)
     return Capacity(
         request_tokens=planned.length,
@@ -64,22 +76,24 @@ def _capacity(planned: Deployment, limit: float | None) -> Capacity:
         requests=int(requests),
         kv_cache_tokens_without_draft=int(plain * planned.length),
         requests_without_draft=int(plain),
-        draft_weights_gib=_gib(planned.draft_bytes / planned.draft_ranks),
+        draft_weights_gib=_gib(planned.draft_on_a_device()),
         state_mib=round(planned.state_on_a_device() / (1 << 20), 2),
+        replicas=planned.data_parallel,
     )
 
 
-def _deployment(config: "VllmConfig", target: Weights, draft_bytes: float | None) -> Deployment:
+def _deployment(config: "VllmConfig", target: Weights, draft: Weights | None) -> Deployment:
     model, parallel = config.model_config, config.parallel_config
     fits_itself = getattr(model, "original_max_model_len", None) == -1
-    found = Deployment(
+    deployment = Deployment(
         target,
         _cache(config, "target", model),
         query_heads=getattr(model.hf_text_config, "num_attention_heads", 0),
         length=memory.LENGTH_STEP if fits_itself else model.max_model_len,
         tensor_parallel=parallel.tensor_parallel_size,
         pipeline_parallel=parallel.pipeline_parallel_size,
-        replicas=parallel.data_parallel_size * parallel.prefill_context_parallel_size,
+        data_parallel=parallel.data_parallel_size,
+        prefill_context_parallel=parallel.prefill_context_parallel_size,
         decode_context_parallel=parallel.decode_context_parallel_size,
         expert_parallel=parallel.enable_expert_parallel,
         redundant_experts=parallel.eplb_config.num_redundant_experts or 0,
@@ -89,23 +103,23 @@ def _deployment(config: "VllmConfig", target: Weights, draft_bytes: float | None
     speculation = Setup.from_config(config).speculation
     if model.is_hybrid or model.is_attention_free:
         length = speculation.tokens if speculation else 0
-        found = replace(found, state=recurrent.state(config), draft_length=length)
+        deployment = replace(deployment, state=recurrent.state(config), draft_length=length)
     if speculation is None or speculation.draft is None:
-        return found
-    draft = config.speculative_config.draft_model_config
-    if draft_bytes is None:
-        draft_bytes = weights.from_config(None, draft).dense
-    cache = _cache(config, "draft", draft)
+        return deployment
+    draft_model = config.speculative_config.draft_model_config
+    cache = _cache(config, "draft", draft_model)
     if speculation.draft_in_target:  # Its config is the target's, layers and all.
         modules = speculation.draft_fields.get("n_predict") or 1
         cache = replace(cache, full_layers=modules, windowed_layers=0)
-    return replace(found, draft_bytes=draft_bytes, draft_cache=cache)
+    return replace(
+        deployment, draft=draft or weights.from_config(None, draft_model), draft_cache=cache
+    )
 
 
 def budget(
     config: "VllmConfig", device: Device | None, here: bool, stated_gib: float | None = None
 ) -> float | None:
-    """The bytes that vLLM may use on one device. None if we do not know the device's memory."""
+    """Return the bytes that vLLM may use on one device, or None if its memory is not known."""
     from vllm.platforms import current_platform
 
     total = (stated_gib or (device and device.memory_gib) or 0) * GIB or None
@@ -141,18 +155,18 @@ def _judge(planned: Deployment, limit: float | None, basis: str) -> Estimate:
         "--max-model-len": planned.longest_length(limit),
         "--tensor-parallel-size": planned.smallest_tensor_parallel_size(limit),
     }
-    found = {flag: value for flag, value in remedies.items() if value}
-    way_out = " or ".join(f"{flag} {value}" for flag, value in found.items())
+    usable = {flag: value for flag, value in remedies.items() if value}
+    way_out = " or ".join(f"{flag} {value}" for flag, value in usable.items())
     fixed = planned.cache_bytes
-    cache = f", of which --kv-cache-memory-bytes gives the cache {_gib(fixed)}" if fixed else ""
+    cache = f", of which --kv-cache-memory-bytes gives the cache {_gib(fixed)} GiB" if fixed else ""
     too_large = refusal(
         "memory-short",
-        f"By estimate it does not fit. A device needs {sums.weights_gib} GiB for weights, "
-        f"{sums.kv_cache_gib} for one request of {planned.length:,} tokens and "
-        f"{sums.reserve_gib} in reserve, and has {sums.available_gib}{cache}. "
+        f"By estimate the model does not fit. A device needs {sums.weights_gib} GiB for weights, "
+        f"{sums.kv_cache_gib} GiB for one request of {planned.length:,} tokens and "
+        f"{sums.reserve_gib} GiB in reserve, but has {sums.available_gib} GiB{cache}. "
         f"Use {way_out or 'more devices (--pipeline-parallel-size), or a quantised target'}.",
     )
-    return Estimate(sums, (*findings, too_large), found)
+    return Estimate(sums, (*findings, too_large), usable)
 
 
 def _cache(config: "VllmConfig", role: Role, model: "ModelConfig") -> Cache:
@@ -182,9 +196,9 @@ def _cache(config: "VllmConfig", role: Role, model: "ModelConfig") -> Cache:
 
 
 def _compare_pages(planned: Deployment) -> Iterator[Finding]:
-    """With two kinds of layer, vLLM gives all of them one page size."""
+    """Note pages that do not divide each other, since vLLM gives all layers one page size."""
     target, draft = planned.cache, planned.draft_cache
-    small, large = sorted(each.page(planned.tensor_parallel) for each in (target, draft))
+    small, large = sorted(cache.page(planned.tensor_parallel) for cache in (target, draft))
     if target.windowed_layers and small and large % small:
         yield note(
             "cache-pages-differ",

@@ -56,13 +56,13 @@ class Deployment:
     cache: Cache
     query_heads: int
     length: int
-    draft_bytes: float = 0
+    draft: Weights = Weights()
     draft_cache: Cache = Cache()
     draft_whole: bool = False
     tensor_parallel: int = 1
     pipeline_parallel: int = 1
-    replicas: int = 1
-    """Data and prefill context parallelism: each has all the dense weights, but not all experts."""
+    data_parallel: int = 1
+    prefill_context_parallel: int = 1
     decode_context_parallel: int = 1
     expert_parallel: bool = False
     redundant_experts: int = 0
@@ -78,14 +78,19 @@ class Deployment:
         return 1 if self.draft_whole else self.tensor_parallel
 
     def weights_on_a_device(self) -> float:
+        target = self._share(self.weights, self.tensor_parallel) / self.pipeline_parallel
+        return max(0, target - self.offloaded) + self.draft_on_a_device()
+
+    def draft_on_a_device(self) -> float:
+        return self._share(self.draft, self.draft_ranks)
+
+    def _share(self, weights: Weights, tensor_ranks: int) -> float:
         # With or without expert parallelism, vLLM spreads the experts over all replicas' ranks.
-        ranks, count = self.tensor_parallel * self.replicas, self.weights.expert_count
-        share = 1 / ranks
+        ranks = tensor_ranks * self.data_parallel * self.prefill_context_parallel
+        share, count = 1 / ranks, weights.expert_count
         if self.expert_parallel and count:
             share = math.ceil((count + self.redundant_experts) / ranks) / count
-        target = self.weights.dense / self.tensor_parallel + self.weights.experts * share
-        on_the_device = max(0, target / self.pipeline_parallel - self.offloaded)
-        return on_the_device + self.draft_bytes / self.draft_ranks
+        return weights.dense / tensor_ranks + weights.experts * share
 
     def cache_on_a_device(self) -> float:
         ranks = self.tensor_parallel
@@ -106,9 +111,8 @@ class Deployment:
 
     @property
     def _attending(self) -> int:
-        return sum(
-            each.full_layers + each.windowed_layers for each in (self.cache, self.draft_cache)
-        )
+        caches = self.cache, self.draft_cache
+        return sum(cache.full_layers + cache.windowed_layers for cache in caches)
 
     def _padding(self, layers: int) -> float:
         """vLLM fills up both kinds of layer to groups of one size."""
@@ -117,12 +121,12 @@ class Deployment:
         return math.ceil(layers / group) * group / layers if group else 1
 
     def requests(self, budget: float | None) -> float:
-        """Of `length` tokens each, that the cache holds at once."""
+        """Count the requests of `length` tokens that the cache holds at once."""
         room = self.cache_bytes or (budget or 0) - RESERVE - self.weights_on_a_device()
         return max(room, 0) / max(self.cache_on_a_device(), 1)
 
     def without_the_draft(self) -> "Deployment":
-        return replace(self, draft_bytes=0, draft_cache=Cache(), draft_length=0)
+        return replace(self, draft=Weights(), draft_cache=Cache(), draft_length=0)
 
     def fits(self, budget: float) -> bool:
         room = budget - RESERVE - self.weights_on_a_device()

@@ -13,15 +13,15 @@ KINDS = ("linear_attention", "mamba", "conv")
 
 
 def state(config: "VllmConfig") -> State:
-    """Empty for a class that does not say."""
+    """Ask the model's class for its state, which is empty if the class does not say."""
     from vllm import ModelRegistry
 
     model = config.model_config
-    found, _ = ModelRegistry.resolve_model_cls(model.architectures, model)
-    if not hasattr(found, "get_mamba_state_shape_from_config"):
+    model_class, _ = ModelRegistry.resolve_model_cls(model.architectures, model)
+    if not hasattr(model_class, "get_mamba_state_shape_from_config"):
         return State()
-    shapes = found.get_mamba_state_shape_from_config(config)
-    dtypes = found.get_mamba_state_dtype_from_config(config)
+    shapes = model_class.get_mamba_state_shape_from_config(config)
+    dtypes = model_class.get_mamba_state_dtype_from_config(config)
     layer = sum(math.prod(s) * d.itemsize for s, d in zip(shapes, dtypes, strict=False))
     ranks, cache = config.parallel_config.tensor_parallel_size, config.cache_config
     # Prefix caching keeps the state at a block's end beside the live one.

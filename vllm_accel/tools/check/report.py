@@ -9,7 +9,7 @@ from vllm_accel.tools.redaction import hidden
 
 @dataclass(frozen=True)
 class Capacity:
-    """Of one replica, for requests of `request_tokens` each."""
+    """What one data-parallel rank holds, of requests of `request_tokens` each."""
 
     request_tokens: int
     kv_cache_tokens: int
@@ -20,6 +20,8 @@ class Capacity:
     """On one device, as is the next."""
     state_mib: float
     """The recurrent state of one request."""
+    replicas: int
+    """The server's data-parallel ranks."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Report:
     methods: tuple[Usable, ...] = ()
     """For a target alone, as is the next."""
     mtp_head: bool | None = None
+    remedy: str = ""
+    """The flag and value that were added to `command` to make the model fit."""
 
     @property
     def problems(self) -> list[str]:
@@ -65,7 +69,7 @@ class Report:
         return [hidden(f.message) for f in self.plan.findings if f.severity is not Severity.REFUSAL]
 
     def as_json(self) -> dict[str, object]:
-        """The keys are public."""
+        """Convert the report for --json, whose keys are public."""
         plan, layers = self.plan, self.plan.aux_layers
         return {
             "device": plan.device,

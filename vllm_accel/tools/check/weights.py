@@ -1,10 +1,10 @@
 """How much a target's weights take once loaded: from their headers, or else from its config."""
 
+import fnmatch
 import re
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from fnmatch import fnmatch
 from typing import TYPE_CHECKING
 
 from vllm_accel.checkpoint import CheckpointError, formats, json_files
@@ -19,39 +19,46 @@ if TYPE_CHECKING:
 
 ASCEND_DESCRIPTION = "quant_model_description.json"
 _EXPERT = re.compile(r"\.experts\.|\.moe\.(gate|up|down)_proj")
-_LAYER = re.compile(r"^(?!.*vis(ion|ual))(?:.*\.)?layers\.(\d{1,6})\.")
+_LAYER = re.compile(r"^(?!.*vis(ion|ual)).*layers\.\d")
 _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
 
 
 def from_headers(tensors: Mapping[str, TensorInfo], model: "ModelConfig") -> Weights:
-    depth, width = model.get_total_num_hidden_layers(), model.dtype.itemsize
+    """Add up the target's tensors, without its MTP head or layers that an override cuts off."""
+    depth = model.get_total_num_hidden_layers()
+    return _loaded({n: t for n, t in tensors.items() if not belongs_to_head(n, depth)}, model)
+
+
+def mtp_head(tensors: Mapping[str, TensorInfo], model: "ModelConfig", target: Weights) -> Weights:
+    """Add up the MTP head's tensors. Without headers, the head is taken for one more layer."""
+    depth = model.get_total_num_hidden_layers() or 1
+    if not tensors:
+        return Weights(target.dense / depth, target.experts / depth, target.expert_count)
+    shared = ("embed_tokens.weight", "head.weight")  # vLLM takes the target's in their place.
+    names = (name for name in tensors if belongs_to_head(name, depth) and not name.endswith(shared))
+    return _loaded({name: tensors[name] for name in names}, model)
+
+
+def _loaded(tensors: Mapping[str, TensorInfo], model: "ModelConfig") -> Weights:
     saved_quantised = getattr(model.hf_config, "quantization_config", None)
-    while_loading = None if saved_quantised else _bits_in_name(model.quantization)
+    online_bits = None if saved_quantised else _bits_in_name(model.quantization)
     sizes = {False: 0.0, True: 0.0}
     for name, tensor in tensors.items():
-        layer = _LAYER.match(name)
-        if (layer and depth and int(layer[2]) >= depth) or "mtp" in name.split("."):
-            continue  # An MTP head, or a layer that an override has cut off.
         size: float = tensor.size
         if tensor.dtype in formats.FLOATS and "scale" not in name:
-            quantised = while_loading and layer and len(tensor.shape) > 1
-            size = tensor.count * (while_loading / 8 if quantised and while_loading else width)
+            bits = online_bits if _LAYER.match(name) and len(tensor.shape) > 1 else None
+            size = tensor.count * (bits / 8 if bits else model.dtype.itemsize)
         sizes[bool(_EXPERT.search(name))] += size
     return Weights(sizes[False], sizes[True], _expert_count(model.hf_text_config))
 
 
-def of_the_head(tensors: Mapping[str, TensorInfo], model: "ModelConfig", target: Weights) -> float:
-    """Of a draft in the target's checkpoint. Without headers, it is taken for one more layer."""
-    depth = model.get_total_num_hidden_layers()
-    if not tensors:
-        return (target.dense + target.experts) / max(depth, 1)
-    shared = ("embed_tokens.weight", "head.weight")  # vLLM takes the target's in their place.
-    own = (name for name in tensors if belongs_to_head(name, depth) and not name.endswith(shared))
-    return sum(tensors[name].size for name in own)
+def size_is_stated(source: Source | None, model: "ModelConfig") -> bool:
+    """Say whether a quantised target's files tell its size, or how many bits a weight has."""
+    return bool(_saved_bits(source, model) or _stated_total(source, model))
 
 
 def from_config(source: Source | None, model: "ModelConfig") -> Weights:
-    """As for a Llama with or without experts, scaled to the total that an index states."""
+    """Count as for a Llama with or without experts, scaled to the total that an index states."""
     text, depth = model.hf_text_config, model.get_total_num_hidden_layers()
     hidden, count = model.get_hidden_size(), _expert_count(text)
     inner = _number(text, "intermediate_size") or 4 * hidden
@@ -66,7 +73,7 @@ def from_config(source: Source | None, model: "ModelConfig") -> Weights:
     width = (_saved_bits(source, model) or 8 * model.dtype.itemsize) / 8
     dense = linear * width + tables * hidden * model.dtype.itemsize
     experts = sparse_layers * count * expert * width
-    stated = _stated_total(source) if source else None
+    stated = _stated_total(source, model)
     scale = stated / (dense + experts) if stated and dense else 1
     return Weights(dense * scale, experts * scale, count)
 
@@ -86,7 +93,7 @@ def _saved_bits(source: Source | None, model: "ModelConfig") -> int | None:
     if source and ASCEND_DESCRIPTION in source.files:
         kinds = _table(source, ASCEND_DESCRIPTION).values()
         bits = Counter(_bits_in_name(kind) for kind in kinds if isinstance(kind, str))
-        return next((each for each, _ in bits.most_common() if each), None)
+        return next((width for width, _ in bits.most_common() if width), None)
     match model.model_arch_config.quantization_config:
         case {"bits": int(stated)}:
             return stated
@@ -98,17 +105,22 @@ def _saved_bits(source: Source | None, model: "ModelConfig") -> int | None:
 
 
 def _bits_in_name(name: str | None) -> int | None:
-    """Of a weight, in a name such as fp8, mxfp4, int4 or W4A8_DYNAMIC."""
-    found = re.search(r"(?:fp|int|^w)([48])", (name or "").lower())
-    return int(found[1]) if found else None
+    """Read a weight's bits from a name such as fp8, mxfp4, int4 or W4A8_DYNAMIC."""
+    bits = re.search(r"(?:fp|int|^w)([48])", (name or "").lower())
+    return int(bits[1]) if bits else None
 
 
-def _stated_total(source: Source) -> float | None:
-    for file in sorted(source.files):
-        if fnmatch(file, "*.safetensors.index.json"):
-            match _table(source, file):
-                case {"metadata": {"total_size": int(total)}} if 0 < total < 1 << 63:
-                    return total
+def _stated_total(source: Source | None, model: "ModelConfig") -> float | None:
+    """Read the target's size from its index, less a layer's share for each layer of an MTP head."""
+    depth = model.get_total_num_hidden_layers() or 1
+    if source and (files := fnmatch.filter(sorted(source.files), "*.safetensors.index.json")):
+        match index := _table(source, files[0]):
+            case {"metadata": {"total_size": int(total)}} if 0 < total < 1 << 63:
+                names = (
+                    name for name in index.get("weight_map") or () if belongs_to_head(name, depth)
+                )
+                head_layers = {layer[0] for name in names if (layer := re.search(r"\.\d+\.", name))}
+                return total * depth / (depth + len(head_layers))
     return None
 
 
@@ -123,7 +135,7 @@ def _expert_count(text: object) -> int:
 
 
 def _number(text: object, name: str) -> int:
-    """Some models have one for each layer."""
+    """Read a size, or the largest of them where a model has one for each layer."""
     value = getattr(text, name, None)
     value = max(value, default=0) if isinstance(value, list) else value
     return value if isinstance(value, int) else 0
