@@ -253,3 +253,15 @@ def test_a_start_that_fails_only_with_a_draft_is_a_problem(tmp_path):
 
     [problem] = problems_after(tmp_path, plant)
     assert problem.startswith("A small model does not start with a draft. vLLM refuses this")
+
+
+@pytest.mark.slow
+def test_a_fault_that_a_server_would_survive_is_a_problem(tmp_path):
+    def plant():
+        from vllm_accel.plan import planner
+
+        planner.attention_backends = lambda *_: 1 / 0
+
+    [problem] = problems_after(tmp_path, plant)
+    assert problem.startswith("A part of vllm-accel has failed")
+    assert "ZeroDivisionError" in problem

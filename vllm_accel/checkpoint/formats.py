@@ -106,9 +106,9 @@ def read_values(
     """Read values of the flattened tensor, or none if its type or layout cannot be read."""
     import torch
 
-    dtype = next((getattr(torch, n) for n in _FROM_TORCH if _FROM_TORCH[n] == tensor.dtype), 0)
-    count = min(tensor.count - start, most or tensor.count)
-    if not dtype or tensor.offset is None or count <= 0:
+    dtypes = {name: getattr(torch, torch_name) for torch_name, name in _FROM_TORCH.items()}
+    dtype, count = dtypes.get(tensor.dtype), min(tensor.count - start, most or tensor.count)
+    if dtype is None or tensor.offset is None or count <= 0:
         return ()
     with source.open(tensor.file) as stream:
         stream.seek(tensor.offset + start * dtype.itemsize)

@@ -59,7 +59,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not find_spec("vllm"):
         print("check needs vLLM. In a clone of vllm-accel: pip install '.[host]'", file=sys.stderr)
         return 1
-    from vllm_accel.tools.check.examine import Question, examine
+    from vllm_accel.tools.check.examine import examine
+    from vllm_accel.tools.check.report import Question
 
     exported = variables.of_this_machine(os.environ)
     os.environ.update(QUIET | os.environ)
@@ -92,15 +93,15 @@ def _lines(report: "Report") -> Iterator[str]:
     for place, offer in enumerate(report.methods):
         backend = f", with the target on {offer.backend}" if offer.backend else ""
         verdict = f"yes{backend}" if offer.usable else "no"
-        yield f"{'' if place else 'Methods:':13}{offer.method}: {verdict}. {hidden(offer.reason)}"
+        yield f"{'' if place else 'Methods:':13}{offer.method}: {verdict}. {offer.reason}"
     yield ""
     yield from (f"Note: {note}" for note in report.notes)
     yield from (f"Not checked: {subject}." for subject in report.unchecked)
     yield from (f"Problem: {problem}" for problem in report.problems)
     if not report.problems:
         verdict = f"No problems found{' in what was checked' * bool(report.unchecked)}."
-    elif report.remedy and len(report.problems) == 1:
-        verdict = f"\nWith {report.remedy} it fits."
+    elif report.remedies and len(report.problems) == 1:
+        verdict = f"\nWith {' '.join(report.remedies[0])} it fits."
     else:
         return
     if needed := ", ".join(variables_needed(report.command)):

@@ -1,7 +1,7 @@
 """The speculative config that a command's arguments stand for."""
 
+from argparse import Namespace
 from contextlib import suppress
-from typing import Any
 
 from vllm_accel import methods
 from vllm_accel.checkpoint import CheckpointError, json_files
@@ -15,61 +15,64 @@ from vllm_accel.tools.serve_command import UsageError
 LONGEST_BLOCK = 15  # Ascend verifies no more.
 
 
-def config_of(arguments: Any, draft: str | None) -> Fields:
-    """Empty for a target alone. Raises UsageError."""
+def config_of(arguments: Namespace, draft: str | None) -> Fields:
+    """Complete the user's speculative config, which stays empty for a target alone.
+
+    Raises UsageError.
+    """
     given = arguments.speculative_config
     if draft is not None and given.get("model", draft) != draft:
-        raise UsageError(f"the speculative config's model is {given['model']!r}, not {draft!r}")
+        raise UsageError("--draft and --speculative-config name different drafts. Leave one out.")
     if draft is None and not given:
         return {}
     if draft is None and not given.keys() & {"method", "model", "subfolder"}:
         raise UsageError(
-            "name a draft with --draft, or a method, as in "
+            "Name a draft with --draft, or a method, as in "
             """--speculative-config '{"method": "mtp"}'"""
         )
     config, length = completed(arguments, draft)
     return config | {"num_speculative_tokens": length} | given
 
 
-def completed(arguments: Any, draft: str | None) -> tuple[Fields, int]:
-    """The method and the model, and a usual draft length. The user's own method stands."""
+def completed(arguments: Namespace, draft: str | None) -> tuple[Fields, int]:
+    """Return the method and the model, and a usual draft length. The user's own method stands."""
     given = arguments.speculative_config or {}
     name, method = draft or given.get("model"), given.get("method")
-    looks_up = methods.named(method or name) in methods.NGRAMS
-    if not isinstance(name, str) or looks_up:
+    if not isinstance(name, str) or methods.named(method or name) in methods.NGRAMS:
         method = method or name
         return {"method": method} if method else {}, methods.named(method).usual_length
-    found = None
+    checkpoint = None
     if method is None or methods.named(method) in methods.BLOCK:
         with suppress(CheckpointError):  # Start-up says why.
-            access = Access(given.get("revision"), arguments.download_dir)
-            found = reader.read(bundled.resolve(name), access)
-    method = method or _told(found, arguments).name
+            draft_access = Access(given.get("revision"), arguments.download_dir)
+            checkpoint = reader.read(bundled.resolve(name), draft_access)
+    method = method or _method_of(checkpoint, arguments).name
     length = methods.named(method).usual_length
-    if found and methods.named(method) in methods.BLOCK:
-        length = min(block.trained_length(found.config, method) or length, LONGEST_BLOCK)
+    if checkpoint and methods.named(method) in methods.BLOCK:
+        length = min(block.trained_length(checkpoint.config, method) or length, LONGEST_BLOCK)
     return {"method": method, "model": name}, length
 
 
-def has_mtp_head(arguments: Any, depth: int) -> bool | None:
-    """None if its tensors' names cannot be read."""
+def has_mtp_head(arguments: Namespace, depth: int) -> bool | None:
+    """Say whether the target has an MTP head, or None if its tensors' names cannot be read."""
     with suppress(CheckpointError):
-        return bool(mtp_head.read(locate(arguments.model, _access(arguments)), depth).tensors)
+        return bool(mtp_head.read(locate(arguments.model, access(arguments)), depth).tensors)
     return None
 
 
-def _told(found: Draft | None, arguments: Any) -> Method:
-    """Eagle3 where the checkpoint does not tell, so that its checks name what is wrong."""
-    if found is None or found.method is None:
-        return methods.EAGLE3
-    if found.method is methods.DRAFT_MODEL:
-        with suppress(CheckpointError):
-            target = json_files.read_config(locate(arguments.model, _access(arguments)))
-            sizes = ("hidden_size", "num_hidden_layers")
-            if all(found.saved.get(each) == target.get(each) for each in sizes):
-                return methods.EAGLE3  # A copy of the target is a slip, unless the method is named.
-    return found.method
-
-
-def _access(arguments: Any) -> Access:
+def access(arguments: Namespace) -> Access:
+    """Collect the flags that decide which files the target's name stands for."""
     return Access(arguments.revision, arguments.download_dir, arguments.hf_token)
+
+
+def _method_of(draft: Draft | None, arguments: Namespace) -> Method:
+    """Take Eagle3 where the checkpoint does not tell, so that its checks name what is wrong."""
+    if draft is None or draft.method is None:
+        return methods.EAGLE3
+    if draft.method is methods.DRAFT_MODEL:
+        with suppress(CheckpointError):
+            target = json_files.read_config(locate(arguments.model, access(arguments)))
+            sizes = ("hidden_size", "num_hidden_layers")
+            if all(draft.saved.get(size) == target.get(size) for size in sizes):
+                return methods.EAGLE3  # A copy of the target is a slip, unless the method is named.
+    return draft.method

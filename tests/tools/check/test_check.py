@@ -98,7 +98,7 @@ def test_the_command_keeps_flags_and_variables_through_a_shell(everyday, tmp_pat
 def test_the_text_ends_with_the_command(everyday):
     *report, command = everyday["as text"].out.splitlines()
     assert "serve" in shlex.split(command)
-    assert report[2].startswith("Aux layers:  2, 16, 29: eagle_config names layers 1, 15 and 28")
+    assert report[2].startswith("Aux layers:  2, 16, 29 (from the draft's eagle_config")
     assert any("an estimate" in line for line in report)
     assert [line for line in report if line.split()[:1] == ["not"]] == []
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from traceback import walk_tb
 from typing import TYPE_CHECKING
+from unittest import mock
 
 from vllm_accel import guard, releases
 from vllm_accel.causes import one_line
@@ -22,7 +23,7 @@ from vllm_accel.platforms.base import PLANNER
 from vllm_accel.platforms.recorded import RecordedBackends
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig, ParallelConfig, VllmConfig
+    from vllm.config import KVTransferConfig, ModelConfig, ParallelConfig, VllmConfig
 
 LONGEST_CAUSE = 600
 
@@ -36,10 +37,15 @@ class Outcome:
 
 
 def start(arguments: Namespace, absent: Card | None) -> Outcome:
+    """Build the engine's config, and return the plan that start-up makes of it."""
     from vllm import AsyncEngineArgs
     from vllm.usage.usage_lib import UsageContext
 
-    with policy.dry_running(absent) as run, _in_place_of_this_machine(absent) as asked:
+    with (
+        policy.dry_running(absent) as run,
+        _in_place_of_this_machine(absent) as quantizations,
+        _connectors_stood_in_for(absent) as missing,
+    ):
         try:
             given = AsyncEngineArgs.from_cli_args(copy.deepcopy(arguments))
             given.speculative_config = given.speculative_config or None
@@ -50,12 +56,13 @@ def start(arguments: Namespace, absent: Card | None) -> Outcome:
             config = given.create_engine_config(UsageContext.OPENAI_API_SERVER, arguments.headless)
         except Exception as error:  # vLLM's validators raise many kinds.
             return Outcome(_with_faults(run.plan), error=_explained(error, absent is not None))
-    lacking = _lacking(asked, absent, Model.from_config(config.model_config)) if absent else ()
-    return Outcome(_with_faults(run.plan).finding(*lacking), config)
+    target = Model.from_config(config.model_config)
+    lacking = _lacking(quantizations, absent, target) if absent else ()
+    return Outcome(_with_faults(run.plan).finding(*missing, *lacking), config)
 
 
 def _with_faults(plan: Plan) -> Plan:
-    """A server would go on past these, but they leave the command unchecked."""
+    """Add our own faults. A server would go on past them, but the command is then unchecked."""
     faults = (refusal("plugin-fault", guard.explanation(part)) for part in guard.failures)
     return plan.finding(*faults)
 
@@ -67,7 +74,7 @@ def _in_place_of_this_machine(absent: Card | None) -> Iterator[list[str]]:
     from vllm.model_executor.models import registry
     from vllm.platforms import current_platform
 
-    edits, asked = Edits(), list[str]()
+    edits, quantizations = Edits(), list[str]()
     # vLLM starts a process to look at each model class, to keep its own clear of the device.
     edits.replace(registry, "_run_in_subprocess", lambda inspect: inspect())
     if absent:
@@ -81,7 +88,7 @@ def _in_place_of_this_machine(absent: Card | None) -> Iterator[list[str]]:
         answers = {
             "get_device_total_memory": lambda *_: (memory_gib or 0) << 30,
             "apply_config_platform_defaults": lambda _: None,
-            "verify_quantization": asked.append,
+            "verify_quantization": quantizations.append,
             "check_and_update_config": guard.wrap(PLANNER, plan, lambda _: None),
         }
         for name, answer in (abilities | answers).items():
@@ -90,9 +97,31 @@ def _in_place_of_this_machine(absent: Card | None) -> Iterator[list[str]]:
             edits.wrap(model.ModelConfig, "verify_with_parallel_config", _a_draft_on_one_stage)
     edits.commit()
     try:
-        yield asked
+        yield quantizations
     finally:
         edits.undo()
+
+
+@contextmanager
+def _connectors_stood_in_for(absent: Card | None) -> Iterator[list[Finding]]:
+    """Let a KV connector pass that only the card's machine can import. Yield a note for each."""
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory as Factory
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
+
+    original, notes = Factory.get_connector_class, list[Finding]()
+
+    def connector_class(config: "KVTransferConfig") -> type:
+        try:
+            known = config.kv_connector_module_path or config.kv_connector in Factory._registry
+            if not known and absent and absent.device.vendor == "ascend":
+                raise ModuleNotFoundError(name="vllm_ascend")  # It registers connectors of its own.
+            return original(config)
+        except ModuleNotFoundError as error:
+            notes.append(_explained(error, card_is_absent=True))
+            return type("StandIn", (KVConnectorBase_V1, SupportsHMA), {})
+
+    with mock.patch.object(Factory, "get_connector_class", connector_class if absent else original):
+        yield notes
 
 
 def _explained(error: Exception, card_is_absent: bool) -> Finding:
@@ -100,9 +129,9 @@ def _explained(error: Exception, card_is_absent: bool) -> Finding:
     cause = one_line(error)[:LONGEST_CAUSE]
     *_, (frame, _) = walk_tb(error.__traceback__)
     if isinstance(error, ModuleNotFoundError):
-        lacking = f"This machine lacks the Python module {error.name}, which vLLM imports for this."
+        lacking = f"This machine lacks the Python module {error.name}, which this command needs."
         if card_is_absent:
-            return note("import-missing", f"{lacking} The server's machine needs it.")
+            return note("import-missing", f"{lacking} Make sure that the server's machine has it.")
         return refusal("import-missing", f"{lacking} Install it.")
     if frame.f_globals["__name__"].startswith("vllm_accel.") and not isinstance(error, ValueError):
         fault = f"vllm-accel has failed, and vLLM has refused nothing: {cause}. Please report this."
@@ -142,7 +171,7 @@ def _lacking(methods: list[str], card: Card, target: Model) -> Iterator[Finding]
 
 
 def _vendors_own_methods(card: Card) -> set[str]:
-    """Only the vendor's package registers these."""
+    """List the quantisation methods that only the vendor's package registers."""
     from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 
     return set(_record(card).quantization) - set(QUANTIZATION_METHODS)

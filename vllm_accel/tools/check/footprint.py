@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vllm_accel.checkpoint.formats import TensorInfo
@@ -14,57 +14,54 @@ from vllm_accel.findings import Finding, note, refusal
 from vllm_accel.plan.device import Device
 from vllm_accel.plan.layers import predicted
 from vllm_accel.plan.plan import Plan
-from vllm_accel.tools.check import memory, recurrent, weights
-from vllm_accel.tools.check.memory import GIB, Cache, Deployment, Weights
-from vllm_accel.tools.check.report import Capacity, Memory
+from vllm_accel.tools.check import memory, weights
+from vllm_accel.tools.check.memory import GIB, Cache, Deployment, State, Weights
+from vllm_accel.tools.check.report import Capacity, Memory, Report
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
 _WINDOWED = ("sliding_attention", "chunked_attention")
+_RECURRENT = ("linear_attention", "mamba", "conv")
 
 
-@dataclass(frozen=True)
-class Estimate:
-    memory: Memory | None = None
-    findings: tuple[Finding, ...] = ()
-    remedies: dict[str, int] = field(default_factory=dict)
-    """The flags that would make it fit, each enough alone."""
-    capacity: Capacity | None = None
-
-
-def estimate(
+def with_estimate(
+    report: Report,
     config: "VllmConfig",
     source: Source | None,
     headers: dict[str, TensorInfo],
-    plan: Plan,
     limit: float | None,
-    request_len: int | None = None,
-    quantization: str | None = None,
-) -> Estimate:
-    """Estimate the memory on one device. `quantization` is the value of that flag."""
+    request_len: int | None,
+    quantization_flag: str | None,
+) -> Report:
+    """Add the memory on one device, the capacity, and what would make the model fit."""
     model = config.model_config
-    loaded = weights.from_headers(headers, model) if headers else weights.from_config(source, model)
-    speculation = Setup.from_config(config).speculation
-    draft = Weights(plan.draft.weight_bytes) if plan.draft.weight_bytes else None
-    if speculation and speculation.draft_in_target:
-        draft = weights.mtp_head(headers, model, loaded)
-    planned = replace(_deployment(config, loaded, draft), draft_whole=plan.draft.unsharded)
-    judged = _judge(planned, limit, "tensor headers" if headers else "config")
-    quantization = quantization or model.quantization
+    planned = _deployment(config, source, headers, report.plan)
+    sums = Memory(
+        weights_gib=_gib(planned.weights_on_a_device()),
+        kv_cache_gib=_gib(planned.cache_on_a_device()),
+        reserve_gib=_gib(memory.RESERVE),
+        available_gib=_gib(limit) if limit else None,
+        tokens=planned.length,
+        basis="tensor headers" if headers else "config",
+        fits=planned.fits(limit) if limit else None,
+    )
+    report = replace(report, memory=sums).finding(*_compare_pages(planned))
+    quantization = quantization_flag or model.quantization
     if quantization and not headers and not weights.size_is_stated(source, model):
-        guess = note(
-            "quantization-unknown",
+        guess = (
             f"The config does not tell how large the {quantization} weights are, so they are "
-            "counted as not quantised, which is too much. Name the checkpoint's folder instead.",
+            "counted as not quantised, which is too much. Name the checkpoint's folder instead."
         )
-        if judged.memory and judged.memory.fits is False:
-            return Estimate(replace(judged.memory, fits=None), (guess,))
-        judged = replace(judged, findings=(*judged.findings, guess))
+        report = report.finding(note("quantization-unknown", guess))
+        if not sums.fits:
+            return replace(report, memory=replace(sums, fits=None))
+    if limit and not sums.fits:
+        report = _too_large(report, planned, sums, limit)
     if not (limit or planned.cache_bytes):
-        return judged
+        return report
     length = min(request_len or model.max_model_len, model.max_model_len)
-    return replace(judged, capacity=_capacity(replace(planned, length=length), limit))
+    return replace(report, capacity=_capacity(replace(planned, length=length), limit))
 
 
 def _capacity(planned: Deployment, limit: float | None) -> Capacity:
@@ -82,8 +79,11 @@ def _capacity(planned: Deployment, limit: float | None) -> Capacity:
     )
 
 
-def _deployment(config: "VllmConfig", target: Weights, draft: Weights | None) -> Deployment:
+def _deployment(
+    config: "VllmConfig", source: Source | None, headers: dict[str, TensorInfo], plan: Plan
+) -> Deployment:
     model, parallel = config.model_config, config.parallel_config
+    target = weights.from_headers(headers, model) if headers else weights.from_config(source, model)
     fits_itself = getattr(model, "original_max_model_len", None) == -1
     deployment = Deployment(
         target,
@@ -103,7 +103,7 @@ def _deployment(config: "VllmConfig", target: Weights, draft: Weights | None) ->
     speculation = Setup.from_config(config).speculation
     if model.is_hybrid or model.is_attention_free:
         length = speculation.tokens if speculation else 0
-        deployment = replace(deployment, state=recurrent.state(config), draft_length=length)
+        deployment = replace(deployment, state=_recurrent_state(config), draft_length=length)
     if speculation is None or speculation.draft is None:
         return deployment
     draft_model = config.speculative_config.draft_model_config
@@ -111,9 +111,11 @@ def _deployment(config: "VllmConfig", target: Weights, draft: Weights | None) ->
     if speculation.draft_in_target:  # Its config is the target's, layers and all.
         modules = speculation.draft_fields.get("n_predict") or 1
         cache = replace(cache, full_layers=modules, windowed_layers=0)
-    return replace(
-        deployment, draft=draft or weights.from_config(None, draft_model), draft_cache=cache
-    )
+        draft = weights.mtp_head(headers, model, target)
+    else:
+        size = plan.draft.weight_bytes
+        draft = Weights(size) if size else weights.from_config(None, draft_model)
+    return replace(deployment, draft=draft, draft_cache=cache, draft_whole=plan.draft.unsharded)
 
 
 def budget(
@@ -137,26 +139,13 @@ def budget(
     return total * (share or cache.resolved_gpu_memory_utilization)
 
 
-def _judge(planned: Deployment, limit: float | None, basis: str) -> Estimate:
-    fits = planned.fits(limit) if limit else None
-    sums = Memory(
-        weights_gib=_gib(planned.weights_on_a_device()),
-        kv_cache_gib=_gib(planned.cache_on_a_device()),
-        reserve_gib=_gib(memory.RESERVE),
-        available_gib=_gib(limit) if limit else None,
-        tokens=planned.length,
-        basis=basis,
-        fits=fits,
-    )
-    findings = tuple(_compare_pages(planned))
-    if fits or not limit:
-        return Estimate(sums, findings)
-    remedies = {
+def _too_large(report: Report, planned: Deployment, sums: Memory, limit: float) -> Report:
+    values = {
         "--max-model-len": planned.longest_length(limit),
         "--tensor-parallel-size": planned.smallest_tensor_parallel_size(limit),
     }
-    usable = {flag: value for flag, value in remedies.items() if value}
-    way_out = " or ".join(f"{flag} {value}" for flag, value in usable.items())
+    remedies = tuple((flag, str(value)) for flag, value in values.items() if value)
+    way_out = " or ".join(map(" ".join, remedies))
     fixed = planned.cache_bytes
     cache = f", of which --kv-cache-memory-bytes gives the cache {_gib(fixed)} GiB" if fixed else ""
     too_large = refusal(
@@ -166,7 +155,7 @@ def _judge(planned: Deployment, limit: float | None, basis: str) -> Estimate:
         f"{sums.reserve_gib} GiB in reserve, but has {sums.available_gib} GiB{cache}. "
         f"Use {way_out or 'more devices (--pipeline-parallel-size), or a quantised target'}.",
     )
-    return Estimate(sums, (*findings, too_large), usable)
+    return replace(report, remedies=remedies).finding(too_large)
 
 
 def _cache(config: "VllmConfig", role: Role, model: "ModelConfig") -> Cache:
@@ -174,7 +163,7 @@ def _cache(config: "VllmConfig", role: Role, model: "ModelConfig") -> Cache:
     depth = model.get_total_num_hidden_layers()
     window = getattr(text, "attention_chunk_size", None) or model.get_sliding_window() or 0
     kinds = getattr(text, "layer_types", None) or [_WINDOWED[0] if window else "full"] * depth
-    cached = [kind for kind in kinds[:depth] if kind not in recurrent.KINDS]
+    cached = [kind for kind in kinds[:depth] if kind not in _RECURRENT]
     windowed = sum(kind in _WINDOWED for kind in cached) if window else 0
     if model.is_hybrid and len(cached) == depth:  # It marks its layers in a way of its own.
         with suppress(ValueError):
@@ -193,6 +182,36 @@ def _cache(config: "VllmConfig", role: Role, model: "ModelConfig") -> Cache:
         heads=1 if latent else model.get_total_num_kv_heads(),
         head_bytes=(layer.head_size or 0) * width * (1 if latent else 2),
     )
+
+
+def _recurrent_state(config: "VllmConfig") -> State:
+    """Ask the model's class for a request's state, which is empty if the class does not say."""
+    from vllm import ModelRegistry
+
+    model = config.model_config
+    model_class, _ = ModelRegistry.resolve_model_cls(model.architectures, model)
+    if not hasattr(model_class, "get_mamba_state_shape_from_config"):
+        return State()
+    shapes = model_class.get_mamba_state_shape_from_config(config)
+    dtypes = model_class.get_mamba_state_dtype_from_config(config)
+    layer = sum(math.prod(s) * d.itemsize for s, d in zip(shapes, dtypes, strict=False))
+    ranks, cache = config.parallel_config.tensor_parallel_size, config.cache_config
+    # Prefix caching keeps the state at a block's end beside the live one.
+    copies = 2 if cache.enable_prefix_caching else 1
+    block_size = cache.block_size or State.block_size
+    return State(_recurrent_layers(config), layer * ranks, copies, block_size)
+
+
+def _recurrent_layers(config: "VllmConfig") -> int:
+    model, parallel = config.model_config, config.parallel_config
+    text, depth = model.hf_text_config, model.get_total_num_hidden_layers()
+    for field in ("layer_types", "layers_block_type"):
+        if count := sum(kind in _RECURRENT for kind in (getattr(text, field, None) or ())[:depth]):
+            return count
+    with suppress(ValueError):
+        attending = model.get_num_layers_by_block_type(parallel, "attention")
+        return depth - attending * parallel.pipeline_parallel_size or depth
+    return depth
 
 
 def _compare_pages(planned: Deployment) -> Iterator[Finding]:

@@ -1,10 +1,31 @@
-"""What a check found."""
+"""What `check` is asked, and what it found."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
-from vllm_accel.findings import Severity
+from vllm_accel.findings import Finding, Severity
+from vllm_accel.plan.device import Device
 from vllm_accel.plan.plan import Plan
 from vllm_accel.tools.redaction import hidden
+
+# What each finding leaves open. Unless it is a certain refusal, it is then no problem.
+UNCHECKED = {
+    "target-tensors-unread": "that the target's weights are whole, and their exact size",
+    "draft-tensors-unread": "the draft's tensors: their names, shapes and vocabulary map",
+    "mtp-head-unchecked": "that the MTP head's tensors are there, and quantised as its config says",
+    "quantization-unknown": "the size of the quantised weights",
+    "import-missing": "what depends on a module that this machine lacks",
+}
+
+
+@dataclass(frozen=True)
+class Question:
+    """What `check` is told beside the command."""
+
+    draft: str | None = None
+    device: Device | None = None
+    """None means this machine."""
+    memory_gib: float | None = None
+    request_len: int | None = None
 
 
 @dataclass(frozen=True)
@@ -50,23 +71,36 @@ class Memory:
 @dataclass(frozen=True)
 class Report:
     plan: Plan
-    memory: Memory | None
-    command: str
+    memory: Memory | None = None
     capacity: Capacity | None = None
-    unchecked: tuple[str, ...] = ()
     methods: tuple[Usable, ...] = ()
     """For a target alone, as is the next."""
     mtp_head: bool | None = None
-    remedy: str = ""
-    """The flag and value that were added to `command` to make the model fit."""
+    remedies: tuple[tuple[str, str], ...] = ()
+    """The flags and values that would each make the model fit. `command` has the first."""
+    command: str = ""
+
+    def finding(self, *findings: Finding) -> "Report":
+        return replace(self, plan=self.plan.finding(*findings))
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [
+            Finding(Severity.NOTE if _leaves_open(f) else f.severity, f.id, hidden(f.message))
+            for f in self.plan.findings
+        ]
 
     @property
     def problems(self) -> list[str]:
-        return [hidden(f.message) for f in self.plan.findings if f.severity is Severity.REFUSAL]
+        return [f.message for f in self.findings if f.severity is Severity.REFUSAL]
 
     @property
     def notes(self) -> list[str]:
-        return [hidden(f.message) for f in self.plan.findings if f.severity is not Severity.REFUSAL]
+        return [f.message for f in self.findings if f.severity is not Severity.REFUSAL]
+
+    @property
+    def unchecked(self) -> list[str]:
+        return list(dict.fromkeys(UNCHECKED[f.id] for f in self.plan.findings if _leaves_open(f)))
 
     def as_json(self) -> dict[str, object]:
         """Convert the report for --json, whose keys are public."""
@@ -88,14 +122,19 @@ class Report:
             "patches": plan.patches,
             "memory": self.memory and asdict(self.memory),
             "capacity": self.capacity and asdict(self.capacity),
-            "methods": [asdict(each) | {"reason": hidden(each.reason)} for each in self.methods],
+            "methods": list(map(asdict, self.methods)),
             "mtp_head": self.mtp_head,
             "unchecked": self.unchecked,
             "notes": self.notes,
             "problems": self.problems,
             "findings": [
-                {"id": each.id, "severity": each.severity.value, "message": hidden(each.message)}
-                for each in plan.findings
+                {"id": finding.id, "severity": finding.severity.value, "message": finding.message}
+                for finding in self.findings
             ],
             "command": self.command,
         }
+
+
+def _leaves_open(finding: Finding) -> bool:
+    certain = finding.severity is Severity.REFUSAL and not finding.unconfirmed
+    return finding.id in UNCHECKED and not certain

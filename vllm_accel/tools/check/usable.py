@@ -1,14 +1,14 @@
 """For a target alone: the methods that it can use on this card."""
 
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, get_args
 
 from vllm_accel import methods
 from vllm_accel.compat.configs import Setup, Speculation
 from vllm_accel.compat.version import vllm_version
-from vllm_accel.findings import Finding, Severity
+from vllm_accel.findings import Severity
 from vllm_accel.methods import Method, targets
 from vllm_accel.plan import planner, reading
 from vllm_accel.plan.card import Card
@@ -16,6 +16,7 @@ from vllm_accel.plan.plan import Plan
 from vllm_accel.platforms import catalog
 from vllm_accel.tools.check import dry_run
 from vllm_accel.tools.check.report import Usable
+from vllm_accel.tools.redaction import hidden
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -29,7 +30,7 @@ LISTED = (
 def survey(
     arguments: Namespace, config: "VllmConfig", absent: Card | None, has_head: bool | None
 ) -> Iterator[Usable]:
-    """`config` is the target's without speculation."""
+    """Judge each method. `config` is the target's without speculation."""
     from vllm.config.speculative import SpeculativeMethod
 
     for method in LISTED:
@@ -39,10 +40,9 @@ def survey(
             yield Usable(method.name, False, "The checkpoint has no MTP head.")
         elif method in (methods.MTP, *methods.NGRAMS):
             given = {"method": method.name, "num_speculative_tokens": method.usual_length}
-            tried = dry_run.start(
-                Namespace(**vars(arguments) | {"speculative_config": given}), absent
-            )
-            yield _judged(method, tried.plan, filter(None, [tried.error]))
+            speculating = Namespace(**vars(arguments) | {"speculative_config": given})
+            trial = dry_run.start(speculating, absent)
+            yield _judged(method, trial.plan.finding(*filter(None, [trial.error])))
         else:
             yield _with_any_draft(method, config, absent or catalog.current_card())
 
@@ -63,13 +63,12 @@ def _with_any_draft(method: Method, config: "VllmConfig", card: Card) -> Usable:
             facts = reading.with_offers(facts)
     # Without the backends' findings, since those of a made-up draft prove nothing.
     plan = replace(planner.attention_backends(Plan(), facts), findings=())
-    return _judged(method, planner.limits(plan, facts), ())
+    return _judged(method, planner.limits(plan, facts))
 
 
-def _judged(method: Method, plan: Plan, errors: Iterable[Finding]) -> Usable:
-    refusals = (each for each in (*plan.findings, *errors) if each.severity is Severity.REFUSAL)
-    if first := next(refusals, None):
-        return Usable(method.name, False, first.message)
+def _judged(method: Method, plan: Plan) -> Usable:
+    if refusals := [f.message for f in plan.findings if f.severity is Severity.REFUSAL]:
+        return Usable(method.name, False, hidden(refusals[0]))
     choice = plan.backends.get("target")
     needs = f"It needs {method.checkpoint}." if method.checkpoint else "It needs no draft."
     return Usable(method.name, True, needs, choice.backend if choice else None)
