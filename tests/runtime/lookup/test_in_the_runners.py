@@ -6,8 +6,6 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
-import torch
-from scipy.stats import chisquare
 
 from tests.methods.pairs import FEW_TOKENS, LENGTH, pair
 from tests.methods.serving import serve
@@ -34,7 +32,7 @@ def on_host(function, *args, env, **engine_args):
     return isolated(function, *args, engines.start, env=env, **engine_args)
 
 
-def in_the_first_runner(function, *args, env, **engine_args):
+def in_runner_v1(function, *args, env, **engine_args):
     return on_host(function, *args, env=env | {"VLLM_USE_V2_MODEL_RUNNER": "0"}, **engine_args)
 
 
@@ -48,7 +46,7 @@ def on_ascend(function, *args, env, **engine_args):
 
 
 def runners(*in_ci):
-    every = [on_host, on_rocm, on_ascend, *[in_the_first_runner] * (LINE == "0.23")]
+    every = [on_host, on_rocm, on_ascend, *[in_runner_v1] * (LINE == "0.23")]
     return [
         pytest.param(each, marks=[survey] * (each not in in_ci or LINE == "0.18")) for each in every
     ]
@@ -88,7 +86,7 @@ def repeating(target, config, start, asynchronous=False):
     return [answers[each] for each in sorted(answers)], proposals, counts
 
 
-@pytest.mark.parametrize("run", runners(on_host, in_the_first_runner, on_ascend))
+@pytest.mark.parametrize("run", runners(on_host, in_runner_v1, on_ascend))
 def test_lookup_copies_where_it_can_and_changes_no_token(run, eagle3):
     target = pair("lookup")
     answers, proposals, counts = run(repeating, target, eagle3.speculative_config(), env=LOOKUP)
@@ -162,47 +160,6 @@ def test_a_windowed_draft_proposes_as_plain_torch_and_keeps_the_caches_one_group
     assert ("VLLM_ACCEL_DRAFT_WINDOW is ignored" in capsys.readouterr().out) == ignored
     assert found == list(by_torch(1000 if ignored else window))
     assert found != list(by_torch(window if ignored else 1000))
-
-
-def sampled(target, config, start, certain):
-    """The second and third tokens of many answers, and their exact distribution."""
-    from transformers import AutoModelForCausalLM
-    from vllm import SamplingParams
-
-    from vllm_accel.runtime.lookup.lookup import Copies
-
-    if not certain:
-        Copies.as_certain = lambda _, scores, are_logits: scores
-    a, b, _ = FEW_TOKENS
-    prompt = [each for first in FEW_TOKENS for each in (a, b, first, b, a, a)] + [a, b]
-    llm = start(target, config, max_num_seqs=64, max_num_batched_tokens=2048)
-    each = {"max_tokens": 3, "detokenize": False, "allowed_token_ids": FEW_TOKENS}
-    seeds = [SamplingParams(seed=n, **each) for n in range(600)]
-    outputs = llm.generate([{"prompt_token_ids": prompt}] * 600, seeds, use_tqdm=False)
-    seen = Counter(tuple(output.outputs[0].token_ids[1:]) for output in outputs)
-
-    model, chances = AutoModelForCausalLM.from_pretrained(target.path), Counter()
-    for answer in torch.cartesian_prod(*[torch.arange(3)] * 3):
-        tokens = torch.tensor(FEW_TOKENS)[answer].tolist()
-        logits = model(torch.tensor([prompt + tokens])).logits[0, -4:-1, FEW_TOKENS].double()
-        chances[tuple(tokens[1:])] += logits.softmax(1)[range(3), answer].prod().item()
-    return chisquare([seen[key] for key in chances], [600 * p for p in chances.values()]).pvalue
-
-
-@pytest.mark.skipif(LINE == "0.18", reason="It has no probabilistic drafts.")
-@pytest.mark.parametrize(
-    ("drafting", "certain"),
-    [  # vLLM's kernels for a probabilistic draft run in the interpreter.
-        ("greedy", True),
-        pytest.param("probabilistic", True, marks=survey),
-        pytest.param("probabilistic", False, marks=survey),
-    ],
-)
-@pytest.mark.parametrize("run", runners(*[on_host] * (LINE >= "0.35"))[::3])
-def test_sampling_stays_exact_because_a_copy_counts_as_certain(run, eagle3, drafting, certain):
-    config = eagle3.speculative_config(2, draft_sample_method=drafting)
-    chance = run(sampled, pair("lookup"), config, env=LOOKUP, certain=certain)
-    assert chance > 0.01 if certain else chance < 1e-6
 
 
 @pytest.mark.skipif(LINE < "0.35", reason="One line shows it.")

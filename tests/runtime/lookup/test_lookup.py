@@ -10,26 +10,23 @@ from hypothesis import strategies as st
 from tests.runtime.lookup.reference import copied
 from tests.support.isolated import isolated
 from vllm_accel.kernels.lookup import search
-from vllm_accel.runtime.lookup.history import History
+from vllm_accel.runtime.lookup.history import History, RowTable
 from vllm_accel.runtime.lookup.lookup import Copies, Lookup
+from vllm_accel.tools.selftest import lookup as selftest
 
 CPU, LENGTH, VOCABULARY = torch.device("cpu"), 5, 50
 TEXTS = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=90), min_size=1, max_size=4)
 
 
-def proposals(find, texts, width):
+def proposals(find, texts, width, distributions=None):
     """Each text arrives as a prompt and then in steps, each with rejected tokens behind it."""
     history = History(len(texts), width, CPU)
-    requests = {
-        str(n): SimpleNamespace(prompt_token_ids=text[:-3], output_token_ids=[])
-        for n, text in enumerate(texts)
-    }
-    rows = history.rows_of(list(requests), requests)
+    for row, text in enumerate(texts):
+        history.admit(row, text[:-3])
     for part in (slice(-3, -1), slice(-1, None)):
         sampled = torch.tensor([[*text[part], -1, -1, -1][:3] for text in texts])
-        history.append(rows, sampled, (sampled >= 0).sum(1))
-    lookup = Lookup(find, len(texts), LENGTH, VOCABULARY, CPU)
-    copies = lookup.find(history.tokens, rows, history.lengths[rows], max(map(len, texts)))
+        rows = history.append(list(range(len(texts))), sampled, (sampled >= 0).sum(1))
+    copies = Lookup(find, history, LENGTH, VOCABULARY).find(rows, distributions)
     return copies.over(torch.full((len(texts), LENGTH), 7)).tolist()
 
 
@@ -77,34 +74,73 @@ def test_a_placeholder_is_never_proposed(placeholder):
     assert proposals(search.search, [text], 64) == [[7] * LENGTH]
 
 
+def test_a_token_beyond_a_probabilistic_drafts_vocabulary_is_never_proposed():
+    texts = [[7, 7, 45, 7, 7, 45, 7], [7, 7, 44, 7, 7, 44, 7]]
+    narrow = torch.zeros(2, LENGTH, 45)
+    assert proposals(search.search, texts, 64, narrow) == [[7] * LENGTH, [7, 44, 7, 7, 44]]
+
+
 def test_a_preempted_request_gives_its_row_away_and_comes_back_whole():
     history = History(1, 16, CPU)
+    table = RowTable(history)
     requests = {n: SimpleNamespace(prompt_token_ids=[len(n)], output_token_ids=[]) for n in "a"}
-    history.rows_of(["a"], requests)
+    table.rows_of(["a"], requests)
     requests["b"] = SimpleNamespace(prompt_token_ids=[4, 4], output_token_ids=[])
-    history.rows_of(["b"], requests)
+    table.rows_of(["b"], requests)
     requests["a"].output_token_ids += [5, 6]
-    [row] = history.rows_of(["a"], requests)
+    [row] = table.rows_of(["a"], requests)
     assert history.tokens[row, : history.lengths[row]].tolist() == [1, 5, 6]
 
 
 def test_nothing_is_read_from_the_device():
     """A meta tensor has no values, so any read of one raises."""
     meta = torch.device("meta")
-    lookup = Lookup(search.search, 2, LENGTH, VOCABULARY, CPU)
-    lookup._steps, lookup._was_copied = lookup._steps.to(meta), lookup._was_copied.to(meta)
-    history, rows = torch.zeros(2, 99, dtype=torch.int32, device=meta), torch.arange(2, device=meta)
-    copies = lookup.find(history, rows, rows.int(), 99)
-    scores = copies.as_certain(torch.zeros(2, LENGTH, VOCABULARY, device=meta), are_logits=True)
+    history = History(2, 99, CPU)
+    lookup = Lookup(search.search, history, LENGTH, VOCABULARY)
+    for holder in (history, lookup):
+        tensors = {name: value for name, value in vars(holder).items() if torch.is_tensor(value)}
+        vars(holder).update({name: tensor.to(meta) for name, tensor in tensors.items()})
+    scores = torch.zeros(2, LENGTH, VOCABULARY, device=meta)
+    copies = lookup.find(torch.arange(2, device=meta), scores)
+    for edit in (copies.write_probabilities, copies.write_logits, copies.withdraw_logits):
+        edit(scores)
     assert copies.over(scores.argmax(2)).shape == (2, LENGTH)
 
 
-@pytest.mark.parametrize("are_logits", [True, False])
-def test_a_copy_has_probability_one_and_a_draft_keeps_its_own(are_logits):
-    scores = torch.rand(2, 2, 4, dtype=torch.float16)
-    copies = Copies(torch.tensor([[True], [False]]), torch.tensor([[3, 1], [-1, 9]]))
-    copy, draft = copies.as_certain(scores, are_logits)
-    assert draft.equal(scores[1])
-    assert ((copy.float() / 100).softmax(1) if are_logits else copy.float()).equal(
-        torch.eye(4)[[3, 1]]
-    )
+COPIES = Copies(
+    torch.tensor([2, 0]), torch.tensor([[True], [False]]), torch.tensor([[3, 1], [0, 0]])
+)
+
+
+def test_a_copy_has_probability_one_and_a_draft_keeps_its_own():
+    before = torch.rand(2, 2, 4)
+    COPIES.write_probabilities(after := before.clone())
+    assert after[0].equal(torch.eye(4)[[3, 1]])
+    assert after[1].equal(before[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_a_copys_logits_are_certain_until_they_are_withdrawn(dtype):
+    before = torch.rand(3, 2, 4, dtype=dtype) * 50
+    COPIES.write_logits(cache := before.clone())
+    assert (cache[2].float() / 100).softmax(1).equal(torch.eye(4)[[3, 1]])
+    COPIES.withdraw_logits(cache)
+    cache[2, :, 2] = -20  # as a draft does that writes only its candidates
+    assert (cache[2].float() / 100).softmax(1).equal(torch.eye(4)[[2, 2]])
+    assert cache[:2].equal(before[:2])
+
+
+def test_distributions_are_edited_without_a_copy_of_their_size():
+    scores = torch.zeros(3, 2, 100_000)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        COPIES.write_logits(scores)
+        COPIES.withdraw_logits(scores)
+        COPIES.write_probabilities(scores[:2])
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 1000
+
+
+def test_selftest_notices_a_wrong_torch_search(monkeypatch):
+    assert selftest.check()[0]
+    right = search._search
+    monkeypatch.setattr(search, "_search", lambda *args: right(*args) - 1)
+    assert not selftest.check()[0]

@@ -19,11 +19,11 @@ Search = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 
 
 def search(history: Tensor, rows: Tensor, lengths: Tensor, longest: int) -> Tensor:
-    """Each request's score. `longest` is the host's upper bound on `lengths`."""
+    """Return each request's score. `longest` is the host's upper bound on `lengths`."""
     reach = reach_of(history, longest)
     back = torch.arange(reach + LONGEST_MATCH, dtype=torch.int32, device=history.device)
-    some = max(_AT_ONCE // reach, 1)
-    parts = zip(rows.split(some), lengths.split(some), strict=True)
+    group = max(_AT_ONCE // reach, 1)
+    parts = zip(rows.split(group), lengths.split(group), strict=True)
     return torch.cat([_search(history, *part, back, reach) for part in parts])
 
 
@@ -32,7 +32,7 @@ def reach_of(history: Tensor, longest: int) -> int:
 
 
 def match_of(score: Tensor) -> tuple[Tensor, Tensor]:
-    """Its length, and how far back it ends."""
+    """Return the match's length, and how far back it ends."""
     return score // REACH, (REACH - 1 - score % REACH).clamp(min=1)
 
 

@@ -1,6 +1,7 @@
-"""Each request's tokens on the device, for a model runner that keeps them only on the host.
+"""Lookup's own copy of each request's tokens, on the device.
 
-Under async scheduling the host learns of a token a step too late to copy after it.
+Model runner V1 has the tokens only on the host, a step late under async scheduling. V2 keeps them
+in host memory, in a buffer that its sampler and every logits processor hold too.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,11 +13,6 @@ from torch import Tensor
 from vllm_accel.kernels.lookup.search import REACH
 
 
-class Request(Protocol):
-    prompt_token_ids: list[int] | None
-    output_token_ids: list[int]
-
-
 class History:
     def __init__(self, rows: int, max_length: int, device: torch.device) -> None:
         self._width = min(max_length, REACH)
@@ -24,44 +20,62 @@ class History:
         self._cells = torch.zeros(rows, self._width + 1, dtype=torch.int32, device=device)
         self.tokens = self._cells[:, : self._width]
         self.lengths = torch.zeros(rows, dtype=torch.int32, device=device)
-        self._decoding = torch.zeros(rows, dtype=torch.bool, device=device)
-        self._held: dict[str, tuple[Request, int]] = {}
-        self._free = list(range(rows))
+        self._length_bounds = [0] * rows
+        self.longest = 0
+        """An upper bound on the lengths of the last batch, which the host knows without waiting."""
 
-    def rows_of(self, names: Sequence[str], requests: Mapping[str, Request]) -> Tensor:
-        """A request that is new here brings its tokens from the host."""
-        for name, (request, _) in list(self._held.items()):
-            if requests.get(name) is not request:
-                self._release(name)
-        for name in names:
-            if name not in self._held:
-                if not self._free:  # It is held by a request that was preempted.
-                    self._release(next(each for each in self._held if each not in names))
-                self._admit(name, requests[name])
-        return self._sent([self._held[name][1] for name in names], torch.int64)
+    def admit(self, row: int, tokens: Sequence[int]) -> None:
+        """Give a row to a new request."""
+        tokens = tokens[-self._width :]
+        self.tokens[row, : len(tokens)] = self.upload(tokens, torch.int32)
+        self.lengths[row : row + 1].fill_(len(tokens))
+        self._length_bounds[row] = len(tokens)
 
-    def append(self, rows: Tensor, sampled: Tensor, counts: Tensor) -> Tensor:
-        """The first `counts` tokens of each row. Returns which rows have verified a proposal."""
-        verified, self._decoding[rows] = self._decoding[rows] & (counts > 0), counts > 0
+    def append(self, batch: list[int], sampled: Tensor, counts: Tensor) -> Tensor:
+        """Append the first `counts` sampled tokens to the batch's rows, and return those rows."""
+        rows = self.upload(batch, torch.int64)
         steps = torch.arange(sampled.shape[1], device=sampled.device)
         places = (self.lengths[rows, None] + steps) % self._width
         places = torch.where(steps < counts[:, None], places, self._width)
         self._cells[rows[:, None], places] = sampled.to(torch.int32)
         self.lengths[rows] += counts.to(torch.int32)
-        return verified
+        for row in batch:
+            self._length_bounds[row] += sampled.shape[1]
+        self.longest = max(self._length_bounds[row] for row in batch)
+        return rows
 
-    def _admit(self, name: str, request: Request) -> None:
-        row = self._free.pop()
-        self._held[name] = request, row
-        known = [*(request.prompt_token_ids or ()), *request.output_token_ids][-self._width :]
-        self.tokens[row, : len(known)] = self._sent(known, torch.int32)
-        self.lengths[row : row + 1].fill_(len(known))
-        self._decoding[row : row + 1].fill_(False)
-
-    def _release(self, name: str) -> None:
-        self._free.append(self._held.pop(name)[1])
-
-    def _sent(self, numbers: list[int], dtype: torch.dtype) -> Tensor:
+    def upload(self, numbers: Sequence[int], dtype: torch.dtype) -> Tensor:
         device = self.tokens.device
         pinned = torch.tensor(numbers, dtype=dtype, pin_memory=device.type != "cpu")
         return pinned.to(device, non_blocking=True)
+
+
+class CachedRequest(Protocol):
+    prompt_token_ids: list[int] | None
+    output_token_ids: list[int]
+
+
+class RowTable:
+    """Gives each request a lasting row of the history, since model runner V1 reorders its own."""
+
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._holders: dict[str, tuple[CachedRequest, int]] = {}
+        self._free = list(range(len(history.lengths)))
+
+    def rows_of(self, batch: Sequence[str], requests: Mapping[str, CachedRequest]) -> list[int]:
+        """Return the batch's rows. A request that has none is admitted from the host's tokens."""
+        for name, (request, _) in list(self._holders.items()):
+            if requests.get(name) is not request:
+                self._release(name)
+        for name in batch:
+            if name not in self._holders:
+                if not self._free:  # A preempted request holds one.
+                    self._release(next(holder for holder in self._holders if holder not in batch))
+                request, row = self._holders[name] = requests[name], self._free.pop()
+                prompt = request.prompt_token_ids or []
+                self._history.admit(row, [*prompt, *request.output_token_ids])
+        return [self._holders[name][1] for name in batch]
+
+    def _release(self, name: str) -> None:
+        self._free.append(self._holders.pop(name)[1])

@@ -1,7 +1,7 @@
 """Proposes what followed a request's last tokens before, in place of the draft's guess.
 
-It runs after the draft, outside any graph, and never waits for the device. Its inputs are tokens,
-which all tensor-parallel ranks share, so they agree.
+It runs outside any graph, and never waits for the device. Its inputs are tokens, which all
+tensor-parallel ranks share, so they agree.
 """
 
 from dataclasses import dataclass
@@ -10,66 +10,88 @@ import torch
 from torch import Tensor
 
 from vllm_accel.kernels.lookup.search import Search, match_of
+from vllm_accel.runtime.lookup.history import History
 
 SHORTEST_MATCH = 2
-# As a logit, it leaves no probability at any temperature. The sampler's kernels take no -inf.
+# As a logit, it leaves no probability. Older releases' rejection kernels take no -inf.
 _IMPOSSIBLE = -3e4
 
 
 @dataclass(frozen=True)
 class Copies:
-    found: Tensor
-    """[requests, 1]: whether there is one."""
+    """One step's copied tokens. A draft's distributions are edited in place, to spare memory."""
+
+    rows: Tensor
+    matched: Tensor
+    """[requests, 1]: whether the request has a copy."""
     tokens: Tensor
-    """[requests, draft length]."""
+    """[requests, draft length], with zeros where it has none."""
 
     def over(self, drafted: Tensor) -> Tensor:
-        return torch.where(self.found, self.tokens[:, : drafted.shape[1]].to(drafted), drafted)
+        return torch.where(self.matched, self.tokens[:, : drafted.shape[1]].to(drafted), drafted)
 
-    def as_certain(self, scores: Tensor, are_logits: bool) -> Tensor:
-        """The draft's [requests, draft length, vocabulary], with probability 1 for each copy."""
-        certain, others = (0.0, _IMPOSSIBLE) if are_logits else (1.0, 0.0)
-        tokens = torch.where(self.found, self.tokens, 0).long()[:, : scores.shape[1], None]
-        copied = torch.full_like(scores, others).scatter_(2, tokens, certain)
-        return torch.where(self.found[..., None], copied, scores)
+    def write_probabilities(self, probabilities: Tensor) -> None:
+        """Give each copy probability 1 in the draft's [requests, draft length, vocabulary]."""
+        probabilities.masked_fill_(self.matched[..., None], 0)
+        self._set(probabilities, torch.arange(len(self.rows), device=self.rows.device), 1)
+
+    def write_logits(self, cache: Tensor) -> None:
+        """Give each copy probability 1 in the draft's lasting [rows, draft length, vocabulary]."""
+        shift = self.matched[..., None].to(cache.dtype) * _IMPOSSIBLE
+        cache.index_add_(0, self.rows, shift.expand(-1, *cache.shape[1:]))
+        self._set(cache, self.rows, 0)
+
+    def withdraw_logits(self, cache: Tensor) -> None:
+        """Take the copies out again. DFlash2 clears only the logits that it wrote itself."""
+        self._set(cache, self.rows, _IMPOSSIBLE)
+
+    def _set(self, scores: Tensor, rows: Tensor, value: float) -> None:
+        steps = torch.arange(scores.shape[1], device=rows.device)
+        cells = rows[:, None], steps, self.tokens[:, : len(steps)]
+        scores[cells] = scores[cells].masked_fill(self.matched, value)
 
 
 class Lookup:
-    def __init__(
-        self, search: Search, rows: int, length: int, vocabulary: int, device: torch.device
-    ) -> None:
-        self._search, self._vocabulary = search, vocabulary
+    def __init__(self, search: Search, history: History, length: int, vocabulary: int) -> None:
+        self._search, self.history, self._vocabulary = search, history, vocabulary
+        rows, device = len(history.lengths), history.lengths.device
         self._steps = torch.arange(length, dtype=torch.int32, device=device)
-        self._was_copied = torch.zeros(rows, dtype=torch.bool, device=device)
-        self._counts = torch.zeros(2, 4, dtype=torch.int64, device=device)
-        self._on_the_host = torch.zeros(2, 4, dtype=torch.int64, pin_memory=device.type != "cpu")
+        self._matched = torch.zeros(rows, 1, dtype=torch.bool, device=device)
+        self._tokens = torch.zeros(rows, length, dtype=torch.int64, device=device)
+        self._totals = torch.zeros(2, 4, dtype=torch.int64, device=device)
+        self._host_totals = torch.zeros(2, 4, dtype=torch.int64, pin_memory=device.type != "cpu")
 
-    def find(self, history: Tensor, rows: Tensor, lengths: Tensor, longest: int) -> Copies:
-        matched, distance = match_of(self._search(history, rows, lengths, longest)[:, None])
+    def find(self, rows: Tensor, distributions: Tensor | None = None) -> Copies:
+        """Find the rows' copies, with only tokens that the draft's distributions have room for."""
+        texts, lengths = self.history.tokens, self.history.lengths[rows]
+        vocabulary = self._vocabulary
+        if distributions is not None:
+            vocabulary = min(vocabulary, distributions.shape[2])
+        size, distance = match_of(self._search(texts, rows, lengths, self.history.longest)[:, None])
         # A copy that reaches the text's end goes on by repeating itself.
         places = lengths[:, None] - distance + self._steps % distance
-        tokens = history[rows[:, None], places % history.shape[1]]
+        tokens = texts[rows[:, None], places % texts.shape[1]].long()
         # A prompt may hold placeholders, for an image or for a token that is still on its way.
-        real = ((tokens >= 0) & (tokens < self._vocabulary)).all(dim=1, keepdim=True)
-        found = (matched >= SHORTEST_MATCH) & real
-        self._was_copied[rows] = found[:, 0]
-        return Copies(found, tokens)
+        valid = ((tokens >= 0) & (tokens < vocabulary)).all(dim=1, keepdim=True)
+        matched = (size >= SHORTEST_MATCH) & valid
+        copies = Copies(rows, matched, tokens * matched)
+        self._matched[rows], self._tokens[rows] = matched, copies.tokens
+        return copies
+
+    def last_copies(self, rows: Tensor) -> Copies:
+        return Copies(rows, self._matched[rows], self._tokens[rows])
 
     def count(self, rows: Tensor, proposed: Tensor, accepted: Tensor) -> None:
-        """Of the step that was just verified, before the next `find`."""
-        copied = self._was_copied[rows]
+        """Count the step that was just verified. Call it before the next `find`."""
+        copied = self._matched[rows, 0]
         by_source = torch.stack([~copied, copied]) & (proposed > 0)
         figures = torch.stack([proposed.clamp(max=1), proposed, accepted.clamp(max=1), accepted])
-        self._counts += (by_source[:, None] * figures).sum(dim=2)
-        self._on_the_host.copy_(self._counts, non_blocking=True)
-
-    @torch.inference_mode()
-    def reset_counts(self) -> None:
-        self._on_the_host.copy_(self._counts.zero_())
+        self._totals += (by_source[:, None] * figures).sum(dim=2)
+        self._host_totals.copy_(self._totals, non_blocking=True)
 
     def totals(self) -> list[list[int]]:
-        """For drafts, then copies: proposals, their tokens, accepted first tokens, accepted tokens.
+        """Return proposals, their tokens, accepted first tokens and accepted tokens.
 
-        They may be a step behind.
+        The draft's come first, then the copies'. They may be a step behind.
         """
-        return self._on_the_host.tolist()
+        return self._host_totals.tolist()

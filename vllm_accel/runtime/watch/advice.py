@@ -29,13 +29,11 @@ def advice(
         )
         remedies = remedies or [f"compare it with other methods: {_command('tune', setup)}"]
     else:
-        basis = {"measured": "measured on this machine"}.get(
-            tally.basis, "estimated from the models' shapes"
-        )
+        how = "on this machine" if tally.basis == "measured" else "from the models' shapes"
         finding = (
             f"{method.title} does not pay at this load: its acceptance length is "
             f"{tally.acceptance_length:.2f}, under the break-even of {tally.break_even:.2f} "
-            f"that was {basis}."
+            f"that was {tally.basis} {how}."
         )
         causes.insert(1, "num_speculative_tokens is too high for this concurrency.")
         remedies.append(f"choose a draft length: {_command('tune', setup)}")

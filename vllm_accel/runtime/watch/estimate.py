@@ -24,8 +24,8 @@ class Estimate:
         return 1 + self.one_pass * (1 if self.in_one_pass else length) + VERIFIED_TOKEN * length
 
 
-def of(speculation: Speculation) -> Estimate | None:
-    """None without a draft: what lookup costs depends on how often it proposes."""
+def estimate_cost(speculation: Speculation) -> Estimate | None:
+    """Return None without a draft: what ngram costs depends on how often it proposes."""
     target, draft, method = speculation.target, speculation.draft, methods.used_by(speculation)
     if draft is None or not method.has_draft or not (target.depth and target.hidden_size):
         return None
@@ -36,7 +36,7 @@ def of(speculation: Speculation) -> Estimate | None:
 
 
 def _read_in_a_pass(model: Model, depth: int) -> int:
-    """Parameters, with only the experts that one token takes."""
+    """Count the parameters, with only the experts that one token takes."""
     fields, width = model.text_fields, model.hidden_size
 
     def number(*names: str) -> int:

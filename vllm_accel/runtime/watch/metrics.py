@@ -1,8 +1,11 @@
 """What the watch exports on vLLM's /metrics."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from importlib.metadata import version
 from typing import Any
 
+from vllm_accel.plan import policy, render
+from vllm_accel.plan.plan import Plan
 from vllm_accel.runtime.watch.verdict import Tally, Verdict
 
 SOURCES = ("drafted", "copied")
@@ -16,8 +19,8 @@ COUNTERS = {
 
 
 class Metrics:
-    def __init__(self, exporter: Any, model: str, plan: Mapping[str, str], lookup: bool) -> None:
-        """`exporter` is vLLM's Prometheus logger, whose kinds of metric Ray Serve replaces."""
+    def __init__(self, exporter: Any, model: str, plan: Plan, engines: list[int]) -> None:
+        """Use the metric classes of `exporter`, vLLM's Prometheus logger: Ray Serve has others."""
 
         def gauge(name: str, text: str, *labels: str) -> Any:
             names = ["model_name", "engine", *labels]
@@ -25,7 +28,7 @@ class Metrics:
                 name=name, documentation=text, multiprocess_mode="mostrecent", labelnames=names
             )
 
-        self._model, self._plan = model, plan
+        self._model = model
         self._verdict = gauge(
             "vllm:accel_draft_verdict",
             "1 for vllm-accel's current verdict on the draft's acceptance, else 0.",
@@ -35,16 +38,17 @@ class Metrics:
         self._break_even = gauge(
             "vllm:accel_break_even", "The acceptance length at which speculation pays.", "basis"
         )
-        self._info = gauge("vllm:accel_plan_info", "What vllm-accel has decided.", *plan)
+        decided = render.labels(plan) | {"applied": "yes" if policy.applies() else "no"}
+        decided["version"] = version("vllm-accel")
+        info = gauge("vllm:accel_plan_info", "What vllm-accel has decided.", *decided)
         labels = ["model_name", "engine", "source"]
         self._counters = [
             exporter._counter_cls(name=name, documentation=text, labelnames=labels)
-            for name, text in (COUNTERS.items() if lookup else ())
+            for name, text in (COUNTERS.items() if plan.features.lookup else ())
         ]
-
-    def begin(self, engine: int) -> None:
-        self._info.labels(self._model, str(engine), *self._plan.values()).set(1)
-        self._set_verdict(engine, Verdict.UNKNOWN)
+        for engine in engines:
+            info.labels(model, str(engine), *decided.values()).set(1)
+            self._set_verdict(engine, Verdict.UNKNOWN)
 
     def judged(self, engine: int, verdict: Verdict, tally: Tally) -> None:
         self._set_verdict(engine, verdict)
@@ -58,5 +62,5 @@ class Metrics:
                 counter.labels(self._model, str(engine), source).inc(figure)
 
     def _set_verdict(self, engine: int, verdict: Verdict) -> None:
-        for each in Verdict:
-            self._verdict.labels(self._model, str(engine), each.value).set(int(each is verdict))
+        for label in Verdict:
+            self._verdict.labels(self._model, str(engine), label.value).set(int(label is verdict))

@@ -55,12 +55,12 @@ class Tally:
         self._fresh_drafts += drafts
 
     def add_own(self, drafts: int, first_accepted: int) -> None:
-        """Under lookup, those proposals that were the draft's. Copies would hide its collapse."""
+        """Count the proposals that were the draft's, since lookup's copies hide a collapse."""
         self._own_drafts += drafts
         self._own_first_accepted += first_accepted
 
     def verdict(self) -> Verdict | None:
-        """None unless a new one is due."""
+        """Return a new verdict if one is due."""
         varied = self._requests >= ENOUGH_REQUESTS
         if self._fresh_drafts < (DRAFTS_BETWEEN_VERDICTS if varied else ENOUGH_DRAFTS_ALONE):
             return None
@@ -80,7 +80,7 @@ class Tally:
 
     @property
     def break_even(self) -> float | None:
-        """At the draft length and the concurrency that the engine has been running."""
+        """Return the break-even at the draft length and concurrency that the engine has had."""
         length = self._draft_tokens / self._drafts
         if self._measured is None:
             return self._estimate.break_even(length) if self._estimate else None

@@ -1,18 +1,31 @@
-"""The search for a match, as this card runs it."""
+"""The search for a match, as this card runs it, against plain Python."""
 
 import torch
+
+from vllm_accel.kernels.lookup.search import LONGEST_MATCH, match_of
 
 
 def check() -> tuple[bool, str]:
     from vllm.platforms import current_platform
 
-    from vllm_accel.kernels.lookup.search import search
     from vllm_accel.platforms.catalog import current_card
 
-    device = torch.device(current_platform.device_type)
     history = torch.randint(4, [3, 5000], generator=torch.Generator().manual_seed(0)).int()
-    tensors = history, torch.tensor([2, 0, 1]), torch.tensor([4999, 2, 7001], dtype=torch.int32)
-    texts, rows, lengths = (each.to(device) for each in tensors)
-    found = current_card().lookup_search()(texts, rows, lengths, 7001)
-    right = found.tolist() == search(*tensors, 7001).tolist()
-    return right, f"it finds {'the same' if right else 'other'} matches as torch on the CPU"
+    rows, lengths = [2, 0, 1], [4999, 40, 7001]  # The last has wrapped around.
+    tensors = history, torch.tensor(rows), torch.tensor(lengths, dtype=torch.int32)
+    on_the_card = (tensor.to(current_platform.device_type) for tensor in tensors)
+    sizes, distances = match_of(current_card().lookup_search()(*on_the_card, max(lengths)))
+    texts = history.repeat(1, 2)[rows].tolist()
+    expected = [_match(text[:end][-5000:]) for text, end in zip(texts, lengths, strict=True)]
+    right = list(zip(sizes.tolist(), distances.tolist(), strict=True)) == expected
+    return right, f"its matches {'equal' if right else 'differ from'} those of plain Python"
+
+
+def _match(text: list[int]) -> tuple[int, int]:
+    """Return the length and the distance of the longest, then nearest, repeat of the text's end."""
+    return next(
+        (size, len(text) - end)
+        for size in range(LONGEST_MATCH, 0, -1)
+        for end in range(len(text) - 1, size - 1, -1)
+        if text[end - size : end] == text[-size:]
+    )
