@@ -2,7 +2,7 @@ from vllm_accel import methods, settings
 from vllm_accel.patching import Consequence, Fix, Speculation
 
 
-class AuxLayers(Fix):
+class AuxLayerIds(Fix):
     """Gives vLLM the draft's aux layer ids from wherever its trainer put them. vLLM ignores ids
     under `eagle_config`. The ids are also checked against the target's depth, mapped into a target
     that was shrunk on purpose, or taken from `VLLM_ACCEL_AUX_LAYERS`.

@@ -23,12 +23,12 @@ class Variable:
         return os.environ.get(self.name, "").strip() or None
 
     def value(self) -> object:
-        """The parsed value. Raises SettingError."""
+        """Parse the value. Raises SettingError."""
         return self.text()
 
 
 @dataclass(frozen=True)
-class Choice(Variable):
+class OneOf(Variable):
     """A variable with a closed set of values, in any letter case. The first is the default."""
 
     values: tuple[str, ...]
@@ -42,7 +42,7 @@ class Choice(Variable):
         return text.lower()
 
     def value_or_default(self) -> str:
-        """For callers whose errors vLLM would swallow; `validate` reports a wrong value later."""
+        """Ignore a wrong value, for callers whose errors vLLM swallows. `validate` reports it."""
         try:
             return self.value()
         except SettingError:
@@ -89,13 +89,13 @@ def _items(text: str) -> list[str]:
     return text.replace(",", " ").split()
 
 
-MODE = Choice(
+MODE = OneOf(
     "VLLM_ACCEL_MODE",
     "`report` logs what the plugin would change or refuse, and changes nothing; "
     "`off` turns it off.",
     ("on", "report", "off"),
 )
-PLATFORM = Choice(
+PLATFORM = OneOf(
     "VLLM_ACCEL_PLATFORM",
     "Which platform to run on; `off` leaves that to others and keeps the patches.",
     ("auto", "ascend", "rocm", "host", "off"),
@@ -114,7 +114,7 @@ AUX_LAYERS = LayerIds(
     "VLLM_ACCEL_AUX_LAYERS",
     "Layers such as `2,30,58` whose inputs go to the draft, in place of the draft's own ids.",
 )
-DRAFT_LOOKUP = Choice(
+DRAFT_LOOKUP = OneOf(
     "VLLM_ACCEL_DRAFT_LOOKUP",
     "`on` proposes what followed a request's last tokens before, where it can.",
     ("off", "on"),
@@ -166,7 +166,7 @@ class Settings:
 
 
 def present() -> tuple[Variable, ...]:
-    """The variables that are in the environment, even if empty.
+    """List the variables that are in the environment, even if empty.
 
     Only these are made known to vLLM: it warns about any VLLM_* variable that it does not know,
     and every one that it knows enters its compile-cache key, set or not.

@@ -9,7 +9,7 @@ import pytest
 
 from vllm_accel import guard
 from vllm_accel.patching import Fix, Misfit
-from vllm_accel.patching.patch import State
+from vllm_accel.patching.patch import PatchState
 from vllm_accel.patching.registry import Registry
 from vllm_accel.settings import SettingError
 
@@ -93,10 +93,10 @@ def installed(*patches, **options):
 def test_a_patch_waits_for_its_module(name):
     patch = make_patch(name)
     registry = installed(patch)
-    assert registry.status(patch).state is State.WAITING
+    assert registry.status(patch).state is PatchState.WAITING
     assert name not in sys.modules
     assert behaviour(importlib.import_module(name)) == PATCHED
-    assert registry.status(patch).state is State.APPLIED
+    assert registry.status(patch).state is PatchState.APPLIED
 
 
 def test_it_reaches_a_module_and_a_function_that_were_imported_first(name):
@@ -136,7 +136,7 @@ def test_it_retires_where_upstream_has_the_fix(name):
     patch = make_patch(name, needed=lambda _, module: not hasattr(module, "TABLE"))
     registry = installed(patch)
     assert behaviour(importlib.import_module(name)) == STOCK
-    assert registry.status(patch).state is State.NOT_NEEDED
+    assert registry.status(patch).state is PatchState.NOT_NEEDED
     assert not registry.missing_fixes(None)
 
 
@@ -157,7 +157,7 @@ def test_all_or_nothing(name, last_step, reason):
     patch = make_patch(name, lambda *args: (edit_everything(*args), last_step(*args)))
     registry = installed(patch)
     assert behaviour(importlib.import_module(name)) == STOCK
-    assert registry.status(patch).state is State.DECLINED
+    assert registry.status(patch).state is PatchState.DECLINED
     assert reason in registry.status(patch).reason
 
 
@@ -175,7 +175,7 @@ def test_a_decline_is_heard_of_when_the_module_comes(name, monkeypatch):
     registry = installed(patch)
     monkeypatch.setattr(guard, "listener", lambda: heard.append(registry.wanted_by("needs it")))
     importlib.import_module(name)
-    assert heard == [{patch: (State.DECLINED, "the loop has moved")}]
+    assert heard == [{patch: (PatchState.DECLINED, "the loop has moved")}]
     assert registry.wanted_by("does not need it") == {}
 
 
@@ -183,7 +183,7 @@ def test_a_displaced_patch_says_so_and_its_undoing_spares_the_newcomer(name):
     module, patch = importlib.import_module(name), make_patch(name)
     registry = installed(patch)
     module.Model.limit = 7
-    assert registry.status(patch).state is State.DISPLACED
+    assert registry.status(patch).state is PatchState.DISPLACED
     assert "has since patched Model.limit" in registry.status(patch).reason
     registry.uninstall()
     assert behaviour(module) == (5, 1, 1, 7, {"old": 1})
@@ -197,9 +197,9 @@ def test_a_patch_that_someone_has_only_wrapped_is_still_applied(name):
         return ours(model)
 
     module.Model.inherited = lambda model: helper(model) * 10
-    assert (registry.status(patch).state, module.Model().inherited()) == (State.APPLIED, 20)
+    assert (registry.status(patch).state, module.Model().inherited()) == (PatchState.APPLIED, 20)
     module.Model.inherited = lambda model: 10
-    assert registry.status(patch).state is State.DISPLACED
+    assert registry.status(patch).state is PatchState.DISPLACED
 
 
 @pytest.mark.parametrize(
@@ -212,7 +212,7 @@ def test_a_disabled_patch_changes_and_stops_nothing(name, options):
     patch = make_patch(name)
     registry = installed(patch, **options)
     assert behaviour(importlib.import_module(name)) == STOCK
-    assert registry.status(patch).state is State.DISABLED
+    assert registry.status(patch).state is PatchState.DISABLED
     assert registry.missing_fixes(None) == ({"sample-fix"} if "disabled" in options else set())
 
 
@@ -221,7 +221,7 @@ def test_report_mode_probes_in_silence(name, log):
     registry = installed(make_patch(name), make_patch(name, misfit, "unfit"), only_report=True)
     assert not log.text
     states = [status.state for status in registry.wanted_by("needs it").values()]
-    assert states == [State.APPLIED, State.DECLINED]
+    assert states == [PatchState.APPLIED, PatchState.DECLINED]
 
 
 def test_a_misspelt_name_gets_the_nearest(name):
@@ -238,5 +238,5 @@ def test_a_wrapper_that_raises_switches_its_whole_patch_off(name, log, monkeypat
     module, patch = importlib.import_module(name), make_patch(name, apply)
     registry = installed(patch)
     assert (module.double(2), module.Model().inherited(), module.double(2)) == (5, 1, 4)
-    assert registry.status(patch).state is State.FAILED
+    assert registry.status(patch).state is PatchState.FAILED
     assert log.text.count("sample-fix (ZeroDivisionError in") == 1

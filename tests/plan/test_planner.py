@@ -17,7 +17,7 @@ from vllm_accel.methods.base import DraftPlan
 from vllm_accel.methods.eagle import fields
 from vllm_accel.methods.eagle.fields import IDS_KEY, LLAMA
 from vllm_accel.methods.mtp_head import Head
-from vllm_accel.patching.patch import State, Status
+from vllm_accel.patching.patch import PatchState, PatchStatus
 from vllm_accel.patching.registry import registry
 from vllm_accel.plan import planner
 from vllm_accel.plan.card import Card
@@ -42,7 +42,7 @@ def drafted(target="LlamaForCausalLM", **fields):
 def with_a_patch(name, state, card=MI300X, release="0.35.0", backend=None, missing=()):
     """The plan for an engine that asks for this one patch."""
     setup = made_up.setup(drafted(), release=release and Version(release), missing_fixes=missing)
-    facts = Facts(setup, card, patches={PATCHES[name]: Status(state, "it moved")})
+    facts = Facts(setup, card, patches={PATCHES[name]: PatchStatus(state, "it moved")})
     return planner.patches(Plan(backends={"target": Choice(backend)}), facts)
 
 
@@ -84,7 +84,9 @@ def test_a_patch_concerns_only_the_engines_that_can_meet_its_fault(name):
 def test_a_declined_patch_is_refused_only_where_the_output_would_be_wrong(name):
     patch = PATCHES[name]
     backends = getattr(patch, "backends", ())
-    plan = with_a_patch(name, State.DECLINED, backend=next(iter(backends), None), missing={name})
+    plan = with_a_patch(
+        name, PatchState.DECLINED, backend=next(iter(backends), None), missing={name}
+    )
     assert plan.patches == ()
     wrong = getattr(patch, "without", None) is Consequence.WRONG_OUTPUT
     if wrong and backends:  # The card's rules route around it.
@@ -99,14 +101,14 @@ def test_a_declined_patch_is_refused_only_where_the_output_would_be_wrong(name):
 @pytest.mark.parametrize(
     ("name", "state", "release", "severities"),
     [
-        ("longcat-ngram-history", State.DISABLED, "0.35.0", [Severity.REFUSAL]),
-        ("longcat-ngram-history", State.DISABLED, "0.99.0", [Severity.REFUSAL]),
-        ("longcat-ngram-history", State.DISABLED, None, [Severity.REFUSAL]),
-        ("longcat-ngram-history", State.DISABLED, "0.23.0", []),
-        ("aiter-mla-verify", State.FAILED, "0.23.0", [Severity.REFUSAL]),
-        ("aiter-mla-verify", State.DECLINED, "0.23.0", [Severity.REFUSAL]),  # after the choice
-        ("aux-capture", State.DISABLED, "0.35.0", [Severity.NOTE]),
-        ("aux-capture", State.FAILED, "0.35.0", []),
+        ("longcat-ngram-history", PatchState.DISABLED, "0.35.0", [Severity.REFUSAL]),
+        ("longcat-ngram-history", PatchState.DISABLED, "0.99.0", [Severity.REFUSAL]),
+        ("longcat-ngram-history", PatchState.DISABLED, None, [Severity.REFUSAL]),
+        ("longcat-ngram-history", PatchState.DISABLED, "0.23.0", []),
+        ("aiter-mla-verify", PatchState.FAILED, "0.23.0", [Severity.REFUSAL]),
+        ("aiter-mla-verify", PatchState.DECLINED, "0.23.0", [Severity.REFUSAL]),  # after the choice
+        ("aux-capture", PatchState.DISABLED, "0.35.0", [Severity.NOTE]),
+        ("aux-capture", PatchState.FAILED, "0.35.0", []),
     ],
 )
 def test_a_patch_that_is_disabled_or_has_failed(name, state, release, severities):
@@ -117,15 +119,17 @@ def test_a_patch_that_is_disabled_or_has_failed(name, state, release, severities
 @pytest.mark.parametrize("release", table.load())
 def test_a_workers_patch_is_planned_on_each_release_that_applies_it(release):
     for name in ("draft-without-aux", "mla-draft-rope", "longcat-ngram-history"):
-        planned = with_a_patch(name, State.WAITING, release=release).patches == (name,)
+        planned = with_a_patch(name, PatchState.WAITING, release=release).patches == (name,)
         assert planned == (name in table.load()[release]["applied"])
 
 
 def test_a_patch_is_planned_only_for_its_vendor_and_its_backend():
-    assert with_a_patch("ascend-aux-layers", State.WAITING, A2, "0.18.0").patches
-    assert not with_a_patch("ascend-aux-layers", State.WAITING, MI300X, "0.18.0").patches
-    assert with_a_patch("triton-mla-lengths", State.APPLIED, backend="TRITON_MLA").patches
-    assert not with_a_patch("triton-mla-lengths", State.APPLIED, backend="ROCM_AITER_MLA").patches
+    assert with_a_patch("ascend-aux-layers", PatchState.WAITING, A2, "0.18.0").patches
+    assert not with_a_patch("ascend-aux-layers", PatchState.WAITING, MI300X, "0.18.0").patches
+    assert with_a_patch("triton-mla-lengths", PatchState.APPLIED, backend="TRITON_MLA").patches
+    assert not with_a_patch(
+        "triton-mla-lengths", PatchState.APPLIED, backend="ROCM_AITER_MLA"
+    ).patches
 
 
 def test_a_refusal_has_the_numbers_and_the_way_out():
@@ -172,9 +176,9 @@ def test_a_310p_has_no_window():
     assert planner.features(Plan(), facts).features == Features(lookup=True)
 
 
-@pytest.mark.parametrize("state", [State.DISABLED, State.DECLINED])
+@pytest.mark.parametrize("state", [PatchState.DISABLED, PatchState.DECLINED])
 def test_the_plan_claims_no_feature_whose_patch_is_off(state):
-    off = {PATCHES[name]: Status(state, "") for name in ("draft-lookup", "draft-window")}
+    off = {PATCHES[name]: PatchStatus(state, "") for name in ("draft-lookup", "draft-window")}
     plan = planner.features(Plan(), made_up.facts(drafted(), MI300X, settings=BOTH, patches=off))
     assert plan.features == Features()
     assert [f"is {state.value}." in finding.message for finding in plan.findings] == [True, True]

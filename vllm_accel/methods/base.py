@@ -1,9 +1,11 @@
 """What the rest of the plugin may ask of a speculative method."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from vllm_accel.checkpoint import CheckpointError
+from vllm_accel.checkpoint.sources import Source
 from vllm_accel.compat.configs import Fields, Model, Setup, Speculation
 from vllm_accel.findings import Finding
 from vllm_accel.methods import aux_layers
@@ -11,8 +13,10 @@ from vllm_accel.methods.aux_layers import AuxLayers, Claims
 from vllm_accel.methods.eagle import fields
 
 if TYPE_CHECKING:
-    from vllm_accel.checkpoint import CheckpointError
     from vllm_accel.methods.draft import Draft
+
+Opener = Callable[[], Source] | None
+"""Opens the target's checkpoint, where it has weights."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,10 @@ class Method:
     def verify_length(self, tokens: int) -> int:
         """Count the query tokens of one request in one step of the target."""
         return tokens + 1
+
+    def read(self, draft: "Draft", source: Source, target: Opener) -> "Draft | None":
+        """Complete a draft of which only the config is read. Return None if it is another's."""
+        return None
 
     def plan_draft(self, pairing: Pairing) -> tuple[DraftPlan, list[Finding]]:
         """Check a draft against its target, and decide how vLLM is to read it."""

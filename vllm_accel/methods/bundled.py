@@ -7,5 +7,5 @@ FOLDER = Path(__file__).parents[1] / "demo_draft"
 
 
 def resolve(name: str) -> str:
-    """Its path in a clone names it in any folder, and is never looked for on a hub."""
+    """Turn the draft's name into its path, so that it works in any folder and with no hub."""
     return str(FOLDER) if name.rstrip("/") == NAME and not Path(name).is_dir() else name

@@ -1,17 +1,22 @@
 """What a draft is, whoever trained it, and the checks that all methods share."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 
 from vllm_accel import methods
-from vllm_accel.checkpoint import CheckpointError, NoWeights, Uninspectable, Unreachable
+from vllm_accel.checkpoint import CheckpointError, NoWeights, Uninspectable, Unreachable, formats
 from vllm_accel.checkpoint.formats import TensorInfo
+from vllm_accel.checkpoint.sources import Source
 from vllm_accel.compat.configs import Fields
 from vllm_accel.findings import Finding, note, refusal
 from vllm_accel.methods import length
 from vllm_accel.methods.aux_layers import Claims
 from vllm_accel.methods.base import DraftPlan, Method, Pairing
 from vllm_accel.methods.eagle import fields
+
+MAX_VOCABULARY = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,26 @@ class VocabularyMap:
     """Whether no two rows of the head stand for one token."""
     as_in_t2d: bool
     """Whether `t2d` marks the same tokens, or is absent."""
+
+    @classmethod
+    def from_tensors(
+        cls, source: Source, tensors: Mapping[str, TensorInfo]
+    ) -> "VocabularyMap | None":
+        d2t, t2d = tensors.get("d2t"), tensors.get("t2d")
+        if d2t is None or d2t.count > MAX_VOCABULARY:
+            return None
+        if not (offsets := formats.read_values(source, d2t)):
+            return None
+        # vLLM casts a map that was saved as floats.
+        ids = sorted(row + int(by) if math.isfinite(by) else -1 for row, by in enumerate(offsets))
+        marks = formats.read_values(source, t2d, most=MAX_VOCABULARY) if t2d else ()
+        return cls(
+            ids[0],
+            ids[-1],
+            identity=not any(offsets),
+            distinct=all(one != other for one, other in pairwise(ids)),
+            as_in_t2d=not marks or ids == [token for token, mark in enumerate(marks) if mark],
+        )
 
 
 @dataclass(frozen=True)
@@ -77,16 +102,24 @@ class Draft:
         return bool(self.config.get(name))
 
     def shape(self, tensor: str) -> tuple[int, ...]:
-        """Empty if there is no such tensor."""
-        found = (self.tensors or {}).get(tensor)
-        return found.shape if found else ()
+        """Return an empty shape if there is no such tensor."""
+        info = (self.tensors or {}).get(tensor)
+        return info.shape if info else ()
 
     def state_count(self, state_width: int) -> int:
-        """How many of the target's states it takes. fc decides, where it fits that width."""
+        """Count the target's states that it takes. fc decides, where it fits that width."""
         match self.shape("fc.weight"):
             case (_, columns) if columns and columns % state_width == 0:
                 return columns // state_width
         return fields.state_count(self.config)
+
+
+def is_quantised(draft: Draft, tensors: Mapping[str, TensorInfo]) -> bool:
+    return bool(draft.saved.get("quantization_config")) or any(
+        name.endswith(("qweight", "_packed", "_scale", "_scale_inv"))
+        or (name.endswith(".weight") and tensor.dtype not in formats.FLOATS)
+        for name, tensor in tensors.items()
+    )
 
 
 def wrong_method(draft: Draft, method: Method, classes: Collection[str]) -> Finding | None:

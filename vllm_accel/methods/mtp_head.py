@@ -39,17 +39,17 @@ class Head:
 
 
 def belongs_to_head(name: str, depth: int) -> bool:
-    """Each family names its head so, or numbers it on from the target's last layer."""
+    """Tell a head's tensor by its name, or by a layer number past the target's last."""
     layer = _LAYER.match(name)
     return bool(re.search("mtp|nextn", name.lower()) or (layer and 0 < depth <= int(layer[3])))
 
 
 def is_declared(target: Model) -> bool:
-    return any(each.get(key) for each in (target.fields, target.text_fields) for key in COUNTS)
+    return any(config.get(key) for config in (target.fields, target.text_fields) for key in COUNTS)
 
 
 def read(source: Source, depth: int) -> Head:
-    """From the index alone, where there is one. Raises CheckpointError."""
+    """Find the head, from the index alone where there is one. Raises CheckpointError."""
     names = tensors.names(source)
     own = {name: None for name in names if belongs_to_head(name, depth)}
     others = sorted(source.files - set(tensors.weight_files(source)[0]))
@@ -111,14 +111,14 @@ def _is_packed(names: Collection[str]) -> bool:
 
 
 def _may_spare(config: object, module: str, depth: int) -> bool:
-    """Whether anything in a quantisation config could keep this module as it is."""
+    """Tell whether anything in a quantisation config could keep this module as it is."""
     if isinstance(config, dict):
         groups = config.get("config_groups") or {}
-        chosen = any(each.get("targets") != ["Linear"] for each in groups.values())
+        chosen = any(part.get("targets") != ["Linear"] for part in groups.values())
         listed = any(value for key, value in config.items() if "to_quantize" in key)
         return chosen or listed or _may_spare([*config, *config.values()], module, depth)
     if isinstance(config, list):
-        return any(_may_spare(each, module, depth) for each in config)
+        return any(_may_spare(part, module, depth) for part in config)
     if not isinstance(config, str):
         return False
     if belongs_to_head(config.removeprefix("re:").replace("\\", "") + ".", depth):

@@ -13,7 +13,7 @@ from vllm_accel.patching import probes
 from vllm_accel.patching.edits import Edits, Wrapper
 
 
-class State(Enum):
+class PatchState(Enum):
     APPLIED = "applied"
     WAITING = "waiting"
     NOT_NEEDED = "not needed"
@@ -23,8 +23,8 @@ class State(Enum):
     FAILED = "failed"
 
 
-class Status(NamedTuple):
-    state: State
+class PatchStatus(NamedTuple):
+    state: PatchState
     reason: str
 
 

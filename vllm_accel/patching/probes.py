@@ -14,7 +14,7 @@ class Misfit(Exception):
 
 
 def defined_in(module: ModuleType, function: Callable[..., Any]) -> FunctionType:
-    """The module's own function, from under whatever wrappers others have put around it."""
+    """Find the module's own function, from under whatever wrappers others have put around it."""
     candidates: list[Any] = [function]
     for candidate in candidates:
         if not isinstance(candidate, FunctionType):
@@ -23,12 +23,12 @@ def defined_in(module: ModuleType, function: Callable[..., Any]) -> FunctionType
             return candidate
         inner = [getattr(candidate, "__wrapped__", None)]
         inner += inspect.getclosurevars(candidate).nonlocals.values()
-        candidates += [each for each in inner if all(each is not seen for seen in candidates)]
+        candidates += [held for held in inner if all(held is not seen for seen in candidates)]
     raise Misfit(f"{function.__name__} has been replaced by {function.__module__}")
 
 
 def names_used(function: Callable[..., Any]) -> frozenset[str]:
-    """The globals and attributes that a function's body mentions."""
+    """List the globals and attributes that a function's body mentions."""
     codes = _codes(inspect.unwrap(function).__code__)
     return frozenset(name for code in codes for name in code.co_names)
 
@@ -45,52 +45,56 @@ def expect_parameters(function: Callable[..., Any], *names: str) -> None:
 
 
 def expect_fingerprint(function: Callable[..., Any], *known: str, mentioning: str = "") -> None:
-    found = fingerprint(function, mentioning)
-    if found not in known:
-        raise Misfit(f"{function.__qualname__} has changed (its fingerprint is {found})")
+    digest = fingerprint(function, mentioning)
+    if digest not in known:
+        raise Misfit(f"{function.__qualname__} has changed (its fingerprint is {digest})")
 
 
 def fingerprint(function: Callable[..., Any], mentioning: str = "") -> str:
-    """A digest of a function's logic, or of only the statements that use the name `mentioning`.
+    """Digest a function's logic, or only the statements that use the name `mentioning`.
 
     It is the same on every Python, and blind to layout, comments, annotations and all text.
     """
-    statements = [list(_tokens(each, _is_text)) for each in _definition(function).body]
-    return _digest([each for each in statements if each and (not mentioning or mentioning in each)])
+    statements = [list(_tokens(node, _is_text)) for node in _definition(function).body]
+    return _digest([node for node in statements if node and (not mentioning or mentioning in node)])
 
 
 def call_fingerprint(module_class: type) -> str:
-    """A digest of the code that runs when a torch module is called, short of its submodules'.
+    """Digest the code that runs when a torch module is called, short of its submodules'.
 
     Unlike `fingerprint`, it sees defaults and strings. It is as blind to the rest.
     """
-    definitions = [_definition(each.__code__) for each in _reached(module_class)]
-    return _digest([list(_tokens(each, _is_remark)) for each in definitions])
+    definitions = [_definition(code.__code__) for code in _reached(module_class)]
+    return _digest([list(_tokens(code, _is_remark)) for code in definitions])
 
 
 def _reached(owner: type) -> list[FunctionType]:
-    """Its forward, and in turn every method, wrapper and neighbouring function that one names."""
-    found: list[FunctionType] = []
+    """List a class's forward, and in turn each method and neighbouring function that one names."""
+    reached: list[FunctionType] = []
     pending = [inspect.getattr_static(owner, name) for name in ("__call__", "forward")]
-    for each in pending:
-        if isinstance(each, property):
-            pending.append(each.fget)
-        elif hasattr(each, "__wrapped__"):
-            pending.append(each.__wrapped__)
-        if not isinstance(each, FunctionType) or each in found or _package(each)[:1] == ["torch"]:
+    for member in pending:
+        if isinstance(member, property):
+            pending.append(member.fget)
+        elif hasattr(member, "__wrapped__"):
+            pending.append(member.__wrapped__)
+        if (
+            not isinstance(member, FunctionType)
+            or member in reached
+            or _package(member)[:1] == ["torch"]
+        ):
             continue
-        found.append(each)
-        names = sorted({name for code in _codes(each.__code__) for name in code.co_names})
-        named = [each.__globals__.get(name) for name in names]
-        pending += [x for x in named if inspect.isfunction(x) and _package(x) == _package(each)]
+        reached.append(member)
+        names = sorted({name for code in _codes(member.__code__) for name in code.co_names})
+        named = [member.__globals__.get(name) for name in names]
+        pending += [x for x in named if inspect.isfunction(x) and _package(x) == _package(member)]
         # Every base's method of that name, since super() may lead to any of them.
         classes = [base for x in (owner, *named) if inspect.isclass(x) for base in x.__mro__]
         pending += [vars(base)[name] for name in names for base in classes if name in vars(base)]
-    return found
+    return reached
 
 
 def _package(function: FunctionType) -> list[str]:
-    """Not from __module__, which a wrapper copies from what it wraps."""
+    """Name its package. This avoids __module__, which a wrapper copies from what it wraps."""
     return function.__globals__.get("__name__", "").split(".")[:-1]
 
 
@@ -135,6 +139,6 @@ def _is_text(node: ast.AST) -> bool:
 
 
 def _is_remark(node: ast.AST) -> bool:
-    """A docstring, or a statement that can only stop the call."""
+    """Tell whether this is a docstring, or a statement that can only stop the call."""
     is_docstring = isinstance(node, ast.Expr) and _is_text(node)
     return is_docstring or isinstance(node, ast.Assert | ast.Raise)

@@ -15,7 +15,7 @@ from vllm_accel import guard, settings
 from vllm_accel.compat.configs import Setup
 from vllm_accel.log import get_logger
 from vllm_accel.patching.edits import Edits
-from vllm_accel.patching.patch import Feature, Fix, Hook, Patch, State, Status
+from vllm_accel.patching.patch import Feature, Fix, Hook, Patch, PatchState, PatchStatus
 from vllm_accel.patching.probes import Misfit
 
 logger = get_logger(__name__)
@@ -24,7 +24,7 @@ logger = get_logger(__name__)
 class Registry:
     def __init__(self, patches: Iterable[Patch]) -> None:
         self.patches = tuple(patches)
-        self._statuses: dict[str, Status] = {}
+        self._statuses: dict[str, PatchStatus] = {}
         self._edits: dict[str, Edits] = {}
         self._only_report = False
         self._reported: set[str] = set()
@@ -37,9 +37,9 @@ class Registry:
             if patch.name in self._statuses:
                 continue
             if patch.name in left_out:
-                self._set(patch, State.DISABLED, f"{settings.DISABLE_PATCHES.name} names it")
+                self._set(patch, PatchState.DISABLED, f"{settings.DISABLE_PATCHES.name} names it")
             else:
-                self._set(patch, State.WAITING, f"{patch.module} has not been imported")
+                self._set(patch, PatchState.WAITING, f"{patch.module} has not been imported")
                 wrapt.register_post_import_hook(functools.partial(self._apply, patch), patch.module)
 
     def uninstall(self) -> None:
@@ -48,19 +48,23 @@ class Registry:
         self._edits.clear()
         self._statuses.clear()
 
-    def status(self, patch: Patch) -> Status:
+    def status(self, patch: Patch) -> PatchStatus:
         if patch.name in guard.failures:
-            return Status(State.FAILED, guard.failures[patch.name])
+            return PatchStatus(PatchState.FAILED, guard.failures[patch.name])
         edits = self._edits.get(patch.name)
         lost = [str(edit) for edit in edits.planned if not edit.in_force()] if edits else []
         if lost:
-            return Status(State.DISPLACED, f"something else has since patched {', '.join(lost)}")
-        return self._statuses.get(patch.name, Status(State.DISABLED, "the plugin is not loaded"))
+            return PatchStatus(
+                PatchState.DISPLACED, f"something else has since patched {', '.join(lost)}"
+            )
+        return self._statuses.get(
+            patch.name, PatchStatus(PatchState.DISABLED, "the plugin is not loaded")
+        )
 
-    def statuses(self) -> dict[Patch, Status]:
+    def statuses(self) -> dict[Patch, PatchStatus]:
         return {patch: self.status(patch) for patch in self.patches}
 
-    def wanted_by(self, setup: Setup, load: bool = False) -> dict[Patch, Status]:
+    def wanted_by(self, setup: Setup, load: bool = False) -> dict[Patch, PatchStatus]:
         """Return the patches that this engine asks for. `load` imports their modules first.
 
         One that report mode has held back counts as applied.
@@ -77,28 +81,30 @@ class Registry:
         missing = set()
         for patch in self.patches:
             state = self._status_in_a_plan(patch).state
-            disabled = state is State.DISABLED and patch.releases.may_include(release)
-            if isinstance(patch, Fix) and (disabled or state in (State.DECLINED, State.FAILED)):
+            disabled = state is PatchState.DISABLED and patch.releases.may_include(release)
+            if isinstance(patch, Fix) and (
+                disabled or state in (PatchState.DECLINED, PatchState.FAILED)
+            ):
                 missing.add(patch.name)
         return frozenset(missing)
 
-    def _status_in_a_plan(self, patch: Patch) -> Status:
+    def _status_in_a_plan(self, patch: Patch) -> PatchStatus:
         held_back = patch.name in self._reported
-        return Status(State.APPLIED, "it would be") if held_back else self.status(patch)
+        return PatchStatus(PatchState.APPLIED, "it would be") if held_back else self.status(patch)
 
     def _apply(self, patch: Patch, module: ModuleType) -> None:
-        if self.status(patch).state is not State.WAITING:
+        if self.status(patch).state is not PatchState.WAITING:
             return  # uninstalled, or installed twice, before the module came
         try:
             self._set(patch, *self._attempt(patch, module))
         except Exception as error:
             reason = str(error) if isinstance(error, Misfit) else repr(error)
-            self._set(patch, State.DECLINED, reason)
+            self._set(patch, PatchState.DECLINED, reason)
             guard.notify()
 
-    def _attempt(self, patch: Patch, module: ModuleType) -> tuple[State, str]:
+    def _attempt(self, patch: Patch, module: ModuleType) -> tuple[PatchState, str]:
         if not patch.needed(module):
-            return State.NOT_NEEDED, patch.why_not_needed
+            return PatchState.NOT_NEEDED, patch.why_not_needed
         edits = Edits(patch.name)
         patch.apply(module, edits)
         for owner, theirs in self._edits.items():
@@ -107,16 +113,16 @@ class Registry:
                     raise Misfit(f"{edit} belongs to the patch {owner}")
         if self._only_report and not patch.in_report_mode:
             self._reported.add(patch.name)
-            return State.DISABLED, f"{settings.MODE.name} is report"
+            return PatchState.DISABLED, f"{settings.MODE.name} is report"
         edits.commit()
         self._edits[patch.name] = edits
         return (
-            State.APPLIED,
+            PatchState.APPLIED,
             f"to {', '.join(dict.fromkeys(map(str, edits.planned))) or 'the config'}",
         )
 
-    def _set(self, patch: Patch, state: State, reason: str) -> None:
-        self._statuses[patch.name] = Status(state, reason)
+    def _set(self, patch: Patch, state: PatchState, reason: str) -> None:
+        self._statuses[patch.name] = PatchStatus(state, reason)
         logger.debug("Patch %s is %s: %s", patch.name, state.value, reason)
 
     def _named(self, names: Collection[str]) -> set[str]:

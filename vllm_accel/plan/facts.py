@@ -8,7 +8,7 @@ from vllm_accel.compat.attention import Layer, Role
 from vllm_accel.compat.configs import DraftArguments, Model, Parallel, Setup
 from vllm_accel.methods.base import Pairing
 from vllm_accel.methods.mtp_head import Head
-from vllm_accel.patching.patch import Patch, Status
+from vllm_accel.patching.patch import Patch, PatchStatus
 from vllm_accel.plan.card import Card
 from vllm_accel.plan.plan import Plan
 from vllm_accel.plan.tuned_results import Measured, UnusableResult
@@ -62,7 +62,7 @@ class Facts:
     """What `plan_draft` returned, if vLLM was given a draft that we read."""
     graph_plan: Plan = field(default_factory=Plan)
     """What `plan_graphs` returned."""
-    patches: Mapping[Patch, Status] = field(default_factory=dict)
+    patches: Mapping[Patch, PatchStatus] = field(default_factory=dict)
     """The patches that this engine asks for."""
     support: TargetSupport = TargetSupport()
     shrunk: bool = False

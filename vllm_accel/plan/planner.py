@@ -21,7 +21,7 @@ from vllm_accel.methods import mtp_head
 from vllm_accel.methods.aux_layers import AuxLayerError, ascending, name_layers
 from vllm_accel.methods.draft import Draft
 from vllm_accel.methods.eagle.fields import is_mla
-from vllm_accel.patching.patch import Fix, Patch, State, Status
+from vllm_accel.patching.patch import Fix, Patch, PatchState, PatchStatus
 from vllm_accel.plan import backends
 from vllm_accel.plan.card import Card
 from vllm_accel.plan.facts import DraftFacts, Facts, TargetSupport
@@ -248,11 +248,11 @@ def patches(plan: Plan, facts: Facts) -> Plan:
     for patch, status in facts.patches.items():
         if not _is_needed(patch, status, plan, facts):
             continue
-        if status.state in (State.APPLIED, State.WAITING):
+        if status.state in (PatchState.APPLIED, PatchState.WAITING):
             listed += [patch.name] * patch.is_listed
         elif finding := _without(patch, status, facts):
             plan = plan.finding(finding)
-        elif status.state is State.DISABLED:
+        elif status.state is PatchState.DISABLED:
             disabled.append(patch.name)
     if disabled:
         left_out = (
@@ -263,9 +263,11 @@ def patches(plan: Plan, facts: Facts) -> Plan:
     return replace(plan, patches=tuple(listed))
 
 
-def declined_fixes(statuses: Mapping[Patch, Status]) -> Iterator[Finding]:
+def declined_fixes(statuses: Mapping[Patch, PatchStatus]) -> Iterator[Finding]:
     """Point to the declined fixes, for when vLLM has refused a draft before any plan was made."""
-    if names := [patch.name for patch, (state, _) in statuses.items() if state is State.DECLINED]:
+    if names := [
+        patch.name for patch, (state, _) in statuses.items() if state is PatchState.DECLINED
+    ]:
         yield warning(
             "patch-declined",
             "vLLM refuses this draft. Some patches do not fit this vLLM, which may be why: "
@@ -306,32 +308,36 @@ def _unsupported_target(
         yield refusal("target-pipeline", support.why_no_pipeline)
 
 
-def _is_needed(patch: Patch, status: Status, plan: Plan, facts: Facts) -> bool:
-    if status.state is State.NOT_NEEDED:
+def _is_needed(patch: Patch, status: PatchStatus, plan: Plan, facts: Facts) -> bool:
+    if status.state is PatchState.NOT_NEEDED:
         return False
     chosen = {choice.backend for choice in plan.backends.values()}
     if isinstance(patch, Fix) and patch.backends and chosen.isdisjoint(patch.backends):
         return False
-    if status.state in (State.WAITING, State.DISABLED):  # It has probed nothing.
+    if status.state in (PatchState.WAITING, PatchState.DISABLED):  # It has probed nothing.
         here = patch.module.startswith(("vllm.", f"vllm_{facts.card.device.vendor}."))
         return here and patch.releases.may_include(facts.setup.release)
     return True
 
 
-def _without(patch: Patch, status: Status, facts: Facts) -> Finding | None:
+def _without(patch: Patch, status: PatchStatus, facts: Facts) -> Finding | None:
     """Say what follows from a patch that is not in place. The guard has told of one that failed."""
     state, reason = status
     fault = f"The patch {patch.name} is {state.value}: {reason}."
-    if state is State.DISPLACED:  # It may only have been wrapped.
+    if state is PatchState.DISPLACED:  # It may only have been wrapped.
         return warning("patch-displaced", fault)
     release = releases.pinned_set(facts.card.device.vendor or "host", facts.vllm).pins["vllm"][0]
-    way_out = "Turn it on again." if state is State.DISABLED else f"It works on vLLM {release}."
+    way_out = (
+        "Turn it on again." if state is PatchState.DISABLED else f"It works on vLLM {release}."
+    )
     if isinstance(patch, Fix) and patch.without is Consequence.WRONG_OUTPUT:
         if patch.backends and patch.name in facts.setup.missing_fixes:
             return None  # The card's rules have chosen the backend knowing that it is off.
         wrong = f"{fault} Without it, this configuration gives wrong output. {way_out}"
-        return refusal("patch-disabled" if state is State.DISABLED else "patch-declined", wrong)
-    if state is not State.DECLINED:
+        return refusal(
+            "patch-disabled" if state is PatchState.DISABLED else "patch-declined", wrong
+        )
+    if state is not PatchState.DECLINED:
         return None
     risk = patch.without.value if isinstance(patch, Fix) else "losing what it does"
     return warning("patch-declined", f"{fault} Without it, this engine risks {risk}. {way_out}")
@@ -339,7 +345,7 @@ def _without(patch: Patch, status: Status, facts: Facts) -> Finding | None:
 
 def _why_off(name: str, facts: Facts) -> str | None:
     for patch, (state, _) in facts.patches.items():
-        if patch.name == name and state not in (State.APPLIED, State.WAITING):
+        if patch.name == name and state not in (PatchState.APPLIED, PatchState.WAITING):
             return f"the patch {name} is {state.value}"
     return None
 

@@ -1,7 +1,7 @@
 """Gathers the planner's facts from vLLM's configs, the variables, the patches and the disk."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING
 from vllm_accel import methods
 from vllm_accel.checkpoint import CheckpointError
 from vllm_accel.checkpoint.hubs import Access, locate
-from vllm_accel.checkpoint.sources import Source
 from vllm_accel.compat import configs
 from vllm_accel.compat.attention import Layer, Role
 from vllm_accel.compat.configs import DraftArguments, Model, Parallel, Setup
 from vllm_accel.compat.version import vllm_version
 from vllm_accel.methods import mtp_head, reader, targets
-from vllm_accel.methods.base import Pairing
+from vllm_accel.methods.base import Opener, Pairing
 from vllm_accel.methods.draft import Draft
 from vllm_accel.patching.registry import registry
 from vllm_accel.plan import backends, layers, policy, tuned, tuned_results
@@ -57,7 +56,7 @@ def draft_facts(
 
 
 def read_draft(
-    arguments: DraftArguments, serving: bool, target: Callable[[], Source] | None = None
+    arguments: DraftArguments, serving: bool, target: Opener = None
 ) -> Draft | CheckpointError:
     """Only a server, which is about to need them, may download the draft's weights."""
     may_download = serving and arguments.load_format in reader.PLAIN_LOAD_FORMATS

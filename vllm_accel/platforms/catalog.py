@@ -21,22 +21,24 @@ class UnknownDevice(ValueError):
 
 
 def find(name: str) -> Device:
-    """The card for a name such as `mi300x`, `gfx942`, `910B` or `AMD Instinct MI300X`."""
+    """Find the card for a name such as `mi300x`, `gfx942`, `910B` or `AMD Instinct MI300X`."""
     by_name = {
-        _plain(each): device
+        _plain(alias): device
         for device in reversed(DEVICES)
-        for each in (device.name, device.arch, *device.aliases)
+        for alias in (device.name, device.arch, *device.aliases)
     }
     if device := by_name.get(_plain(name)):
         return device
     nearest = difflib.get_close_matches(_plain(name), by_name, n=1)
     hint = f" Did you mean {nearest[0]}?" if nearest else ""
-    names = dict.fromkeys(_plain(each) for device in DEVICES for each in (device.name, device.arch))
+    names = dict.fromkeys(
+        _plain(alias) for device in DEVICES for alias in (device.name, device.arch)
+    )
     raise UnknownDevice(f"No known device is called {name!r}.{hint} Known: {', '.join(names)}.")
 
 
 def detect() -> Device | None:
-    """This machine's card, found without torch or vLLM, and without initialising it."""
+    """Find this machine's card without torch or vLLM, and without initialising it."""
     return ascend.detect() or rocm.detect()
 
 
@@ -45,7 +47,7 @@ def absent_card(device: Device) -> "Card":
 
 
 def current_card() -> "Card":
-    """Under a platform that is not ours, it has no backends to choose from."""
+    """Describe this process's card. Under another's platform it has no backends to choose from."""
     from vllm.platforms import current_platform
 
     from vllm_accel.plan import policy
@@ -55,8 +57,8 @@ def current_card() -> "Card":
 
     if (run := policy.dry_run()) and run.absent:
         return run.absent
-    if ours := getattr(type(current_platform), "accel_card", None):
-        return ours()
+    if accel_card := getattr(type(current_platform), "accel_card", None):
+        return accel_card()
     if current_platform.device_type == "npu":
         return AscendCard(ascend.built_for())
     if current_platform.is_rocm():
@@ -65,6 +67,6 @@ def current_card() -> "Card":
 
 
 def _plain(name: str) -> str:
-    """Without letter case, brand, separators, or ROCm's feature flags (`gfx942:sramecc+`)."""
+    """Drop letter case, brand, separators, and ROCm's feature flags (`gfx942:sramecc+`)."""
     brands = r"amd|instinct|radeon|pro|huawei|ascend|atlas"
     return re.sub(rf"{brands}|[\s_-]|:.*", "", name.lower())

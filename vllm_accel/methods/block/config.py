@@ -18,7 +18,7 @@ _READ_AT_THE_TOP = ("markov_rank", "enable_confidence_head", "confidence_head_wi
 
 
 def family(saved: Fields) -> str | None:
-    """The name of the method that a config is for, if it is a block draft's."""
+    """Name the method that a config is for, if it is a block draft's."""
     said = f"{saved.get('speculators_model_type')} {_architecture(saved)}".lower()
     if "dspark" in said:
         return "dspark"
@@ -27,7 +27,7 @@ def family(saved: Fields) -> str | None:
 
 
 def dialect(saved: Fields) -> str | None:
-    """None for a class that is particular to one model, whose tensors we do not know."""
+    """Name the trainer. Return None for a class of one model's own."""
     if saved.get("speculators_model_type") in ("dflash", "dspark"):
         return SPECULATORS
     if _architecture(saved) == "DSparkDraftModel" and saved.get("model_type") == "qwen3":
@@ -41,11 +41,11 @@ def flatten(saved: Fields) -> Fields:
 
 
 def setting(config: Fields, key: str) -> Any:
-    return config.get(key) if (found := _nested(config).get(key)) is None else found
+    return config.get(key) if (value := _nested(config).get(key)) is None else value
 
 
 def layer_ids(config: Fields) -> tuple[int, ...]:
-    """As inputs of layers, in the draft's order. Most trainers name outputs, which are one less."""
+    """Return the ids as layer inputs, in the draft's order. Most trainers name outputs."""
     for ids, shift in (
         (config.get(IDS_KEY) or config.get(SPECULATORS_IDS), 0),
         (_nested(config).get(OUTPUT_IDS) or config.get(f"dspark_{OUTPUT_IDS}"), 1),
@@ -53,12 +53,12 @@ def layer_ids(config: Fields) -> tuple[int, ...]:
         (_nested(config).get("layer_ids"), 0),
     ):
         if ids and isinstance(ids, list | tuple):
-            return tuple(each + shift if isinstance(each, int) else each for each in ids)
+            return tuple(layer + shift if isinstance(layer, int) else layer for layer in ids)
     return ()
 
 
 def default_ids(count: int, depth: int) -> tuple[int, ...]:
-    """What z-lab's code gives a draft that names none: outputs spread from 1 to depth - 3."""
+    """Return z-lab's ids for a draft that names none: outputs spread from 1 to depth - 3."""
     if count == 1:
         return (depth // 2 + 1,)
     return tuple(round(1 + place * (depth - 4) / (count - 1)) + 1 for place in range(count))
@@ -73,24 +73,24 @@ def uses_aux_states(config: Fields) -> bool:
 
 
 def mask_token(config: Fields) -> Any:
-    return next((found for key in _MASKS if (found := setting(config, key)) is not None), None)
+    return next((token for key in _MASKS if (token := setting(config, key)) is not None), None)
 
 
 def anchor_first(config: Fields, method: str) -> bool:
-    """As vLLM takes it. Only speculators always says."""
+    """Tell the layout as vLLM does. Only the speculators format always declares it."""
     if (declared := setting(config, LAYOUT)) is not None:
         return bool(declared)
     return method == "dspark" and "speculators_model_type" not in config
 
 
 def trained_length(config: Fields, method: str) -> int | None:
-    """The draft tokens that one of its blocks holds."""
+    """Count the draft tokens that one of its blocks holds."""
     size = setting(config, "block_size") or config.get("dspark_block_size")
     return size - (not anchor_first(config, method)) if isinstance(size, int) else None
 
 
 def amendments(config: Fields, parsed: Fields, method: str) -> Fields:
-    """What to change in the config that vLLM has `parsed`, so that it builds the trained draft."""
+    """List the changes that make vLLM build the trained draft from the config it has `parsed`."""
     nested, changes = dict(_nested(parsed)), {}
     if method == "dspark":
         changes = {key: nested[key] for key in _READ_AT_THE_TOP if nested.get(key) is not None}
@@ -111,12 +111,12 @@ def amendments(config: Fields, parsed: Fields, method: str) -> Fields:
 
 
 def naming(saved: Fields, ids: tuple[int, ...], anchor_first: bool) -> Fields:
-    """A config.json in the same dialect, with these layers and this layout."""
+    """Return a config.json in the same dialect, with these layers and this layout."""
     result = saved | {LAYOUT: anchor_first}
     result |= {key: list(ids) for key in (IDS_KEY, SPECULATORS_IDS) if key in saved}
     if dialect(saved) == SPECULATORS:
         return result
-    outputs = {OUTPUT_IDS: [each - 1 for each in ids]}
+    outputs = {OUTPUT_IDS: [layer - 1 for layer in ids]}
     result |= outputs if OUTPUT_IDS in saved else {}
     nested = _nested(saved) | outputs | {LAYOUT: anchor_first}
     lifted = {key: nested[key] for key in _READ_AT_THE_TOP if key in nested}
@@ -131,5 +131,5 @@ def _architecture(config: Fields) -> str:
 
 
 def _nested(config: Fields) -> Fields:
-    found = config.get(NESTED)
-    return found if isinstance(found, dict) else {}
+    inner = config.get(NESTED)
+    return inner if isinstance(inner, dict) else {}

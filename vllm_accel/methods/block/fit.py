@@ -1,17 +1,36 @@
-"""Whether a block draft can serve a target."""
+"""Reads a block draft, and checks that it can serve a target."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from vllm_accel import methods, settings
+from vllm_accel.checkpoint import CheckpointError, tensors
 from vllm_accel.checkpoint.errors import shown
+from vllm_accel.checkpoint.sources import Source
 from vllm_accel.findings import Finding, refusal
 from vllm_accel.methods.aux_layers import name_layers
 from vllm_accel.methods.base import DraftPlan, Method, Pairing
 from vllm_accel.methods.block import config as block
-from vllm_accel.methods.draft import Draft, left_to_vllm, unread
+from vllm_accel.methods.draft import Draft, VocabularyMap, is_quantised, left_to_vllm, unread
 from vllm_accel.methods.eagle import fit
 from vllm_accel.methods.eagle.fit import ANOTHER_MODEL, INCOMPLETE, Target
+from vllm_accel.methods.eagle.layout import canonical
+
+
+def read(method: Method, draft: Draft, source: Source) -> Draft:
+    saved = draft.saved
+    draft = replace(draft, dialect=block.dialect(saved), config=block.flatten(saved), method=method)
+    if draft.uninspected:
+        return draft
+    try:
+        files, _ = tensors.weight_files(source)
+        held = {canonical(name): tensor for name, tensor in tensors.in_files(source, files)}
+        draft = replace(draft, weight_bytes=sum(tensor.size for tensor in held.values()))
+        if draft.dialect is None or is_quantised(draft, held):
+            return draft
+        return replace(draft, tensors=held, vocabulary_map=VocabularyMap.from_tensors(source, held))
+    except CheckpointError as error:
+        return replace(draft, uninspected=error)
 
 
 def plan_draft(method: Method, pairing: Pairing) -> tuple[DraftPlan, list[Finding]]:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
+from vllm_accel.checkpoint.sources import Source
 from vllm_accel.compat.configs import Fields, Setup, Speculation
 from vllm_accel.compat.version import Span
 from vllm_accel.findings import Finding, warning
 from vllm_accel.methods.aux_layers import AuxLayers, Claims, Origin
-from vllm_accel.methods.base import Drafting, DraftPlan, Pairing, TakesAuxStates
+from vllm_accel.methods.base import Drafting, DraftPlan, Opener, Pairing, TakesAuxStates
 from vllm_accel.methods.block import config as block
+from vllm_accel.methods.draft import Draft
 
 # These releases know no anchor-first layout and no window, and one switch makes a draft causal.
 ONLY_PLAIN_BLOCKS = Span(fixed="0.24")
@@ -27,6 +29,11 @@ class BlockHead(Drafting):
 
 class BlockDraft(BlockHead, TakesAuxStates):
     """DFlash or DSpark."""
+
+    def read(self, draft: Draft, source: Source, target: Opener) -> Draft | None:
+        from vllm_accel.methods.block import fit
+
+        return fit.read(self, draft, source) if block.family(draft.saved) == self.name else None
 
     def plan_draft(self, pairing: Pairing) -> tuple[DraftPlan, list[Finding]]:
         from vllm_accel.methods.block import fit

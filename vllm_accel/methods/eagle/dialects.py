@@ -13,7 +13,7 @@ _TAKEN_FOR_MTP = ("deepseek_v3", "deepseek_v32")
 
 
 def identify(saved: Fields) -> str | None:
-    """Only speculators says so itself. The others differ in name alone, and are told by habit."""
+    """Name the trainer. Only speculators says so itself, and the others are told by habit."""
     if saved.get("speculators_model_type") == "eagle3":
         return SPECULATORS if saved.get(LAYER_KEY) is not None else None
     if fields.architecture(saved) not in fields.KNOWN:
@@ -31,7 +31,7 @@ def identify(saved: Fields) -> str | None:
 
 
 def flatten(dialect: str, clean: Fields) -> Fields:
-    """With each setting at the top level, where every release of vLLM reads it."""
+    """Put each setting at the top level, where every release of vLLM reads it."""
     config = _from_speculators(clean) if dialect == SPECULATORS else dict(clean)
     if dialect == "NeMo":
         config["architectures"] = [fields.LLAMA]
@@ -46,7 +46,7 @@ def flatten(dialect: str, clean: Fields) -> Fields:
     if config.get("target_hidden_size", 0) is None:
         del config["target_hidden_size"]
     # Two more places that vLLM reads, each with one meaning, but not on every release.
-    after_outputs = [each + 1 for each in config.get("target_layer_ids") or ()]
+    after_outputs = [layer + 1 for layer in config.get("target_layer_ids") or ()]
     if not config.get(IDS_KEY) and (ids := after_outputs or nested.get("layer_ids")):
         config[IDS_KEY] = ids
     if fields.is_mla(config) and config.get("model_type") in _TAKEN_FOR_MTP:
@@ -55,7 +55,7 @@ def flatten(dialect: str, clean: Fields) -> Fields:
 
 
 def unflatten(saved: Fields, config: Fields) -> Fields:
-    """A config.json that has the layout of `saved`, and makes vLLM build `config`."""
+    """Return a config.json that has the layout of `saved`, and makes vLLM build `config`."""
     result = dict(config)
     if nested := fields.nested(config):
         result["eagle_config"] = nested | {f: config[f] for f in NORM_FLAGS if nested.get(f)}

@@ -23,7 +23,7 @@ KNOWN = (
 
 
 def architecture(config: Fields) -> str:
-    """The class that vLLM looks up for this config, or nothing."""
+    """Name the class that vLLM looks up for this config, or nothing."""
     match config.get("architectures"):
         case [str(name), *_]:
             name = LLAMA if name == NEMO else name
@@ -32,7 +32,7 @@ def architecture(config: Fields) -> str:
 
 
 def is_built_as_draft(config: Fields) -> bool:
-    """For a config that vLLM has parsed, which then names the class in full."""
+    """Tell whether a config that vLLM has parsed names a draft class that we know."""
     return any(name in KNOWN for name in config.get("architectures") or ())
 
 
@@ -45,8 +45,8 @@ def activation(config: Fields) -> str:
 
 
 def nested(config: Fields) -> Fields:
-    found = config.get("eagle_config")
-    return found if isinstance(found, dict) else {}
+    inner = config.get("eagle_config")
+    return inner if isinstance(inner, dict) else {}
 
 
 def uses_aux_states(config: Fields) -> bool:
@@ -63,7 +63,7 @@ def claims(config: Fields) -> Claims:
 
 
 def state_count(config: Fields) -> int:
-    """As far as the config tells."""
+    """Count the states that the draft takes, as far as the config tells."""
     ids = _ids(config.get(IDS_KEY)) or _ids(nested(config).get(IDS_KEY))
     return config.get(COUNT_KEY) or len(ids) or 3
 

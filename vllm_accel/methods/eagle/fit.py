@@ -81,13 +81,13 @@ def findings(draft: Draft, target: Target, classes: Collection[str]) -> list[Fin
 
     A refusal is for a draft that is certain to fail, or to propose nothing but noise.
     """
-    found = [*_of_the_activation(draft), *_of_the_files(draft)]
+    first = [*_of_the_activation(draft), *_of_the_files(draft)]
     if isinstance(draft.uninspected, NoWeights | Unreachable):
-        return [*found, *_of_the_config_alone(draft, target)]
+        return [*first, *_of_the_config_alone(draft, target)]
     if draft.tensors is None:  # A quantised draft's vocabulary is still in its config.
-        return [*found, *(of_the_tokenizer(draft, target) if draft.method else ())]
+        return [*first, *(of_the_tokenizer(draft, target) if draft.method else ())]
     return [
-        *found,
+        *first,
         *_of_the_class(draft, classes),
         *_of_fc(draft, target),
         *of_the_vocabulary(draft, target),
@@ -97,12 +97,12 @@ def findings(draft: Draft, target: Target, classes: Collection[str]) -> list[Fin
 
 def _of_the_config_alone(draft: Draft, target: Target) -> Iterator[Finding]:
     """Judge a draft whose tensors, which may overrule its config, cannot be read."""
-    found = list(of_the_tokenizer(draft, target))
+    doubts = list(of_the_tokenizer(draft, target))
     width = draft.config.get("target_hidden_size") or draft.hidden_size
     if width and width != target.hidden_size:
         widths = f"By its config, the draft takes states of width {width}, and the target's have "
-        found.append(refusal("draft-fc-width", f"{widths}{target.hidden_size}. {ANOTHER_MODEL}"))
-    return (replace(each, unconfirmed=each.severity is Severity.REFUSAL) for each in found)
+        doubts.append(refusal("draft-fc-width", f"{widths}{target.hidden_size}. {ANOTHER_MODEL}"))
+    return (replace(doubt, unconfirmed=doubt.severity is Severity.REFUSAL) for doubt in doubts)
 
 
 def config_for_serving(draft: Draft, target: Model) -> Fields | None:
@@ -309,16 +309,16 @@ def of_the_tokenizer(draft: Draft, target: Target) -> Iterator[Finding]:
 
 def _special(config: Fields) -> frozenset[int]:
     named = (config.get(key) for key in ("bos_token_id", "eos_token_id"))
-    tokens = (token for each in named for token in (each if isinstance(each, list) else [each]))
+    tokens = (token for ids in named for token in (ids if isinstance(ids, list) else [ids]))
     return frozenset(token for token in tokens if isinstance(token, int))
 
 
 def _of_the_tensors(draft: Draft, target: Target) -> Iterator[Finding]:
-    found = {name: each.shape for name, each in (draft.tensors or {}).items()}
-    fused = f"{layout.FIRST_ATTENTION}.qkv_proj.weight" in found
+    saved = {name: each.shape for name, each in (draft.tensors or {}).items()}
+    fused = f"{layout.FIRST_ATTENTION}.qkv_proj.weight" in saved
     needed = layout.layer_shapes(draft.config, fused)
     expected = needed | _shapes_around_the_layers(draft, target)
-    absent = [name for name in expected if name not in found and (name in needed or "norm" in name)]
+    absent = [name for name in expected if name not in saved and (name in needed or "norm" in name)]
     if lacking := [name for name in absent if "norm" not in name]:
         yield refusal("draft-tensors-missing", f"The draft lacks {some(lacking)}. {INCOMPLETE}")
     # Only the first layer has a use for hidden_norm.
@@ -328,15 +328,15 @@ def _of_the_tensors(draft: Draft, target: Target) -> Iterator[Finding]:
             "draft-norms-missing",
             f"The draft lacks {some(norms)}, so vLLM puts ones in their place.",
         )
-    if wrong := [name for name in expected if found.get(name, expected[name]) != expected[name]]:
+    if wrong := [name for name in expected if saved.get(name, expected[name]) != expected[name]]:
         name, *others = wrong
         likewise = f" Likewise {some(others)}." if others else ""
         yield refusal(
             "draft-tensor-shape",
-            f"The draft's {name} is {list(found[name])}, but its config and its other tensors "
+            f"The draft's {name} is {list(saved[name])}, but its config and its other tensors "
             f"imply {list(expected[name])}.{likewise} Check that they belong together.",
         )
-    if unused := [n for n in found if n not in expected and not n.endswith(_NOT_WORTH_A_WORD)]:
+    if unused := [n for n in saved if n not in expected and not n.endswith(_NOT_WORTH_A_WORD)]:
         yield warning(
             "draft-tensors-unused",
             f"vLLM has no use for the draft's {some(map(shown, unused))}. If its loader lets "

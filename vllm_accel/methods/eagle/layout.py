@@ -20,7 +20,7 @@ _MLA_DEFAULTS = {
 
 
 def unwrapped(name: str) -> str:
-    """Without the names of the modules that held the draft while it was trained."""
+    """Drop the names of the modules that held the draft while it was trained."""
     return re.sub(r"^((model|draft_model|module|_orig_mod)\.)+", "", name)
 
 
@@ -29,7 +29,7 @@ def canonical(name: str) -> str:
 
 
 def method(shapes: Mapping[str, Shape]) -> methods.Method | None:
-    """The speculative method that such tensors serve. Names decide, since they outlast packing."""
+    """Tell which method such tensors serve. Names decide, since they outlast packing."""
     if not is_known(shapes) or "hidden_norm.weight" in shapes:  # The second is DFlash's.
         return None
     query, output = (shapes.get(f"{FIRST_ATTENTION}.{part}_proj.weight", ()) for part in "qo")
@@ -46,12 +46,12 @@ def is_known(shapes: Mapping[str, Shape]) -> bool:
 
 
 def implied_fields(config: Fields, shapes: Mapping[str, Shape]) -> Fields:
-    """Only those that change what vLLM would build from `config`."""
+    """Return the settings on which the tensors disagree with `config`."""
 
     def rows(name: str) -> int:
         return next(iter(shapes.get(f"{name}.weight", ())), 0)
 
-    layers = {found[1] for name in shapes if (found := re.match(r"layers\.(\d+)\.", name))}
+    layers = {match[1] for name in shapes if (match := re.match(r"layers\.(\d+)\.", name))}
     whole_head = config.get("vocab_size") if "d2t" not in shapes else 0
     sizes = {
         "hidden_size": rows(f"{FIRST_ATTENTION}.o_proj"),
@@ -95,7 +95,7 @@ def implied_fields(config: Fields, shapes: Mapping[str, Shape]) -> Fields:
 
 
 def layer_shapes(config: Fields, fused: bool) -> dict[str, Shape]:
-    """Of the decoder layers and the final norm. `fused` is for tensors saved as vLLM holds them."""
+    """List the layers' and the final norm's shapes. `fused` is for vLLM's merged projections."""
     config = _with_defaults(config)
     width, inner = config.get("hidden_size") or 0, config.get("intermediate_size") or 0
     widening = {"gate_up": 2 * inner} if fused else {"gate": inner, "up": inner}
@@ -154,5 +154,5 @@ def _with_defaults(config: Fields) -> Fields:
 
 
 def _exactly(total: int, parts: int) -> int:
-    """0 where it does not divide."""
+    """Divide, or return 0 where that leaves a remainder."""
     return total // parts if parts and total % parts == 0 else 0

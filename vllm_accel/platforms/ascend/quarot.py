@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from vllm_accel.checkpoint import CheckpointError, json_files, tensors
 from vllm_accel.checkpoint.sources import Folder
 from vllm_accel.methods.eagle import layout
-from vllm_accel.methods.reader import EMBEDDINGS, MODELSLIM
+from vllm_accel.methods.eagle.reader import EMBEDDINGS, MODELSLIM
 
 if TYPE_CHECKING:
     from torch import Tensor

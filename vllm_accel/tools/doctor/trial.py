@@ -10,7 +10,7 @@ from pathlib import Path
 from vllm_accel import guard, settings
 from vllm_accel.findings import Severity
 from vllm_accel.methods import bundled
-from vllm_accel.patching.patch import Patch, State
+from vllm_accel.patching.patch import Patch, PatchState
 from vllm_accel.patching.registry import registry
 from vllm_accel.platforms import catalog
 from vllm_accel.tools import processes, serve_command
@@ -51,7 +51,7 @@ def run_trial() -> Trial:
 
 
 def failed(why: str) -> Trial:
-    waiting = State.WAITING.value
+    waiting = PatchState.WAITING.value
     return Trial(
         why, [PatchReport(p.name, waiting, "vLLM has not loaded") for p in registry().patches]
     )
@@ -73,7 +73,7 @@ def _load(empty_folder: str) -> Trial:
     reports = []
     for patch in registry().patches:
         status = registry().status(patch)
-        reason = absent[patch.name] if status.state is State.WAITING else None
+        reason = absent[patch.name] if status.state is PatchState.WAITING else None
         reports.append(PatchReport(patch.name, status.state.value, reason or status.reason))
     problems += map(guard.explanation, guard.failures)
     problems += filter(None, [catalog.current_card().installation_fault()])
