@@ -35,12 +35,12 @@ def with_totals(step: Call, totals: Callable[[], Counts]) -> Call:
         output = step(*args, **kwargs)
         if isinstance(output, AsyncModelRunnerOutput):
             # vLLM may still write to the record inside, so it is copied only once it is complete.
-            pending = _Pending(output)
+            pending: Any = _Pending(output)
             pending._self_get_output = with_totals(output.get_output, totals)
             return pending
         if type(output) is not ModelRunnerOutput:
             return output
-        counted = CountedOutput(**_fields(output))
+        counted: Any = CountedOutput(**_fields(output))
         vars(counted).update(getattr(output, "__dict__", {}), accel_totals=totals())
         return counted
 
@@ -69,7 +69,7 @@ def with_counts(update_from_output: Call) -> Call:
     return guard.wrap(PART, add_counts, update_from_output)
 
 
-class _Pending(wrapt.ObjectProxy):
+class _Pending(wrapt.ObjectProxy):  # type: ignore[type-arg]
     def get_output(self) -> Any:
         return self._self_get_output()
 

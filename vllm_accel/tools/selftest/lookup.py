@@ -13,8 +13,10 @@ def check() -> tuple[bool, str]:
     history = torch.randint(4, [3, 5000], generator=torch.Generator().manual_seed(0)).int()
     rows, lengths = [2, 0, 1], [4999, 40, 7001]  # The last has wrapped around.
     tensors = history, torch.tensor(rows), torch.tensor(lengths, dtype=torch.int32)
-    on_the_card = (tensor.to(current_platform.device_type) for tensor in tensors)
-    sizes, distances = match_of(current_card().lookup_search()(*on_the_card, max(lengths)))
+    on_the_card, places, ends = (tensor.to(current_platform.device_type) for tensor in tensors)
+    sizes, distances = match_of(
+        current_card().lookup_search()(on_the_card, places, ends, max(lengths))
+    )
     texts = history.repeat(1, 2)[rows].tolist()
     expected = [_match(text[:end][-5000:]) for text, end in zip(texts, lengths, strict=True)]
     right = list(zip(sizes.tolist(), distances.tolist(), strict=True)) == expected
