@@ -26,6 +26,8 @@ IN_CI = {
     "tools/test_doctor.py": ONLY_HOME,
     "tools/test_doctor.py::test_each_patch": EVERYWHERE,
     "runtime/test_sampling_parameters.py": EVERYWHERE,
+    # The host's tuned path replaces kernels of vLLM's, which differ between the lines that have it.
+    "platforms/host/test_fast_paths.py": (HOME, "0.35"),
     # 0.18 stands for both old lines: their parser, hub client and Triton are alike.
     "checkpoint/test_remote.py": (HOME, "0.18"),
     "kernels/": (HOME, "0.18"),
@@ -35,7 +37,7 @@ IN_CI = {
     # 0.23 stands for both: it has both model runners, and more methods.
     "methods/test_planned.py": (HOME, "0.23"),
     "platforms/test_graph_sizes.py": (HOME, "0.23"),
-    "tools/check/test_same_as_start_up.py": (HOME, "0.23"),
+    "runtime/lookup/test_failures.py": (HOME, "0.23"),
     # Each chip costs a process. The old lines keep those that have rules of their own.
     "platforms/test_ascend.py::test_generated": ONLY_HOME,
     "platforms/test_ascend.py::test_ours_is_the_active_platform": ONLY_HOME,
@@ -59,12 +61,16 @@ IN_CI = {
     "support_matrix/test_sample.py::test_a_wrapper": ONLY_HOME,
     "tools/calibrate/": ONLY_HOME,
     "tools/check/test_hubs.py": ONLY_HOME,
+    "tools/check/test_same_as_start_up.py": ONLY_HOME,
     "tools/tune/": ONLY_HOME,
-    # Half a minute or more each, and none is about a server's output.
+    # About half a minute or more each, and none is about a server's output.
     "kernels/test_verify_benchmarks.py": ONLY_IN_FULL,
     "kernels/test_verify_compiles.py::test_every_tile_fits": ONLY_IN_FULL,
     "package/test_rollout.py::test_the_image_builds": ONLY_IN_FULL,
+    "runtime/lookup/test_counts.py::test_two_api_servers": ONLY_IN_FULL,
+    "runtime/watch/test_watch.py::test_wrong_layers_that_lose_time": ONLY_IN_FULL,
     "tools/calibrate/test_calibrate.py::test_smollm2s_draft": ONLY_IN_FULL,
+    "tools/test_doctor.py::test_a_parser_or_a_worker*host": ONLY_IN_FULL,
 }
 
 # A worker takes a whole file, so a long one that came last would leave the other worker idle.
@@ -72,9 +78,9 @@ LONGEST = (
     "runtime/test_sampling_parameters.py",
     "package/test_install.py",
     "platforms/host/test_server.py",
-    "runtime/capture/",
-    "platforms/test_",
     "platforms/",
+    "plan/",
+    "tools/",
 )
 
 

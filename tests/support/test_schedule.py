@@ -12,7 +12,9 @@ def test_an_exception_names_a_test_that_exists(pattern):
     path, _, name = pattern.partition("::")
     assert (ROOT / "tests" / path).exists()
     if name.startswith("test_"):
-        assert f"def {name.partition('[')[0]}" in (ROOT / "tests" / path).read_text()
+        assert (
+            f"def {name.partition('*')[0].partition('[')[0]}" in (ROOT / "tests" / path).read_text()
+        )
 
 
 def test_a_new_test_runs_in_ci_on_a_line_that_has_its_vendor():
