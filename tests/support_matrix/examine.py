@@ -13,7 +13,7 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from tests.support import shortcuts
+from tests.support import engines
 from tests.support_matrix import recipes, trial
 from vllm_accel.methods.support_matrix import Record, Status
 
@@ -168,7 +168,7 @@ def prepare():
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", HF_HUB_OFFLINE="1")
     importlib.import_module("tests.support.preload")
     importlib.import_module("vllm_accel.platforms.host.worker")
-    shortcuts.install()
+    engines.inspect_models_in_process()  # A published record takes no other test shortcut.
     _do_shared_work()
     gc.freeze()
     gc.disable()
@@ -176,10 +176,10 @@ def prepare():
 
 def _do_shared_work():
     """Each of these would take a process longer than its engine does."""
-    from vllm_accel.platforms.host import tuning
+    from vllm_accel.compat.worker import has_kernel_registry
 
-    tuning.replace_triton_kernels()
-    tuning.replace_triton_kernels = lambda: None
+    if has_kernel_registry():
+        importlib.import_module("vllm_accel.platforms.host.fallbacks").install()
     logging.config.dictConfig = lambda _: None
     with suppress(ImportError):  # transformers 4
         from transformers.conversion_mapping import get_checkpoint_conversion_mapping

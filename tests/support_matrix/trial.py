@@ -42,6 +42,8 @@ def start(folder, speculative, has_weights, **engine_args):
 
 def choose_variant(architecture):
     """Call before vLLM looks for the class, which some packages give only to a card."""
+    if architecture.startswith("MiniMaxM3"):
+        importlib.import_module("tests.support_matrix.minimax_m3").install()
     if architecture in recipes.VARIANTS:
         name, variant = recipes.VARIANTS[architecture]
         package = importlib.util.module_from_spec(importlib.util.find_spec(name))
@@ -58,6 +60,7 @@ def examine(architecture, folder, anew=False, recurs=False):
     from vllm_accel.runtime.capture.decoder import find_decoder
     from vllm_accel.runtime.capture.states import own_capture
 
+    choose_variant(architecture)
     original = checkpoints.write_target(architecture, folder / "target")
     width = recipes.FIELDS.get(architecture, {}).get("hidden_size", recipes.WIDTH)
     speculative = checkpoints.write_draft(folder / "draft", IDS, own_head=False, width=width)

@@ -16,7 +16,6 @@ from vllm_accel.plan.card import Backends
 from vllm_accel.plan.device import Device
 from vllm_accel.selection.options import BlockSizes, Candidate
 
-FORMAT = 2
 Facts = Mapping[str, object]
 
 

@@ -47,7 +47,7 @@ def run(target, speculative_config, path):
     from triton.runtime.interpreter import GridExecutor
     from vllm import SamplingParams
 
-    from vllm_accel.platforms.host import tuning, worker  # noqa: F401  (the worker's imports come first)
+    from vllm_accel.platforms.host import fallbacks, worker  # noqa: F401  (the worker's imports come first)
     from vllm_accel.platforms.host.fallbacks import registry
     from vllm_accel.platforms.host.graphs.replay import Graph
 
@@ -70,7 +70,7 @@ def run(target, speculative_config, path):
         )
         registry.DECLARED[name] = noting, ignoring
     if path == "interpreter":
-        tuning.replace_triton_kernels = lambda: None
+        fallbacks.install = lambda: None
 
     options = {"enforce_eager": path != "graphs", "logprobs_mode": "processed_logprobs"}
     engine = engines.start(target, speculative_config, block_size=16, **options).llm_engine

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from vllm_accel.platforms.host import config, resources
+from vllm_accel.platforms.host import resources
 
 GIB = 1 << 30
 
@@ -34,5 +34,7 @@ def test_the_users_thread_count_stands(monkeypatch):
 
 
 def test_lora_is_refused_at_configuration_time():
+    from vllm.platforms import current_platform
+
     with pytest.raises(ValueError, match="Merge the adapter"):
-        config.enforce_limits(SimpleNamespace(lora_config=object()))
+        current_platform.adjust_config(SimpleNamespace(lora_config=object()))

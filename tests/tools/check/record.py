@@ -20,7 +20,7 @@ from tests.support.line import LINE
 from vllm_accel import releases
 from vllm_accel.compat.attention import Layer, block_sizes
 from vllm_accel.platforms.catalog import current_card
-from vllm_accel.platforms.recorded import FORMAT, file_of
+from vllm_accel.platforms.recorded import file_of
 from vllm_accel.platforms.rocm.card import SWITCHES
 from vllm_accel.selection.options import BlockSizes
 
@@ -227,7 +227,6 @@ def merge(by_arch):
 
     names = sorted(set(itertools.chain(*(table["backends"] for table in by_arch.values()))))
     return {
-        "format": FORMAT,
         **{key: next(iter(by_arch.values()))[key] for key in ("abilities", "quantization")},
         "paths": across(lambda table: table["paths"], by_arch),
         "offered": across(lambda table: table["offered"], by_arch),

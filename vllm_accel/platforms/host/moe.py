@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 from unittest import mock
 
@@ -39,10 +38,8 @@ def install() -> None:
 
 def _with_ungated_experts(verify: Callable[..., None], config: Any, args: Any, kwargs: Any) -> None:
     """Allow Nemotron-H's ungated experts, which vLLM keeps to a closed list of platforms."""
-    gated = getattr(config, "is_act_and_mul", True)
-    with (
-        nullcontext() if gated else mock.patch.object(current_platform, "is_xpu", return_value=True)
-    ):
+    ungated = not getattr(config, "is_act_and_mul", True)
+    with mock.patch.object(current_platform, "is_xpu", return_value=ungated):
         verify(*args, **kwargs)
 
 

@@ -9,9 +9,9 @@ from vllm.logger import init_logger
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_accel import settings
+from vllm_accel.compat.configs import chosen
 from vllm_accel.platforms import own_backends
 from vllm_accel.platforms.base import AccelPlatform
-from vllm_accel.platforms.host import config as host_config
 from vllm_accel.platforms.host import interpreter
 from vllm_accel.platforms.host.card import CARD, HostCard
 
@@ -51,13 +51,30 @@ class HostPlatform(AccelPlatform, Platform):
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
-        host_config.apply_defaults(vllm_config)
+        from vllm.config import CompilationMode
+
+        # Inductor takes minutes on a small machine, and needs a compiler at run time.
+        if chosen(vllm_config.compilation_config.mode) is None:
+            vllm_config.compilation_config.mode = CompilationMode.NONE
 
     @classmethod
     def adjust_config(cls, vllm_config: "VllmConfig") -> None:
-        host_config.enforce_limits(vllm_config)
-        if vllm_config.parallel_config.worker_cls == "auto":
-            vllm_config.parallel_config.worker_cls = "vllm_accel.platforms.host.worker.HostWorker"
+        """Turn off what needs a device."""
+        if vllm_config.lora_config is not None:
+            raise ValueError(
+                "The host platform has no LoRA kernels. Merge the adapter into the model, "
+                "or use an accelerator."
+            )
+        parallel = vllm_config.parallel_config
+        # vLLM's other scheduler sends a pipeline its drafts before the token that they follow.
+        if vllm_config.speculative_config is None or parallel.pipeline_parallel_size == 1:
+            vllm_config.scheduler_config.async_scheduling = False
+        parallel.disable_custom_all_reduce = True
+        vllm_config.compilation_config.cudagraph_capture_sizes = []
+        if vllm_config.model_config is not None:
+            vllm_config.model_config.disable_cascade_attn = True
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "vllm_accel.platforms.host.worker.HostWorker"
 
     @classmethod
     def default_backend(

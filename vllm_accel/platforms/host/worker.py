@@ -9,20 +9,25 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from vllm.config import CompilationMode
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from vllm_accel.compat import worker as compat
+from vllm_accel.kernels.host import ops
+from vllm_accel.log import get_logger
 from vllm_accel.platforms.host import (
     interpreter,
+    linear,
     mla,
     model_kernels,
     moe,
     recurrent,
     resources,
-    tuning,
 )
+
+logger = get_logger(__name__)
 
 
 class HostWorker(Worker):
@@ -38,13 +43,34 @@ class HostWorker(Worker):
         moe.install()
         model_kernels.install()
         recurrent.install()
-        tuning.replace_triton_kernels()
+        if compat.has_kernel_registry():
+            from vllm_accel.platforms.host import fallbacks
+
+            fallbacks.install()
         self.model_runner = compat.model_runner(self)
 
     def load_model(self, **options: bool) -> None:
+        """Load the target and its draft, and give them the C++ kernels and graphs."""
         super().load_model(**options)
-        models = (self.get_model(), compat.draft_model(self.model_runner))
-        tuning.accelerate(self.model_runner, [model for model in models if model is not None])
+        if ops.NATIVE_ERROR:
+            logger.warning(
+                "vllm-accel's C++ kernels did not load (%s), so the host platform runs on torch "
+                "alone, which is slower. To build them, install g++ and then vllm-accel again.",
+                ops.NATIVE_ERROR,
+            )
+            return
+        draft = compat.draft_model(self.model_runner)
+        models = [self.get_model()] if draft is None else [self.get_model(), draft]
+        for model in models:
+            linear.use_native_products(model)
+        compiled = self.vllm_config.compilation_config.mode != CompilationMode.NONE
+        if compat.has_kernel_registry() and not self.model_config.enforce_eager and not compiled:
+            from vllm_accel.platforms.host import drafter
+            from vllm_accel.platforms.host.graphs.replay import with_graphs
+
+            for model in models:
+                model.forward = with_graphs(model.forward)
+            drafter.take_over(self.model_runner.speculator)
 
     def determine_available_memory(self) -> int:
         # With room for the null block, and for the tokens that a draft looks ahead.

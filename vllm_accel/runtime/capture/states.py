@@ -78,8 +78,6 @@ def _install(model: Any, ids: Sequence[int], undo: ExitStack) -> None:
     own = tuple(sorted(set(ids) - hooked))
     if own_setter:
         own_setter(own)
-    if 0 in own:
-        _copy_embeddings(model, undo)
     if hooked or not aux_layers.ascending(ids):
         hooks = Hooks(decoder.layers if decoder else [], hooked, undo)
         in_order = functools.partial(_in_order, type(model).__name__, tuple(ids), own)
@@ -101,10 +99,13 @@ def _obstacle(decoder: Decoder | None) -> str:
 
 
 def _missed_by_own_capture(decoder: Decoder | None) -> set[int]:
-    """Return the two end boundaries, which a hand-written loop misses and the mixin does not."""
-    if decoder is None or decoder.unreadable or isinstance(decoder.module, EagleModelMixin):
+    """Return the boundaries at which a model's own capture gives no state, or a wrong one."""
+    if decoder and isinstance(decoder.module, EagleModelMixin):
+        # Unless the mixin copies the embeddings, the first layer's fused norm overwrites them.
+        return set() if "clone" in names_used(EagleModelMixin._maybe_add_hidden_state) else {0}
+    if decoder is None or decoder.unreadable:
         return set()
-    # The releases that shard tokens between layers gather the last state themselves.
+    # A hand-written loop misses both ends, but one that shards tokens gathers the last state.
     return {0} if decoder.shards_tokens else {0, len(decoder.layers)}
 
 
@@ -131,30 +132,5 @@ def _wrap_forward(model: Any, hooks: Hooks, finish: Callable[..., Any], undo: Ex
         hooks.clear()  # The last call may have been cut short.
         return finish(forward(*args, **kwargs), hooks.take())
 
-    _shadow(model, "forward", forward_with_states, undo)
-
-
-def _copy_embeddings(model: Any, undo: ExitStack) -> None:
-    """Make the mixin copy the embeddings, which the first layer's fused norm overwrites."""
-    if "clone" in names_used(EagleModelMixin._maybe_add_hidden_state):
-        return
-    for decoder in model.modules():
-        if isinstance(decoder, EagleModelMixin):
-            add_copy = _adding_a_copy(decoder._maybe_add_hidden_state)
-            _shadow(decoder, "_maybe_add_hidden_state", add_copy, undo)
-
-
-def _adding_a_copy(add: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
-    def add_copy(
-        states: list[Tensor], boundary: int, hidden_states: Tensor, residual: Tensor | None
-    ) -> list[Tensor]:
-        if boundary == 0:
-            hidden_states = hidden_states.clone()
-        return add(states, boundary, hidden_states, residual)
-
-    return add_copy
-
-
-def _shadow(module: Any, name: str, method: Callable[..., Any], undo: ExitStack) -> None:
-    undo.callback(setattr, module, name, getattr(module, name))
-    setattr(module, name, method)
+    undo.callback(setattr, model, "forward", forward)
+    model.forward = forward_with_states

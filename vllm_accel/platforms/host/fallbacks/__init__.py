@@ -4,15 +4,7 @@ Triton's interpreter gives the same results, a thousand times slower. It remains
 the tests, and runs whatever has no fallback.
 """
 
-from vllm_accel.platforms.host.fallbacks import (  # noqa: F401  (importing declares them)
-    block_tables,
-    drafting,
-    inputs,
-    logits,
-    logprobs,
-    ngram,
-    sampling,
-)
+from vllm_accel.platforms.host.fallbacks import block_tables, drafting, inputs, logits, sampling
 from vllm_accel.platforms.host.fallbacks.registry import install
 
-__all__ = ["install"]
+__all__ = ["block_tables", "drafting", "inputs", "install", "logits", "sampling"]

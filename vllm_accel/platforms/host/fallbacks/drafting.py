@@ -1,14 +1,16 @@
-"""Builds the inputs of each of the draft's passes."""
+"""Builds the inputs of a draft model's passes, and the ngram method's drafts."""
 
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 
 from vllm_accel.platforms.host.fallbacks.inputs import spans
 from vllm_accel.platforms.host.fallbacks.registry import Array, replaces
 
 _SPECULATOR = "worker.gpu.spec_decode.target_dependent_ar.speculator"
+_NGRAM = "worker.gpu.spec_decode.ngram.speculator"
 
 
 @replaces(f"{_SPECULATOR}._prepare_prefill_inputs_kernel")
@@ -31,7 +33,7 @@ def begin_first_pass(
     seq_lens: Array,
     max_num_reqs: int,
 ) -> None:
-    """The draft sees the target's accepted tokens, moved one place to the left."""
+    """Give the draft the target's accepted tokens, moved one place to the left."""
     (requests,) = grid
     for request, row, start, end in spans(idx_mapping[:requests], query_start_loc):
         last = end - num_rejected.item(request) - 1
@@ -122,3 +124,44 @@ def tokens_to_verify(
     in_prompt = places - expanded_local_pos < prefill_len[expanded_idx_mapping]
     tokens[in_prompt & (expanded_local_pos > 0)] = -1
     return torch.from_numpy(tokens), torch.from_numpy(places)
+
+
+@replaces(f"{_NGRAM}._ngram_scan_kernel", ignoring=["L", "BLOCK_L"])
+def find_ngram(
+    grid: tuple[int, int],
+    token_ids: Array,
+    idx_mapping: Array,
+    total_len: Array,
+    num_sampled: Array,
+    scratch: Array,
+    MIN_N: int,
+    MAX_N: int,
+) -> None:
+    """Note where the latest longest match ends, or 0, for `continue_ngram`."""
+    for request, row in enumerate(idx_mapping[: grid[0]]):
+        tokens, scratch[request, 0] = token_ids[row, : total_len[row]], 0
+        longest = min(MAX_N, len(tokens) - 1) if num_sampled[request] else 0
+        for size in range(longest, MIN_N - 1, -1):
+            matches = (sliding_window_view(tokens[:-1], size) == tokens[-size:]).all(axis=1)
+            if matches.any():
+                scratch[request, 0] = np.flatnonzero(matches)[-1] + size
+                break
+
+
+@replaces(f"{_NGRAM}._ngram_finalize_kernel", ignoring=["num_sampled", "L", "N_BLOCKS"])
+def continue_ngram(
+    grid: tuple[int],
+    token_ids: Array,
+    idx_mapping: Array,
+    total_len: Array,
+    last_sampled: Array,
+    scratch: Array,
+    drafts: Array,
+    K: int,
+) -> None:
+    """Copy what follows the match, and fill the other places with the last token."""
+    for request, row in enumerate(idx_mapping[: grid[0]]):
+        drafts[request] = last_sampled[row]
+        if end := scratch[request, 0]:
+            following = token_ids[row, end : total_len[row]][:K]
+            drafts[request, : len(following)] = following
