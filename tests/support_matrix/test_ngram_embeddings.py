@@ -10,6 +10,7 @@ from tests.support import engines
 from tests.support.isolated import isolated
 from tests.support.line import LINE
 from tests.support_matrix import checkpoints, recipes, reference, trial
+from vllm_accel.patching import Consequence
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(LINE in ("0.18", "0.23"), reason="no model")]
 
@@ -94,5 +95,11 @@ def test_speculation_leaves_the_output_as_it_is(tmp_path):
 
 
 def test_rejected_tokens_change_it_without_the_patch(tmp_path):
+    def serve():
+        from vllm_accel.patches.longcat_ngram_history import LongcatNgramHistory
+
+        LongcatNgramHistory.without = Consequence.CRASH  # Otherwise this start is refused.
+        return are_right(*start(tmp_path))
+
     off = {"VLLM_ACCEL_DISABLE_PATCHES": "longcat-ngram-history"}
-    assert isolated(lambda: are_right(*start(tmp_path)), env=off) == [False, False]
+    assert isolated(serve, env=off) == [False, False]

@@ -14,6 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 # For each module, the methods that may pin memory without asking the platform.
 _PINNING = {
+    "vllm.v1.structured_output.utils": ["apply_grammar_bitmask"],
+    "vllm.v1.worker.gpu.sample.penalties": ["PenaltiesState.apply_staged_writes"],
     "vllm.v1.worker.gpu.structured_outputs": ["StructuredOutputsWorker.apply_grammar_bitmask"],
     "vllm.model_executor.layers.attention.mla_attention": ["MLACommonMetadataBuilder.build"],
     "vllm.distributed.kv_transfer.kv_connector.v1.example_hidden_states_connector": [
@@ -27,7 +29,7 @@ def install() -> None:
     """Supply streams, events and shared buffers. Call before importing a runner."""
     from vllm.utils.torch_utils import async_tensor_h2d
 
-    if "pin_memory" in inspect.signature(async_tensor_h2d).parameters:
+    if pins_uploads := "pin_memory" in inspect.signature(async_tensor_h2d).parameters:
         async_tensor_h2d.__defaults__ = (False,)
     if find_spec("vllm.v1.worker.cpu"):
         import_module("vllm.v1.worker.cpu.shm")  # vLLM's own, which cover only some of these
@@ -51,6 +53,8 @@ def install() -> None:
     from vllm.v1.worker import utils
     from vllm.v1.worker.gpu import buffer_utils
 
+    if pins_uploads:
+        buffer_utils.async_tensor_h2d = wrapt.FunctionWrapper(async_tensor_h2d, _without_pinning)
     buffer_utils.is_uva_available = lambda: True  # There is one memory, so nothing to copy.
     if not hasattr(buffer_utils.UvaBuffer, "uva"):  # Newer releases have their own, above.
         buffer_utils.UvaBuffer = _SharedBuffer
@@ -114,15 +118,16 @@ class _IgnorePinning(TorchFunctionMode):
         return func(*args, **{k: v for k, v in (kwargs or {}).items() if k != "pin_memory"})
 
 
-def _unpin(module: Any) -> None:
-    def unpinned(method: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
-        with _IgnorePinning():
-            return method(*args, **kwargs)
+def _without_pinning(function: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    with _IgnorePinning():
+        return function(*args, **kwargs)
 
+
+def _unpin(module: Any) -> None:
     if "pin_memory=True" in inspect.getsource(module):
         for name in _PINNING[module.__name__]:
             with suppress(AttributeError):
-                wrapt.wrap_function_wrapper(module, name, unpinned)
+                wrapt.wrap_function_wrapper(module, name, _without_pinning)
 
 
 def _spare_generators(module: Any) -> None:

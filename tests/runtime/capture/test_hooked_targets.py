@@ -191,9 +191,10 @@ def test_after_a_fault_in_the_capture_the_models_own_serves(tmp_path, step):
         with mock.patch(f"vllm_accel.runtime.capture.{step}", side_effect=KeyError):
             # These ids are plain, but the fault must find hooks to take back.
             mock.patch("vllm_accel.runtime.capture.states._missed_by_own_capture", two).start()
-            llm, _ = serve("LlamaForCausalLM", tmp_path, (1, 2, 3))
+            llm, _ = serve("MiniMaxM2ForCausalLM", tmp_path, (1, 2, 3))
         [model] = llm.apply_model(lambda model: model)
-        return list(guard.failures), any(layer._forward_hooks for layer in model.model.layers)
+        hooks = [hook for layer in model.model.layers for hook in layer._forward_hooks.values()]
+        return list(guard.failures), any("vllm_accel" in hook.__module__ for hook in hooks)
 
     def two(_decoder):
         return {2}

@@ -76,12 +76,12 @@ def _install(model: Any, ids: Sequence[int], undo: ExitStack) -> None:
 
     hooked = set(ids) & _missed_by_own_capture(decoder) if own_setter else set(ids)
     own = tuple(sorted(set(ids) - hooked))
-    if own_setter:
-        own_setter(own)
     if hooked or not aux_layers.ascending(ids):
         hooks = Hooks(decoder.layers if decoder else [], hooked, undo)
         in_order = functools.partial(_in_order, type(model).__name__, tuple(ids), own)
         _wrap_forward(model, hooks, in_order, undo)
+    if own_setter:
+        own_setter(own)  # Last, since the Transformers backend's cannot be undone.
 
 
 class OffersAuxStates(SupportsEagle3):
