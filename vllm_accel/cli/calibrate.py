@@ -1,15 +1,14 @@
 """Find the layers that a draft was trained on, and a block draft's layout, by measuring."""
 
 import argparse
-import json
-import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vllm_accel import settings
 from vllm_accel.cli import measuring
-from vllm_accel.tools import serve_command
+from vllm_accel.tools import processes, serve_command
 
 if TYPE_CHECKING:
     from vllm_accel.tools.calibrate.session import Calibration
@@ -25,22 +24,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @measuring.needs_vllm
 def run(arguments: argparse.Namespace) -> int:
-    from pydantic_core import to_jsonable_python
-
     from vllm_accel.methods import EAGLE3
     from vllm_accel.tools.calibrate import corrected, session
 
     prompts, server = measuring.prompts(arguments.prompts), serve_command.read(arguments.vllm_flags)
     if arguments.output:
         corrected.expect_room(arguments.output, arguments.draft)
-    with measuring.progress_bar() as show:
-        job = server.target, arguments.draft, server.flags, prompts
-        result = measuring.in_a_process(session.calibrate, *job, callback=show)
+    job = partial(session.calibrate, str(server.target), arguments.draft, server.flags, prompts)
+    result = measuring.in_a_process(job, processes.announce)
     fits = result.winner.acceptance >= EAGLE3.collapsed_below
     if arguments.json:
         report = {name: getattr(result, name) for name in ("layout", "tokens", "candidates")}
-        report = {"aux_layers": result.winner.aux_layers} | report
-        print(json.dumps(to_jsonable_python(report, inf_nan_mode="null"), indent=2))
+        measuring.print_json({"aux_layers": result.winner.aux_layers} | report)
     else:
         _print_table(result)
         print("\n".join(_advice(result)) if fits else "")
@@ -52,24 +47,17 @@ def run(arguments: argparse.Namespace) -> int:
             corrected.write(result.source, result.corrected_config, arguments.output)
         except OSError as error:
             return measuring.fail(f"{arguments.output} cannot be written: {error}", 1)
-        caveat = " Serve it with vllm-accel: some releases of vLLM cannot give these layers."
-        print(
-            f"Wrote the corrected draft to {arguments.output}.{caveat * result.needs_plugin}",
-            file=sys.stderr,
-        )
+        processes.announce(f"Wrote the corrected draft to {arguments.output}")
+        if result.needs_plugin:
+            processes.announce("Serve it with vllm-accel: vLLM alone may not give these layers.")
     return 0
 
 
 def _print_table(result: "Calibration") -> None:
-    rows = [
-        (
-            _listed(row.aux_layers),
-            row.origin,
-            f"{row.cross_entropy:.3f}",
-            f"{row.acceptance:.1%} +/- {row.acceptance_margin:.1%}",
-        )
-        for row in result.candidates
-    ]
+    rows = []
+    for row in result.candidates:
+        accepted = f"{row.acceptance:.1%} +/- {row.acceptance_margin:.1%}"
+        rows.append((_listed(row.aux_layers), row.origin, f"{row.cross_entropy:.3f}", accepted))
     headings = "Layers", "From", "Cross-entropy", "First token accepted"
     measuring.console().print(measuring.table(headings, rows, words=2))
     print(f"Measured on {result.tokens:,} tokens of {result.texts} answers, with 95% margins.\n")

@@ -1,10 +1,8 @@
 """Stream a small real model's answer with and without Eagle3, and compare the speeds."""
 
 import argparse
-import json
 import os
 import sys
-from collections.abc import Iterator
 from functools import partial
 
 from vllm_accel import settings
@@ -42,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from huggingface_hub import snapshot_download
 
-    if not 0 < arguments.max_tokens < demo.MAX_MODEL_LEN:
+    if not 0 < (most := arguments.max_tokens) < demo.MAX_MODEL_LEN:
         return measuring.fail(f"--max-tokens must be from 1 to {demo.MAX_MODEL_LEN - 1}.", 2)
     try:  # Here, where the hub's progress bars can be seen.
         if os.environ.get("VLLM_USE_MODELSCOPE", "").lower() != "true":  # vLLM fetches from there.
@@ -59,24 +57,23 @@ def run(arguments: argparse.Namespace) -> int:
         title, method, length, variables = RUNS[name]
         print("Loading the model...", file=sys.stderr)
         show(f"\n{title}\n{'-' * len(title)}\n")
-        job = method, length, arguments.vllm_flags, question, arguments.max_tokens
-        runs[name] = measuring.in_a_process(demo.answer, *job, callback=show, variables=variables)
-        runs[name]["speed_up"] = (
-            runs[name]["tokens_per_second"] / runs["plain"]["tokens_per_second"]
-        )
+        job = partial(demo.answer, method, length, arguments.vllm_flags, question, most)
+        figures = runs[name] = measuring.in_a_process(job, show, **variables)
+        figures["speed_up"] = figures["tokens_per_second"] / runs["plain"]["tokens_per_second"]
         show("\n\n")
-    headline = {
-        key: runs["eagle3"][key] for key in ("device", "speed_up", "acceptance_by_position")
-    }
-    print(json.dumps(headline | runs, indent=2) if arguments.json else "\n".join(_summary(runs)))
+    if arguments.json:
+        headline = "device", "speed_up", "acceptance_by_position"
+        measuring.print_json({key: runs["eagle3"][key] for key in headline} | runs)
+    else:
+        _print_summary(runs)
     return 0
 
 
-def _summary(runs: dict[str, Fields]) -> Iterator[str]:
-    yield f"Device           {runs['plain']['device']}"
+def _print_summary(runs: dict[str, Fields]) -> None:
+    print(f"Device           {runs['plain']['device']}")
     for name, figures in runs.items():
         shares = ", ".join(f"{share:.0%}" for share in figures["acceptance_by_position"])
         gain = f", {figures['speed_up']:.2f}x; draft tokens accepted, by position: {shares}"
-        yield f"{RUNS[name][0]:<17}{figures['tokens_per_second']:.1f} tokens/s{shares and gain}"
+        print(f"{RUNS[name][0]:<17}{figures['tokens_per_second']:.1f} tokens/s{shares and gain}")
     same = len({figures["text"] for figures in runs.values()}) == 1
-    yield f"Answers          {'identical' if same else 'different, which rounding can cause'}"
+    print(f"Answers          {'identical' if same else 'different, which rounding can cause'}")

@@ -1,22 +1,21 @@
 """What the commands that examine or measure share on the command line."""
 
 import argparse
+import json
 import os
 import sys
 import tempfile
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from rich import progress
 from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Table
 
 from vllm_accel.findings import Refused
 from vllm_accel.tools import processes, workload
-from vllm_accel.tools.processes import ProcessFailure, Progress, Result
+from vllm_accel.tools.processes import ProcessFailure, Result
 from vllm_accel.tools.prompt_files import PromptFileError, read_prompts
 from vllm_accel.tools.prompts import Prompt
 from vllm_accel.tools.redaction import hidden
@@ -72,16 +71,11 @@ def fail(error: object, status: int) -> int:
     return status
 
 
-def in_a_process(
-    function: Callable[..., Result],
-    *args: object,
-    callback: Callable[..., None],
-    variables: dict[str, str] | None = None,
-) -> Result:
+def in_a_process(job: Callable[..., Result], callback: Callable[[str], None], **env: str) -> Result:
     """Run an engine's work apart, and keep its log only if it fails."""
     log, failed = Path(tempfile.gettempdir(), f"vllm-accel-{uuid.uuid4().hex[:12]}.log"), False
     try:
-        return processes.call(function, *args, variables=variables, log=log, callback=callback)
+        return processes.call(job, variables=env, log=log, callback=callback)
     except ProcessFailure as failure:
         failed = True
         if os.environ.get("VLLM_LOGGING_LEVEL", "").upper() == "DEBUG":
@@ -92,23 +86,11 @@ def in_a_process(
             log.unlink(missing_ok=True)
 
 
-@contextmanager
-def progress_bar() -> Iterator[Progress]:
-    """Show progress on stderr. Where that is no terminal, print a line for each step."""
-    stderr = Console(stderr=True)
-    words = progress.TextColumn("{task.description}", markup=False)
-    columns = progress.SpinnerColumn("line"), progress.TimeElapsedColumn(), words
-    with progress.Progress(
-        *columns, console=stderr, transient=True, disable=not stderr.is_terminal
-    ) as bar:
-        task = bar.add_task("", total=None)
+def print_json(report: object) -> None:
+    """Print strict JSON, which has no infinity. The report may hold dataclasses."""
+    from pydantic_core import to_jsonable_python
 
-        def show(doing: str, done: int, total: int) -> None:
-            bar.update(task, description=(line := f"[{done}/{total}] {hidden(doing)}"))
-            if not stderr.is_terminal:
-                print(line, file=sys.stderr, flush=True)
-
-        yield show
+    print(json.dumps(to_jsonable_python(report, inf_nan_mode="null"), indent=2))
 
 
 def console() -> Console:
@@ -118,11 +100,9 @@ def console() -> Console:
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]], words: int) -> Table:
     """Lay out a table whose first `words` columns are text, and the rest numbers."""
-    columns = (
-        Column(heading, overflow="fold", justify="left" if place < words else "right")
-        for place, heading in enumerate(headings)
-    )
-    result = Table(*columns, box=None, pad_edge=False)
+    result = Table(box=None, pad_edge=False)
+    for place, heading in enumerate(headings):
+        result.add_column(heading, overflow="fold", justify="left" if place < words else "right")
     for row in rows:
         result.add_row(*map(hidden, row))
     return result

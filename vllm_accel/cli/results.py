@@ -1,15 +1,18 @@
 """List the results that tune has stored, and say why a server would or would not use each."""
 
 import argparse
-import json
 import os
 import sys
+from collections.abc import Iterator
 from contextlib import redirect_stdout
-from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from vllm_accel.cli import measuring
 from vllm_accel.cli.check import QUIET
 from vllm_accel.tools import serve_command
+
+if TYPE_CHECKING:
+    from vllm_accel.tools.tune.listing import Listed
 
 TAKES_VLLM_FLAGS = True
 
@@ -32,26 +35,22 @@ def run(arguments: argparse.Namespace) -> int:
         server = listing.key_of(serve_command.read(words), arguments.draft) if words else None
         files = [listing.examine(path, server) for path in sorted(tuned.folder().glob("*.json"))]
     if arguments.json:
-        print(
-            json.dumps(
-                {"folder": str(tuned.folder()), "results": list(map(asdict, files))}, indent=2
-            )
-        )
-    elif not files:
-        print(f"There are no results in {tuned.folder()}. `vllm-accel tune` stores them.")
-    for listed in () if arguments.json else files:
-        print(f"{listed.file}, written {listed.written}")
-        if result := listed.result:
-            setup = listing.flattened(result.key.setup) | result.key.versions
-            print(f"  Models:   {result.about or 'not recorded'}")
-            print(
-                "  Setup:   ",
-                ", ".join(f"{name} {value}" for name, value in setup.items() if value),
-            )
-            for winner in result.winners:
-                target, draft = (n or "the default" for n in (winner.backend, winner.draft_backend))
-                print(f"  Draft length {winner.draft_length}: the fastest backend was {target} for")
-                print(f"    the target and {draft} for the draft.")
-                print(f"    {measuring.break_even(winner.break_even)}")
-        print(f"  {'Used:' if listed.used else 'Not used:':10}{listed.why}\n")
+        measuring.print_json({"folder": tuned.folder(), "results": files})
+    else:
+        none = f"There are no results in {tuned.folder()}. `vllm-accel tune` stores them."
+        print("\n\n".join("\n".join(_lines(listed)) for listed in files) or none)
     return 1 if server and not any(listed.used for listed in files) else 0
+
+
+def _lines(listed: "Listed") -> Iterator[str]:
+    yield f"{listed.file}, written {listed.written}"
+    if result := listed.result:
+        setup = result.key.fields() | result.key.versions
+        yield f"  Models:   {result.about or 'not recorded'}"
+        yield f"  Setup:    {', '.join(f'{k} {value}' for k, value in setup.items() if value)}"
+        for winner in result.winners:
+            target, draft = winner.backend or "the default", winner.draft_backend or "the default"
+            yield f"  With draft length {winner.draft_length}:"
+            yield f"    The fastest backend was {target} for the target, and {draft} for the draft."
+            yield f"    {measuring.break_even(winner.break_even)}"
+    yield f"  {'Used:' if listed.used else 'Not used:':10}{listed.why}"

@@ -1,12 +1,10 @@
 """Check every method, backend and kernel on this machine's card, and write a report."""
 
 import argparse
-import json
 import os
 import shutil
 import sys
 import tempfile
-from dataclasses import asdict
 from pathlib import Path
 
 from vllm_accel.cli import measuring
@@ -35,15 +33,16 @@ def run(arguments: argparse.Namespace) -> int:
 
     logs, failed = Path(tempfile.mkdtemp(prefix="vllm-accel-selftest-")), False
     try:
-        with measuring.progress_bar() as show:
-            options = arguments.vllm_flags, arguments.eager, arguments.only, arguments.timeout
-            facts, results = selftest(*options, logs, show)
+        options = arguments.vllm_flags, arguments.eager, arguments.only, arguments.timeout
+        facts, results = selftest(*options, logs)
         failed = any(case.result == "failed" for case in results)
     finally:
         if not failed:
             shutil.rmtree(logs)
-    as_json = json.dumps({"machine": facts, "cases": list(map(asdict, results))}, indent=2)
-    print(as_json if arguments.json else markdown(facts, results).rstrip())
+    if arguments.json:
+        measuring.print_json({"machine": facts, "cases": results})
+    else:
+        print(markdown(facts, results), end="")
     write_atomically(output, markdown(facts, results))
     kept = f" vLLM's logs, which name this machine, are in {logs}." if failed else ""
     print(f"The report is in {arguments.output}.{kept}", file=sys.stderr)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from contextlib import suppress
 from dataclasses import replace
 
 from vllm_accel import settings
@@ -32,24 +33,18 @@ def run(arguments: argparse.Namespace) -> int:
     from vllm_accel.tools.tune.records import Task
     from vllm_accel.tools.tune.session import Tuning
 
-    exported = variables.of_this_machine(os.environ)
-    chats = [
-        replace(p, later=p.later[: arguments.turns - 1])
-        for p in measuring.prompts(arguments.prompts)
-    ]
-    if arguments.temperature is not None:
-        chats = [replace(chat, temperature=arguments.temperature) for chat in chats]
+    exported, chats = variables.of_this_machine(os.environ), measuring.prompts(arguments.prompts)
     server = serve_command.read(arguments.vllm_flags)
-    server = replace(server, variables=exported | dict(server.variables))
-    models = str(server.target), tuple(dict.fromkeys(arguments.draft))
+    server = replace(server, variables=exported | server.variables)
+    if arguments.temperature is not None:
+        chats = tuple(replace(chat, temperature=arguments.temperature) for chat in chats)
+    chats = tuple(replace(chat, later=chat.later[: arguments.turns - 1]) for chat in chats)
+    drafts = tuple(dict.fromkeys(arguments.draft))
     sizes = arguments.draft_lengths, arguments.concurrency, arguments.input_len
-    task = Task(
-        *models, server.flags, tuple(chats), *sizes, arguments.methods, not arguments.no_tiles
-    )
+    task = Task(str(server.target), drafts, server.flags, chats, *sizes, arguments.methods)
     try:
-        with measuring.progress_bar() as show:
-            tuning = Tuning(task, server.variables, arguments.timeout, show)
-            methods = tuning.run()
+        tuning = Tuning(task, server.variables, arguments.timeout)
+        methods = tuning.run(with_tiles=not arguments.no_tiles)
     except BlockingIOError:
         return measuring.fail("The same command is already running. Wait for it to finish.", 1)
     except OSError as error:
@@ -67,12 +62,9 @@ def _names(text: str) -> tuple[str, ...]:
 
 
 def _temperature(text: str) -> float:
-    try:
+    with suppress(ValueError):
         return prompts.temperature(text)
-    except ValueError:
-        raise argparse.ArgumentTypeError(
-            f"it takes a number from 0 to {prompts.HOTTEST:g}"
-        ) from None
+    raise argparse.ArgumentTypeError(f"it takes a number from 0 to {prompts.HOTTEST:g}")
 
 
 def _numbers(text: str) -> tuple[int, ...]:

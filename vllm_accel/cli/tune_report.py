@@ -1,6 +1,5 @@
 """Prints what tune measured, and the command to serve with."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import asdict
 
@@ -22,20 +21,18 @@ def print_json(tuning: Tuning, methods: list[TunedMethod], server: Command) -> N
         return {"method": config.get("method"), "draft": draft} | fields.pop("setting") | fields
 
     first, best = methods[0], ranking.best(methods[0].rows)
+    # The methods share their trials of plain decoding.
+    rows = [(m, row) for m in methods for row in m.rows if m is first or row.setting.draft_length]
     report = {
         "best": best and flat(first, best),
         "command": best and _command(first, best, server),
-        "trials": [
-            flat(m, r) for m in methods for r in m.rows if m is first or r.setting.draft_length
-        ],
+        "trials": [flat(method, row) for method, row in rows],
         "ranking": [flat(method, method.leader) for method in methods if method.leader],
-        "unfit": [
-            {"label": hidden(name), "why": hidden(why)} for name, why in tuning.unfit.items()
-        ],
+        "unfit": [{"label": hidden(k), "why": hidden(why)} for k, why in tuning.unfit.items()],
         "stored": first.stored,
         "tiles": tuning.tiles,
     }
-    print(json.dumps(report, indent=2))
+    measuring.print_json(report)
 
 
 def print_text(tuning: Tuning, methods: list[TunedMethod], server: Command) -> None:
@@ -51,8 +48,8 @@ def print_text(tuning: Tuning, methods: list[TunedMethod], server: Command) -> N
         print("\n".join([*_notes(method), ""]))
     for name, why in tuning.unfit.items():
         print(hidden(f"Left out {name}: {why}"))
-    if tuning.journal.logs.exists():
-        print(f"The trials' logs are in {tuning.journal.logs}")
+    if tuning.logs.exists():
+        print(f"The trials' logs are in {tuning.logs}")
     if len(methods) > 1:
         leaders = [
             (m.space.label, r.setting.drafting, _gain(r)) for m in methods if (r := m.leader)

@@ -24,7 +24,7 @@ def folder() -> Path:
 
 
 def key(setup: Setup, card: Card) -> Key:
-    """It names the file, so a change here loses every result that users have stored."""
+    """Describe an engine. This names the file, so any change loses the results that users have."""
     draft, parallel = setup.speculation and setup.speculation.draft, setup.parallel
     method = methods.used_by(setup.speculation)
     measured_on: dict[str, object] = {
@@ -61,4 +61,4 @@ def _shape(model: Model) -> dict[str, object]:
 
 @functools.cache
 def versions() -> dict[str, str]:
-    return {name: str(found) for name in PACKAGES if (found := installed_version(name))}
+    return {name: str(version) for name in PACKAGES if (version := installed_version(name))}

@@ -34,6 +34,14 @@ class Key:
         digest = hashlib.sha256(json.dumps(self.setup, sort_keys=True).encode()).hexdigest()
         return f"{digest[:16]}.json"
 
+    def fields(self) -> dict[str, object]:
+        """Flatten the setup for people, with names such as `target dtype`."""
+        flat: dict[str, object] = {"method": "eagle3"}
+        for name, value in self.setup.items():
+            parts = value if isinstance(value, dict) else {"": value}
+            flat |= {f"{name} {part}".strip(): inner for part, inner in parts.items()}
+        return flat
+
 
 @dataclass(frozen=True)
 class Winner:

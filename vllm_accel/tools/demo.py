@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from statistics import fmean
 
 from vllm_accel.compat.configs import Fields
 from vllm_accel.methods import bundled
@@ -15,9 +16,8 @@ MAX_MODEL_LEN = 4096
 
 
 def start(method: str, length: int, flags: Sequence[str] = ()) -> engines.Engine:
-    arguments = engines.arguments(
-        TARGET, [f"--max-model-len={MAX_MODEL_LEN}", "--no-enable-prefix-caching", *flags]
-    )
+    defaults = f"--max-model-len={MAX_MODEL_LEN}", "--no-enable-prefix-caching"
+    arguments = engines.arguments(TARGET, [*defaults, *flags])
     config = engines.speculative(arguments, None if method == "ngram" else str(DRAFT), method)
     arguments.speculative_config = config | {"num_speculative_tokens": length} if length else None
     return engines.start(arguments)
@@ -35,10 +35,8 @@ def answer(
     from vllm.platforms import current_platform
 
     engine, text = start(method, length, flags), ""
-    tokenizer, prompts = (
-        engine.get_tokenizer(),
-        [Prompt("Say what a compiler is."), Prompt(question)],
-    )
+    tokenizer = engine.get_tokenizer()
+    prompts = Prompt("Say what a compiler is."), Prompt(question)
     warm_up, prompt = workload.tokenize(prompts, tokenizer, engine.model_config.max_model_len - 1)
     engines.complete(engine, [warm_up], 16)  # The first steps record graphs or compile kernels.
 
@@ -54,8 +52,6 @@ def answer(
     return {
         "text": text,
         "tokens_per_second": len(result.tokens) / (time.perf_counter() - began),
-        "acceptance_by_position": [
-            sum(g > n + 1 for g in gains) / len(gains) for n in range(length)
-        ],
+        "acceptance_by_position": [fmean(gain > n + 1 for gain in gains) for n in range(length)],
         "device": current_platform.get_device_name(),
     }

@@ -24,12 +24,14 @@ from vllm_accel.tools.serve_command import UsageError
 
 GRACE_SECONDS = 3
 Result = TypeVar("Result")
-# Hears what is being done, how many steps are finished, and how many are expected.
-Progress = Callable[[str, int, int], None]
 
 
 class ProcessFailure(Exception):
     """The function raised, or its process crashed or hung."""
+
+
+def announce(step: str) -> None:
+    print(hidden(step), file=sys.stderr, flush=True)
 
 
 def log_file(folder: Path, name: str) -> Path:

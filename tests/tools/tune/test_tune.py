@@ -60,7 +60,7 @@ def test_it_ends_with_the_command(trials, capsys, tmp_path):
     trials.raises[2] = ProcessFailure("[bold]out of memory")
     assert main(COMMAND) == 0
     out, err = capsys.readouterr()
-    assert "[13/14]" in err
+    assert "[14/14]" in err
     assert "Dropped FAST, draft length none: [bold]out of memory" in out
     assert "     8  #################|#######################  2.30x" in out
     assert "pays from an acceptance length of 1.10 at concurrency 1, 1.10 at" in out
@@ -92,7 +92,7 @@ def test_an_earlier_result_goes_once_its_backend_is_seen_to_be_wrong(trials, cap
 
 def target_and_flags_of(command):
     def call(function, *args, **options):
-        received.extend(args)
+        received.extend(args or function.args)
         raise ProcessFailure("enough")
 
     received, processes.call = [], call

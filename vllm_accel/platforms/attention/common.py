@@ -53,13 +53,13 @@ class VaryingQueries:
 
     @classmethod
     def get_varlen_cudagraph_max_query_len(cls, vllm_config: Any, kv_cache_spec: Any) -> int | None:
-        """Under context parallelism, vLLM sends every longer query down the prefill path."""
+        """Give the longest decode query. Under context parallelism, vLLM allows only 1."""
         speculation = Speculation.from_config(vllm_config.speculative_config)
         whole = speculation and speculation.parallel.decode_context == 1
         return speculation.tokens + 1 if speculation and whole else 1
 
     def longest_query(self, on_the_host: int) -> int:
-        """Adaptive verification deals out the draft tokens on the device, unseen by the host."""
+        """Bound the queries. Adaptive verification deals out draft tokens unseen by the host."""
         speculative = self.vllm_config.speculative_config
         if getattr(speculative, "enable_adaptive_verification", False):
             on_the_host = max(on_the_host, speculative.num_speculative_tokens + 1)
@@ -100,10 +100,8 @@ def start(builder: Any, shapes: Collection[Shape]) -> Scratch | None:
         card = tested(stored_tiles.load(tuned.folder(), card, shape))
     except (UnusableResult, SelfTestError) as error:
         tested(card)  # It raises again, unless the stored tiles are at fault.
-        advice = "The built-in tiles are used instead. Run `vllm-accel tune` again."
-        logger.warning(
-            "The stored tiles are unusable: %s. %s", first_line(error).rstrip("."), advice
-        )
+        cause = first_line(error).rstrip(".")
+        logger.warning("The stored tiles are not used: %s. Run vllm-accel tune again.", cause)
     # A captured batch is padded with empty requests, up to one for each of its tokens.
     padded = max(max_requests, builder.vllm_config.scheduler_config.max_num_batched_tokens)
     return Scratch(card, shape.size, padded, shape.dtype, device)

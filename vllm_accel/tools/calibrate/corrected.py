@@ -44,11 +44,9 @@ def write(source: Source, config: Fields, output: Path) -> None:
     """
     output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".vllm-accel.", dir=output) as scratch:
-        files = [
-            file for file in _files_in(_on_disk(source)) if file.is_file() and file.name != CONFIG
-        ]
+        files = filter(Path.is_file, _files_in(_on_disk(source)))
         # Contents, not links: a hub's cache is made of those.
-        copies = [shutil.copyfile(file, Path(scratch, file.name)) for file in files]
+        copies = [shutil.copyfile(f, Path(scratch, f.name)) for f in files if f.name != CONFIG]
         Path(scratch, CONFIG).write_text(json.dumps(config, indent=2) + "\n")
         if any(_files_in(output)):
             raise FileExistsError("it is no longer empty")
@@ -69,9 +67,5 @@ def _on_disk(source: Source) -> Path:
     assert isinstance(source, Repository)
     wanted = ["*.json", "*.py", "*.md", "LICENSE*"]
     wanted.append("*.safetensors" if any(".safetensors" in f for f in source.files) else "*model*")
-    cache = source.access.download_dir
-    return Path(
-        snapshot_download(
-            source.name, revision=source.commit, cache_dir=cache, allow_patterns=wanted
-        )
-    )
+    where = {"revision": source.commit, "cache_dir": source.access.download_dir}
+    return Path(snapshot_download(source.name, allow_patterns=wanted, **where))

@@ -53,10 +53,8 @@ class _Pass:
         self._ids = sorted({layer for candidate in candidates for layer in candidate})
         self._states: dict[int, Tensor] = {}
         # The draft's row i has read token i + 1, and so guesses what the target's row i + 1 does.
-        self._target_rows, self._draft_rows = (
-            slice(start, len(text)),
-            slice(start - 1, len(text) - 1),
-        )
+        self._target_rows = slice(start, len(text))
+        self._draft_rows = slice(start - 1, len(text) - 1)
         _remove_own_hooks(target)
         target.set_aux_hidden_state_layers(tuple(self._ids))
         self._run_target, self._run_draft = target.forward, draft.forward

@@ -72,10 +72,9 @@ def search(
         order = ranked((ids for sweep in sweeps for ids in sweep if _allowed(ids, centre)), few)
         sweeps = [[ids for ids in order if ids in sweep] for sweep in sweeps]
         together = tuple(sweeps[place][0][place] for place in places)
-        changes = (
-            [ids for ids in sweep if ids != centre][:FINALISTS_A_POSITION] for sweep in sweeps
-        )
-        return [ids for best in (*changes, [together]) for ids in best if _allowed(ids, centre)]
+        others = [[ids for ids in sweep if ids != centre] for sweep in sweeps]
+        changes = [ids for sweep in others for ids in sweep[:FINALISTS_A_POSITION]]
+        return [*changes, together] if _allowed(together, centre) else changes
 
     finalists = [ids for ids in origins if set(ids) <= set(layers)]
     best = ranked(finalists, few)[0]
@@ -90,9 +89,8 @@ def search(
         tokens = [scores[ids].tokens for scores in known]
         accepted = interval([scores[ids].right for scores in known], tokens)
         # Paired by text, which is far sharper than the margins of the two would suggest.
-        behind, margin = interval(
-            [s[ids].cross_entropy - s[best].cross_entropy for s in known], tokens
-        )
+        excess = [scores[ids].cross_entropy - scores[best].cross_entropy for scores in known]
+        behind, margin = interval(excess, tokens)
         origin, tied = origins.get(ids, "search"), math.isfinite(behind) and behind <= margin
         return ScoredLayers(ids, origin, cross_entropy(ids, texts), *accepted, tied)
 

@@ -1,7 +1,7 @@
 """One run of calibrate: loads the engine, has the target answer, and searches."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -17,7 +17,6 @@ from vllm_accel.platforms.catalog import current_card
 from vllm_accel.tools import engines, workload
 from vllm_accel.tools.calibrate import corrected, search
 from vllm_accel.tools.calibrate.search import FEWEST_TEXTS, Ids, Score, ScoredLayers
-from vllm_accel.tools.processes import Progress
 from vllm_accel.tools.prompts import Prompt
 from vllm_accel.tools.serve_command import UsageError
 
@@ -50,10 +49,14 @@ class Calibration:
 
 
 def calibrate(
-    target: str, name: str, flags: Sequence[str], prompts: Sequence[Prompt], progress: Progress
+    target: str,
+    name: str,
+    flags: Sequence[str],
+    prompts: Sequence[Prompt],
+    announce: Callable[[str], None],
 ) -> Calibration:
     """Measure the draft of that name. It changes this process's variables."""
-    progress("Loading the target and the draft", 0, 3)
+    announce("Loading the target and the draft")
     name, chosen = bundled.resolve(name), settings.AUX_LAYERS.value()
     os.environ.setdefault(settings.AUX_LAYERS.name, "")  # vLLM learns of it as the plugin loads.
     arguments = engines.arguments(target, flags)
@@ -70,15 +73,13 @@ def calibrate(
 
     # The draft's own ids may be out of range, or at odds with each other.
     os.environ[settings.AUX_LAYERS.name] = ",".join(map(str, aux_layers.spread(count, model.depth)))
-    room, config = (
-        min(model.max_length, LONGEST_TEXT),
-        engines.speculative(arguments, name, method.name),
-    )
+    room = min(model.max_length, LONGEST_TEXT)
+    config = engines.speculative(arguments, name, method.name)
     engine = engines.start(for_measuring(arguments, config, room, len(prompts)))
-    progress("Letting the target answer the prompts", 1, 3)
+    announce("Letting the target answer the prompts")
     layouts = _layouts(draft, method) if method in methods.BLOCK else [{}]
     texts = _texts(engine, prompts, room - SPARE_TOKENS - max(b.get("length", 0) for b in layouts))
-    progress("Scoring choices of layers", 2, 3)
+    announce("Scoring choices of layers")
 
     def ranking(layout: Fields) -> tuple[list[ScoredLayers], Fields]:
         def scorer(choices: Sequence[Ids], text: int) -> list[Score]:
@@ -108,11 +109,8 @@ def _as_it_stands(draft: Draft, target: Model) -> tuple[Ids, Ids, int]:
     if draft.method not in methods.BLOCK:
         # Nested ids as they are written, since their two readings are a shift apart.
         served = aux_layers.interpret(draft.claims, target.depth).ids
-        return (
-            draft.claims.ids or draft.claims.nested,
-            served,
-            draft.state_count(target.hidden_size),
-        )
+        written = draft.claims.ids or draft.claims.nested
+        return written, served, draft.state_count(target.hidden_size)
     if draft.dialect is None:
         raise ValueError("Only DFlash and DSpark drafts with Qwen3's layers can be measured.")
     ids, count = block.layer_ids(draft.config), block.state_count(draft.config)
@@ -154,9 +152,7 @@ def _texts(
     answers = [answer.tokens[:-1] for answer in engines.complete(engine, questions, answer_len)]
     texts = [pair for pair in zip(questions, answers, strict=True) if pair[1]]
     if len(texts) < FEWEST_TEXTS:
-        raise ValueError(
-            f"The target answered only {len(texts)} prompts. Give others in --prompts."
-        )
+        raise ValueError("The target answered too few of the prompts. Give others in --prompts.")
     return texts
 
 

@@ -71,11 +71,8 @@ def write_all(root: Path) -> None:
     mtp = {"enorm": (WIDTH,), "hnorm": (WIDTH,), "eh_proj": (WIDTH, 2 * WIDTH)}
     mtp |= {"shared_head.norm": (WIDTH,), "shared_head.head": (VOCABULARY, WIDTH)}
     mtp |= {"embed_tokens": (VOCABULARY, WIDTH)}
-    latent = {
-        **_layers(_layer(_DEEPSEEK), MLA_DEPTH + 1),
-        **_under(f"layers.{MLA_DEPTH}", mtp),
-        **_TABLES,
-    }
+    layers = _layers(_layer(_DEEPSEEK), MLA_DEPTH + 1)
+    latent = {**layers, **_under(f"layers.{MLA_DEPTH}", mtp), **_TABLES}
     _save(root / "mla", _DEEPSEEK, {**_under("model", latent), **head})
 
     eagle = {**_layers(llama, 1), "fc": (WIDTH, 2 * WIDTH)}

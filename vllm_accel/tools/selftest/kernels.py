@@ -30,23 +30,18 @@ def check(kernel: str) -> tuple[bool, str]:
         "non-causal": replace(dense, causal=False),
         "MLA": problems.Shape(heads=16, kv_heads=1, size=512, rope=64),
     }[kernel]
-    gpu, (requests, context) = (
-        launch.Gpu.from_device(device),
-        (1, 200) if interpreted else (8, 8192),
-    )
-    error = problems.random_problem(shape, [(TOKENS, context + 1), (0, 0), (1, 37)], device).error(
-        gpu
-    )
+    gpu = launch.Gpu.from_device(device)
+    requests, context = (1, 200) if interpreted else (8, 8192)
+    ragged = problems.random_problem(shape, [(TOKENS, context + 1), (0, 0), (1, 37)], device)
+    error = ragged.error(gpu)
     right, detail = error <= problems.TOLERANCE[shape.dtype], f"differs from torch by {error:.2g}"
     if not (right and shape.causal):
         return right, detail
 
     even = problems.random_problem(shape, [(TOKENS, context)] * requests, device, unseen_value=0.0)
     out, clock = even.blank_output(), stopwatch.timer(device)
-    where = " in Triton's interpreter" * interpreted
-    detail += (
-        f"; {requests} x {context:,} tokens take {clock(even.launcher(gpu)) * 1e6:,.0f} us{where}"
-    )
+    load = f"{requests} x {context:,} tokens" + " in Triton's interpreter" * interpreted
+    detail += f"; {load} take {clock(even.launcher(gpu)) * 1e6:,.0f} us"
     rivals = (
         [peers.triton_mla(decode_attention_fwd, even, out, gpu)]
         if shape.rope

@@ -40,11 +40,10 @@ def markdown(facts: Mapping[str, str], cases: Sequence[CaseResult]) -> str:
         *(f"- {name}: {_code(value)}" for name, value in facts.items()),
         "\n| Case | Result | Detail |",
         "| --- | --- | --- |",
-        *(
-            f"| {c.case} | {c.result.replace('failed', 'FAILED')} | {_code(c.detail)} |"
-            for c in cases
-        ),
     ]
+    for case in cases:
+        result = case.result.replace("failed", "FAILED")
+        lines.append(f"| {case.case} | {result} | {_code(case.detail)} |")
     return "\n".join(lines) + "\n"
 
 

@@ -45,6 +45,7 @@ def serve(case: Case, root: Path, flags: Sequence[str]) -> Served:
     return Served(answers, states, plan_of(engine.vllm_config))
 
 
+@torch.no_grad()
 def judge(case: Case, served: Served, root: Path) -> CaseResult:
     """Check that each token is plain decoding's for the text before it, or all but tied with it."""
     if served.plan is None:
@@ -54,9 +55,7 @@ def judge(case: Case, served: Served, root: Path) -> CaseResult:
             return CaseResult(case.name, "skipped", finding.message)
     logging.set_verbosity_error()  # It would list the MTP head's tensors.
     logging.disable_progress_bar()
-    reference = (
-        AutoModelForCausalLM.from_pretrained(root / case.target).float().requires_grad_(False)
-    )
+    reference = AutoModelForCausalLM.from_pretrained(root / case.target).float()
     wrong, states = 0, []
     for prompt, answer in zip(checkpoints.prompts(), served.answers, strict=True):
         output = reference(torch.tensor([prompt + answer.tokens]), output_hidden_states=True)

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 from vllm_accel import settings
 from vllm_accel.tools import processes, variables
-from vllm_accel.tools.processes import ProcessFailure, Progress, Result
+from vllm_accel.tools.processes import ProcessFailure, Result
 from vllm_accel.tools.selftest import cases, checkpoints, kernels, lookup, serving
 from vllm_accel.tools.selftest.cases import Case
 from vllm_accel.tools.selftest.report import CaseResult
@@ -21,13 +21,12 @@ _OF_A_MODEL = settings.AUX_LAYERS, settings.DRAFT_LOOKUP, settings.DRAFT_WINDOW,
 
 
 def selftest(
-    flags: Sequence[str], eager: bool, only: list[str], timeout: float, logs: Path, show: Progress
+    flags: Sequence[str], eager: bool, only: list[str], timeout: float, logs: Path
 ) -> tuple[dict[str, str], list[CaseResult]]:
     """Return the machine's facts, and a result for each case. Raises UsageError."""
     # Switches only: other values may name the user's folders or network.
-    switches = [
-        f"{k}={v}" for k, v in variables.of_this_machine(os.environ).items() if v in ("0", "1")
-    ]
+    exported = variables.of_this_machine(os.environ)
+    switches = [f"{name}={value}" for name, value in exported.items() if value in ("0", "1")]
     facts = {"vllm-accel": version("vllm-accel"), "Python": platform.python_version()}
     facts["Variables"] = " ".join(switches) or "none"
     unset = {variable.name: "" for variable in _OF_A_MODEL if variable.text()}
@@ -37,7 +36,8 @@ def selftest(
         log = processes.log_file(logs, case.name)
         return processes.call(function, *args, variables=chosen, log=log, timeout=timeout)
 
-    def check(case: Case) -> CaseResult:
+    def check(number: int, case: Case) -> CaseResult:
+        processes.announce(f"[{number}/{len(chosen)}] {case.name}")
         if case.skipped:
             return CaseResult(case.name, "skipped", case.skipped)
         try:
@@ -50,19 +50,14 @@ def selftest(
         return CaseResult(case.name, "passed" if right else "failed", detail)
 
     with TemporaryDirectory(prefix="vllm-accel-") as folder:
-        show("Making checkpoints, and listing the cases", 0, 1)
+        processes.announce("Making checkpoints, and listing the cases")
         checkpoints.write_all(root := Path(folder))
         try:
             machine, offered = call(Case("survey"), cases.survey, root, flags, eager)
         except ProcessFailure as failure:
             return facts, [CaseResult("vLLM's start", "failed", str(failure))]
-        chosen = [
-            c for c in offered if any(text.lower() in c.name.lower() for text in only or [""])
-        ]
+        wanted = [text.lower() for text in only] or [""]
+        chosen = [case for case in offered if any(text in case.name.lower() for text in wanted)]
         if not chosen:
             raise UsageError(f"--only matches none of: {'; '.join(c.name for c in offered)}.")
-        results = []
-        for done, case in enumerate(chosen):
-            show(case.name, done, len(chosen))
-            results.append(check(case))
-    return machine | facts, results
+        return machine | facts, [check(n, case) for n, case in enumerate(chosen, start=1)]

@@ -8,7 +8,7 @@ from vllm_accel import methods, settings
 from vllm_accel.causes import one_line
 from vllm_accel.compat.configs import Fields, Model, Setup
 from vllm_accel.findings import Refused
-from vllm_accel.plan import backends, layers, planner, policy, reading, tuned
+from vllm_accel.plan import backends, layers, planner, tuned
 from vllm_accel.platforms import own_backends
 from vllm_accel.platforms.catalog import current_card
 from vllm_accel.selection import ranking
@@ -117,6 +117,8 @@ def contenders(config: "VllmConfig", draft_length: int) -> dict[str | None, list
     """
     from vllm.config import set_current_vllm_config
 
+    from vllm_accel.plan import policy, reading  # They import vLLM.
+
     setup, card = Setup.from_config(config), current_card()
     assert setup.speculation is not None
     speculation = replace(setup.speculation, tokens=draft_length) if draft_length else None
@@ -125,9 +127,8 @@ def contenders(config: "VllmConfig", draft_length: int) -> dict[str | None, list
         typical = layers.predicted(setup, "target")
         if card.backends is None or not policy.applies() or card.left_to_upstream(typical, setup):
             return {None: []}
-        facts = reading.with_offers(
-            reading.basic_facts(setup, card), also=card.timed_though_unlisted
-        )
+        facts = reading.basic_facts(setup, card)
+        facts = reading.with_offers(facts, also=card.timed_though_unlisted)
     target, draft = (backends.options(offer, facts, None) for offer in facts.offers.values())
     if not methods.used_by(speculation).has_draft:
         return {backend.name: [] for backend in _worth_timing(target)}

@@ -1,6 +1,5 @@
 """Reads the stored results, and says of each whether a server would use it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -47,16 +46,13 @@ def examine(path: Path, server: Key | None) -> Listed:
     try:
         if not (result := tuned_results.read(path)):
             raise UnusableResult(f"{path} is a broken link")
-        stored = flattened(result.key.setup)
-        wanted = (
-            flattened(server.setup) if server else stored | {"device": current_card().tuning_name()}
-        )
+        stored = result.key.fields()
+        wanted = server.fields() if server else stored | {"device": current_card().tuning_name()}
         names = [name for name in stored | wanted if stored.get(name) != wanted.get(name)]
         if path.name != result.key.file_name:
             obstacle = f"A server looks for it under the name {result.key.file_name}."
-        elif differences := [
-            f"{name} {stored.get(name)}, not {wanted.get(name)}" for name in names
-        ]:
+        elif names:
+            differences = (f"{name} {stored.get(name)}, not {wanted.get(name)}" for name in names)
             obstacle = f"It is for another setup: {'; '.join(differences)}."
         else:
             tuned_results.load(path.parent, Key(result.key.setup, tuned.versions()))
@@ -65,11 +61,3 @@ def examine(path: Path, server: Key | None) -> Listed:
     use = "This server uses it." if server else "A server with this setup uses it here."
     why = obstacle or (result and result.caveat) or use
     return Listed(str(path), not obstacle, why, written, result)
-
-
-def flattened(setup: Mapping[str, object]) -> dict[str, object]:
-    flat: dict[str, object] = {"method": "eagle3"}
-    for name, value in setup.items():
-        parts = value if isinstance(value, dict) else {"": value}
-        flat |= {f"{name} {part}".strip(): inner for part, inner in parts.items()}
-    return flat

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import groupby, pairwise
+from itertools import pairwise
 from statistics import fmean, geometric_mean
 
 from vllm_accel.tools.tune import agreement
@@ -50,12 +50,12 @@ def rank(trials: Mapping[Setting, Measurement]) -> list[Row]:
     sound = {setting: trial for setting, trial in trials.items() if setting not in rows}
     loads = sorted(set.intersection(*(set(trial.step_seconds) for trial in sound.values())))
     plain = {setting: t.step_seconds for setting, t in sound.items() if not setting.draft_length}
-    baseline = _first_near_the_top(
-        {s: 1 / geometric_mean(plain[s][n] for n in loads) for s in plain}
-    )
-    drift = {
-        n: max(_drift(n, sound.values()), sound[baseline].step_errors.get(n, 0)) for n in loads
-    }
+    speeds = {setting: 1 / geometric_mean(plain[setting][n] for n in loads) for setting in plain}
+    baseline = _first_near_the_top(speeds)
+
+    def error(trial: Measurement, load: int) -> float:
+        drift = max(_drift(load, sound.values()), sound[baseline].step_errors.get(load, 0))
+        return STANDARD_ERRORS * math.hypot(trial.step_errors.get(load, 0), drift)
 
     def cost(setting: Setting, load: int) -> float:
         """Measure a step in steps of plain decoding, as timed around this trial."""
@@ -64,11 +64,8 @@ def rank(trials: Mapping[Setting, Measurement]) -> list[Row]:
 
     def row(setting: Setting, trial: Measurement) -> Row:
         costs = {n: cost(setting, n) for n in loads}
-        errors = {
-            n: STANDARD_ERRORS * math.hypot(trial.step_errors.get(n, 0), drift[n]) for n in loads
-        }
         if setting.draft_length:
-            if any(costs[n] * (NOISE + errors[n]) < 1 for n in loads):
+            if any(costs[n] * (NOISE + error(trial, n)) < 1 for n in loads):
                 why = "its steps beat plain decoding's, so something else loaded the machine"
                 return Row(setting, why)
             # Lookup may spare a step its later draft passes, more often here than on real text.
@@ -76,7 +73,7 @@ def rank(trials: Mapping[Setting, Measurement]) -> list[Row]:
             floor = without if setting.lookup and without in sound else setting
             costs = {n: max(costs[n], cost(floor, n), 1) for n in loads}
         accepted = {n: _accepted(setting, n, trials) for n in loads}
-        timing = 0 if setting == baseline else fmean(errors.values())
+        timing = 0 if setting == baseline else fmean(error(trial, n) for n in loads)
         fixed = setting.draft_length and not setting.schedule
         return Row(
             setting,
@@ -133,20 +130,17 @@ def leader(rows: Iterable[Row]) -> Row | None:
 
 def scheduled(like: Setting, rows: Iterable[Row], max_num_seqs: int) -> list[Setting]:
     """Give these backends a table of each concurrency's best length, unless one suits them all."""
-    backends = (like.backend, None), (like.backend, like.draft_backend)
-    peers = [
-        r for r in rows if r.speed_up and (r.setting.backend, r.setting.draft_backend) in backends
-    ]
+    peers = [row for row in rows if not row.dropped and row.setting.backend == like.backend]
+    peers = [row for row in peers if row.setting.draft_backend in (None, like.draft_backend)]
     loads = list(peers[0].speed_up)
     winners = [_first_near_the_top({row.setting: row.speed_up[n] for row in peers}) for n in loads]
     ends = [*(math.isqrt(low * high) for low, high in pairwise(loads)), max_num_seqs]
+    lengths = [winner.draft_length for winner in winners]
     table: list[tuple[int, int, int]] = []
-    for length, spans in groupby(
-        zip(winners, ends, strict=True), lambda span: span[0].draft_length
-    ):
-        table.append((table[-1][1] + 1 if table else 1, list(spans)[-1][1], length))
-    longest = max(length for *_, length in table)
-    return [replace(like, draft_length=longest, schedule=tuple(table))] if len(table) > 1 else []
+    for length, end, following in zip(lengths, ends, [*lengths[1:], None], strict=True):
+        if length != following:
+            table.append((table[-1][1] + 1 if table else 1, end, length))
+    return [replace(like, draft_length=max(lengths), schedule=tuple(table))] if table[1:] else []
 
 
 def _accepted(setting: Setting, load: int, trials: Mapping[Setting, Measurement]) -> float:

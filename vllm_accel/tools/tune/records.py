@@ -25,7 +25,6 @@ class Task:
     concurrencies: tuple[int, ...] | None = None
     input_len: int | None = None
     methods: tuple[str, ...] | None = None
-    tiles: bool = True
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,10 @@
-"""One run of tune, from the search spaces to the stored results."""
+"""One run of tune, from the search spaces to the stored results.
 
+Finished trials are kept in a journal, so that the same command resumes an interrupted run.
+"""
+
+import fcntl
+import hashlib
 import math
 import shutil
 from collections.abc import Callable, Mapping
@@ -9,17 +14,20 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from vllm_accel import settings
 from vllm_accel.plan import tuned_results
 from vllm_accel.tools import processes
 from vllm_accel.tools.files import write_atomically
-from vllm_accel.tools.processes import ProcessFailure, Progress, Result
+from vllm_accel.tools.processes import ProcessFailure, Result
 from vllm_accel.tools.redaction import hidden
 from vllm_accel.tools.tune import ranking, sweep, trial
 from vllm_accel.tools.tune.candidates import search_spaces
-from vllm_accel.tools.tune.journal import Journal
 from vllm_accel.tools.tune.ranking import Row
 from vllm_accel.tools.tune.records import Measurement, SearchSpace, Setting, Task
+
+_MEASUREMENT = TypeAdapter(Measurement)
 
 
 @dataclass
@@ -35,25 +43,24 @@ class TunedMethod:
 
 
 class Tuning:
-    """Raises ProcessFailure, UsageError or OSError. `variables` are the user's."""
-
-    def __init__(
-        self, task: Task, variables: Mapping[str, str], timeout: float, progress: Progress
-    ) -> None:
-        self._task, self._timeout, self._progress, self._finished = task, timeout, progress, 0
-        progress("Reading the engine's config", 0, 1)
+    def __init__(self, task: Task, variables: Mapping[str, str], timeout: float) -> None:
+        self._task, self._timeout, self._finished = task, timeout, 0
+        processes.announce("Reading the engine's config")
         self._spaces, self.unfit = processes.call(search_spaces, task, timeout=timeout)
         self._folder = Path(self._spaces[0].folder)
-        run = task, self._spaces, sorted(variables.items()), version("vllm-accel")
-        self.journal = Journal(self._folder, run)
+        run = _digest((task, self._spaces, sorted(variables.items()), version("vllm-accel")))
+        self._journal, self.logs = self._folder / f"unfinished-{run}", self._folder / f"{run}.logs"
         self.tiles: list[dict[str, object]] = []
         # The steps of plain decoding, if they are the last thing that was timed.
         self._latest: dict[Setting, dict[int, float]] = {}
 
-    def run(self) -> list[TunedMethod]:
-        """Run the trials, store the results, and return the methods with the best first."""
-        with self.journal.locked():
-            self._sweep_tiles()
+    def run(self, with_tiles: bool) -> list[TunedMethod]:
+        """Return the methods, the best first. Raises BlockingIOError if this run is under way."""
+        for folder in (self._journal, self.logs):
+            folder.mkdir(parents=True, exist_ok=True)
+        with (self._journal / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._sweep_tiles(with_tiles)
             rows = [sweep.sweep(space, partial(self._trial, space)) for space in self._spaces]
             ranking.drop_faulty_backends(rows)
             methods = _best_first(list(map(TunedMethod, self._spaces, rows)))
@@ -61,8 +68,8 @@ class Tuning:
                 self._store(method)
             failures = [row.dropped for method in methods for row in method.rows]
             if not any(failures + [tiles.get("failure") for tiles in self.tiles]):
-                shutil.rmtree(self.journal.logs, ignore_errors=True)
-            shutil.rmtree(self.journal.folder, ignore_errors=True)
+                shutil.rmtree(self.logs, ignore_errors=True)
+            shutil.rmtree(self._journal, ignore_errors=True)
         return methods
 
     def _store(self, method: TunedMethod) -> None:
@@ -77,42 +84,35 @@ class Tuning:
             if (earlier := tuned_results.read(path)) and earlier.backends & wrong:
                 path.unlink()
 
-    def _sweep_tiles(self) -> None:
+    def _sweep_tiles(self, wanted: bool) -> None:
         """Tune our kernels' tiles before the trials, so that they contend as they would serve."""
         shapes = dict.fromkeys(shape for space in self._spaces for shape in space.kernel_shapes)
         lengths = {length + 1 for space in self._spaces for length in space.contenders}
-        for shape in shapes if self._task.tiles else ():
+        for shape in shapes if wanted else ():
             from vllm_accel.tools.tune import tiles  # Ascend's Triton cannot import it.
 
-            self._progress(name := f"Tiles for {shape}", 0, 1)
+            processes.announce(name := f"Tiles for {shape}")
             try:
                 stored, gain = self._call(name, {}, tiles.sweep, shape, lengths, self._folder)
                 self.tiles.append({"layer": str(shape), "stored": stored, "speed_up": gain})
             except ProcessFailure as failure:
                 self.tiles.append({"layer": str(shape), "failure": str(failure)})
         with suppress(FileNotFoundError):
-            shutil.copytree(
-                self._folder / "tiles", self.journal.folder / "tiles", dirs_exist_ok=True
-            )
+            shutil.copytree(self._folder / "tiles", self._journal / "tiles", dirs_exist_ok=True)
 
     def _trial(
-        self,
-        space: SearchSpace,
-        setting: Setting,
-        usual_step: float | None,
-        plain: Setting | None,
-        waiting: int,
+        self, space: SearchSpace, setting: Setting, usual: float, plain: Setting | None, left: int
     ) -> Measurement:
         """Run a trial between two timings of plain decoding, since a machine's speed drifts."""
         # The methods share their trials of plain decoding.
         name = f"{space.label}, {setting}" if setting.draft_length else str(setting)
-        self._progress(name, self._finished, self._finished + 1 + waiting)
-        self._finished += 1
-        if earlier := self.journal.get(name):
-            return earlier
+        entry, self._finished = self._journal / _digest(name), self._finished + 1
+        processes.announce(f"[{self._finished}/{self._finished + left}] {name}")
+        with suppress(OSError, ValueError):  # A damaged entry is measured again.
+            return _MEASUREMENT.validate_json(entry.read_bytes())
         try:
             before = [self._baseline(space, plain)] if plain else []
-            job = trial.trial, self._task, space, setting, usual_step
+            job = trial.trial, self._task, space, setting, usual
             result = self._call(name, space.variables(setting), *job)
             if not result.failure:
                 self._latest = {setting: result.step_seconds}
@@ -120,7 +120,7 @@ class Tuning:
                 result = replace(result, baselines=before + after)
         except ProcessFailure as failure:  # Not kept: it may have been killed, or starved.
             return Measurement(str(failure))
-        self.journal.put(name, result)
+        write_atomically(entry, _MEASUREMENT.dump_json(result).decode())
         return result
 
     def _baseline(self, space: SearchSpace, plain: Setting) -> dict[int, float]:
@@ -135,9 +135,9 @@ class Tuning:
     def _call(
         self, name: str, variables: dict[str, str], function: Callable[..., Result], *args: object
     ) -> Result:
-        # The journal's folder has the stored tiles, and no earlier result that would steer a trial.
-        variables = variables | {settings.TUNING_DIR.name: str(self.journal.folder)}
-        log = processes.log_file(self.journal.logs, name)
+        # The journal has the stored tiles, and no earlier result that would steer a trial.
+        variables = variables | {settings.TUNING_DIR.name: str(self._journal)}
+        log = processes.log_file(self.logs, name)
         return processes.call(function, *args, variables=variables, log=log, timeout=self._timeout)
 
 
@@ -150,3 +150,7 @@ def _best_first(methods: list[TunedMethod]) -> list[TunedMethod]:
         return bool(own) * math.prod(own[n] for n in own if all(n in other for other in gains))
 
     return sorted(methods, key=score, reverse=True)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

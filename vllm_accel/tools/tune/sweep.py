@@ -9,7 +9,7 @@ from vllm_accel.tools.tune.ranking import Row
 from vllm_accel.tools.tune.records import Measurement, SearchSpace, Setting
 
 # Given the first trial's lone step, the baseline to time around it, and how many trials wait.
-Runner = Callable[[Setting, float | None, Setting | None, int], Measurement]
+Runner = Callable[[Setting, float, Setting | None, int], Measurement]
 # A break-even with a wider margin would mislead the acceptance watch.
 WIDEST_MARGIN = 0.15
 
@@ -25,7 +25,7 @@ def sweep(space: SearchSpace, run: Runner) -> list[Row]:
         while pending := [s for s in pending if not excluded & {s.backend, s.draft_backend}]:
             setting = pending.pop(0)
             lone_steps = (trial.lone_step_seconds for trial in trials.values() if not trial.failure)
-            trials[setting] = run(setting, next(lone_steps, None), baseline, len(pending))
+            trials[setting] = run(setting, next(lone_steps, 0), baseline, len(pending))
             if trials[setting].hopeless and setting.backend and not setting.draft_length:
                 excluded.add(setting.backend)
         return ranking.rank(trials)
@@ -58,16 +58,14 @@ def winners(space: SearchSpace, rows: list[Row]) -> tuple[Winner, ...]:
     One that noise could explain is left out, unless it keeps a server off a wrong backend.
     """
     avoids_a_fault, chosen = any(row.wrong for row in rows), []
-    rows = [
-        row for row in rows if row.break_even and not (row.setting.lookup or row.setting.window)
-    ]
-    for length in space.contenders:
-        row = ranking.best(row for row in rows if row.setting.draft_length == length)
+    rows = [row for row in rows if not (row.setting.lookup or row.setting.window)]
+    for n in space.contenders:
+        row = ranking.best(row for row in rows if row.break_even and row.setting.draft_length == n)
         # What is stored comes from the timings alone, so chance in the prompts does not count.
         clear = row and row.step_margin <= WIDEST_MARGIN and row.stands_out(row.step_margin)
         if row and (clear or avoids_a_fault):
             backends = space.contested(row.setting), row.setting.draft_backend
-            chosen.append(Winner(length, *backends, tuple(row.break_even.items())))
+            chosen.append(Winner(n, *backends, tuple(row.break_even.items())))
     return tuple(chosen)
 
 

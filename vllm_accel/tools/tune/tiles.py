@@ -64,13 +64,11 @@ def sweep(shape: Shape, query_lengths: Iterable[int], folder: Path) -> tuple[str
         return geometric_mean(clock(problem.launcher(tuned)) for problem in timed)
 
     reached = gpu.longest_queries(shape.size, shape.heads // shape.kv_heads, query_lengths)
-    tiles, gains = zip(
-        *(descend(tile, partial(seconds, n)) for tile, n in reached.items()), strict=True
-    )
+    gains = dict(descend(tile, partial(seconds, tokens)) for tile, tokens in reached.items())
     path = stored_tiles.file_of(folder, gpu, shape)
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, stored_tiles.to_json(replace(gpu, tuned=tiles), shape))
-    return str(path), geometric_mean(gains)
+    write_atomically(path, stored_tiles.to_json(replace(gpu, tuned=tuple(gains)), shape))
+    return str(path), geometric_mean(gains.values())
 
 
 def descend(usual: Tile, seconds: Callable[[Tile], float | None]) -> tuple[Tile, float]:

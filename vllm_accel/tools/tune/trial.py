@@ -23,10 +23,8 @@ LONG_PROMPTS, LONG_ANSWER_LEN = 3, 16
 LOGPROBS = 20
 
 
-def trial(
-    task: Task, space: SearchSpace, setting: Setting, usual_step: float | None
-) -> Measurement:
-    """Measure one setting. `usual_step` is the first trial's `lone_step_seconds`."""
+def trial(task: Task, space: SearchSpace, setting: Setting, usual_step: float) -> Measurement:
+    """Measure one setting. `usual_step` is the first trial's `lone_step_seconds`, or 0."""
     engine, prompts, contexts = _start(task, space, setting)
     # The quickest, because a first step may compile a kernel.
     lone_step = min(steps(engine, [prompts[0][:4]], most=2))
@@ -70,23 +68,17 @@ def _start(
 ) -> tuple[Engine, list[list[int]], list[list[int]]]:
     """Return the engine, the first turns as tokens, and the contexts on which steps are timed."""
     arguments = engines.arguments(task.target, task.flags)
-    arguments.speculative_config, arguments.max_logprobs = (
-        space.speculative_config(setting),
-        LOGPROBS,
-    )
+    arguments.speculative_config = space.speculative_config(setting)
+    arguments.max_logprobs = LOGPROBS
     engine = engines.start(arguments)
     longest = engine.model_config.max_model_len - space.answer_len
     prompts = workload.tokenize(task.prompts, engine.get_tokenizer(), longest)
     # Real text, each from a different start, so that no two share a cached prefix.
     text, count = list(chain.from_iterable(prompts)), max(*space.concurrencies, LONG_PROMPTS)
-    starts = [len(text) * place // count for place in range(count)]
-    contexts = [
-        [
-            text[place // len(text) % len(text)],
-            *islice(cycle(text), start, start + space.input_len - 1),
-        ]
-        for place, start in enumerate(starts)
-    ]
+    contexts = []
+    for place in range(count):
+        start, first = len(text) * place // count, text[place // len(text) % len(text)]
+        contexts.append([first, *islice(cycle(text), start, start + space.input_len - 1)])
     return engine, prompts, contexts
 
 
