@@ -9,6 +9,7 @@ from vllm_accel import settings
 from vllm_accel.cli import measuring
 from vllm_accel.cli.measuring import number
 from vllm_accel.tools import prompts, serve_command, variables
+from vllm_accel.tools.processes import ProcessFailure
 
 TAKES_VLLM_FLAGS = True
 
@@ -45,6 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         tuning = Tuning(task, server.variables, arguments.timeout)
         methods = tuning.run(with_tiles=not arguments.no_tiles)
+    except ProcessFailure as error:
+        return measuring.fail(f"vLLM cannot be configured: {error}", 1)
     except BlockingIOError:
         return measuring.fail("The same command is already running. Wait for it to finish.", 1)
     except OSError as error:

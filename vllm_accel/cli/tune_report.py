@@ -40,9 +40,10 @@ def print_text(tuning: Tuning, methods: list[TunedMethod], server: Command) -> N
         outcome = tiles.get("failure") or f"{tiles['speed_up']:.2f}x as fast as the built-in tiles"
         print(f"Tiles for {tiles['layer']}: {outcome}.")
     for method in reversed(methods):
-        print(hidden(f"\n{method.space.label}, at {method.space.input_len} tokens of context"))
+        label, context = hidden(method.space.label), method.space.input_len
+        print(f"Decoded tokens a second for {label}, at {context} tokens of context:")
         if sound := [row for row in method.rows if not row.dropped]:
-            rates = [f"Tokens/s, {load} at once" for load in sound[0].speed_up]
+            rates = [f"{load} at once" for load in sound[0].speed_up]
             headings = ["Backend", "Draft length", "Acceptance length", *rates, "Speed-up"]
             measuring.console().print(measuring.table(headings, map(_cells, sound), words=2))
         print("\n".join([*_notes(method), ""]))

@@ -10,7 +10,7 @@ from vllm_accel.tools.tune.records import Measurement, SearchSpace, Setting
 
 CONCURRENCIES, LENGTHS, BACKENDS = (1, 8, 64), (1, 3, 5), ("DEFAULT", "FAST", "OTHER")
 RIGHT = [[1, 2, 3]] * 10
-LOGPROBS = [[{1: 0}, {2: -1, 7: -1.4, 8: -2, 9: -3}, {3: 0}]] * 10
+LOGPROBS = [[{1: 0}, {2: -1, 7: -1.4, 8: -2, 9: -3.5}, {3: 0}]] * 10
 SPACE = SearchSpace(
     key=Key({}, {}),
     folder="",
@@ -191,19 +191,18 @@ def test_a_winner_in_the_noise_is_stored_if_it_keeps_a_server_off_a_wrong_defaul
 
 
 @pytest.mark.parametrize(
-    ("answer", "count", "has_experts", "wrong"),
+    ("answer", "count", "coarse", "wrong"),
     [
         ([1, 7, 8], 20, False, 0),
         ([1, 8, 3], 1, False, 1),
         ([1, 5, 3], 1, False, 1),
         ([1, 2], 1, False, 1),
-        ([1, 8, 3], 1, True, 0),
-        ([1, 8, 3], 2, True, 2),
+        ([1, 8, 3], 20, True, 0),
         ([1, 9, 3], 1, True, 1),
     ],
 )
-def test_only_rounding_is_not_a_wrong_answer(answer, count, has_experts, wrong):
-    reference = Measurement(answers=RIGHT * 2, logprobs=LOGPROBS * 2, has_experts=has_experts)
+def test_only_rounding_is_not_a_wrong_answer(answer, count, coarse, wrong):
+    reference = Measurement(answers=RIGHT * 2, logprobs=LOGPROBS * 2, coarse=coarse)
     trial = Measurement(answers=[answer] * count + reference.answers[count:])
     assert agreement.wrong_answers(trial, reference) == wrong
 

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 
 from vllm_accel.tools.tune.records import Measurement, Setting
 
-NEAR_TIE_NATS = 0.5
-# Now and then, rounding also routes a token to another expert, which moves its logits by more.
-REROUTED_NATS, REROUTED_SHARE = 1.5, 0.1
+# In nats. Noise of one bfloat16 step in SmolLM2's attention moved the gap between its two likeliest
+# tokens by up to 0.4. With fp8 activations, it tipped tokens that were up to 1 apart.
+NEAR_TIE, COARSE_NEAR_TIE = 0.75, 2.0
 
 
 def wrong_settings(trials: Mapping[Setting, Measurement]) -> dict[Setting, str]:
@@ -40,10 +40,8 @@ def wrong_settings(trials: Mapping[Setting, Measurement]) -> dict[Setting, str]:
 
 def wrong_answers(trial: Measurement, reference: Measurement) -> int:
     """Count the answers that depart from the reference's by more than rounding explains."""
-    gaps = list(map(_departure, trial.answers, reference.answers, reference.logprobs))
-    departed = sum(gap > NEAR_TIE_NATS for gap in gaps)
-    rerouted = max(gaps) <= REROUTED_NATS and departed < REROUTED_SHARE * len(gaps)
-    return 0 if reference.has_experts and rerouted else departed
+    gaps = map(_departure, trial.answers, reference.answers, reference.logprobs)
+    return sum(gap > (COARSE_NEAR_TIE if reference.coarse else NEAR_TIE) for gap in gaps)
 
 
 def _departure(answer: list[int], wanted: list[int], logprobs: list[dict[int, float]]) -> float:

@@ -37,7 +37,7 @@ def search_spaces(task: Task) -> tuple[list[SearchSpace], dict[str, str]]:
         except Exception as error:  # vLLM's validators raise many kinds.
             unfit[label_of(config)] = one_line(error)
     if unfit and not spaces:
-        raise ValueError(" ".join(f"{name} cannot be served: {why}" for name, why in unfit.items()))
+        raise ValueError(" ".join(f"{name}: {why}" for name, why in unfit.items()))
     if not spaces:
         raise UsageError("There is nothing to time. Name a draft with --draft.")
     return spaces, unfit

@@ -45,8 +45,8 @@ class Setting:
 
     @property
     def drafting(self) -> str:
-        parts = [f"{length} for {low} to {high} requests" for low, high, length in self.schedule]
-        parts = parts or [str(self.draft_length or "none")]
+        table = "/".join(str(length) for *_, length in self.schedule)
+        parts = [f"{table} by load" if table else str(self.draft_length or "none")]
         parts += ["lookup"] * self.lookup + [f"window {self.window}"] * bool(self.window)
         return ", ".join(parts)
 
@@ -120,7 +120,8 @@ class Measurement:
     acceptance_length: float = 1.0
     answers: list[list[int]] = field(default_factory=list)
     logprobs: list[list[dict[int, float]]] = field(default_factory=list)
-    has_experts: bool = False
+    coarse: bool = False
+    """Whether quantisation, or the choice of experts, magnifies rounding."""
     step_errors: dict[int, float] = field(default_factory=dict)
     acceptance_error: float = 0.0
     longest_text: int = 0

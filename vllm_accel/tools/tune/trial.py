@@ -21,6 +21,7 @@ FEWEST_ROUNDS, MOST_ROUNDS, PRECISION = 5, 20, 0.02
 FEWEST_STEPS, MOST_STEPS, ENOUGH_SECONDS = 3, 32, 0.7
 LONG_PROMPTS, LONG_ANSWER_LEN = 3, 16
 LOGPROBS = 20
+UNQUANTISED = ("auto", "float16", "bfloat16")
 
 
 def trial(task: Task, space: SearchSpace, setting: Setting, usual_step: float) -> Measurement:
@@ -43,6 +44,7 @@ def trial(task: Task, space: SearchSpace, setting: Setting, usual_step: float) -
     answers += engines.complete(engine, contexts[:LONG_PROMPTS], long_len, logprobs=logprobs)
     if not (rounds := _rounds(engine, contexts, space.concurrencies, task.prompts)):
         return Measurement("the KV cache cannot hold so many requests: lower --concurrency")
+    model, cache = engine.model_config, engine.vllm_config.cache_config.cache_dtype
     return Measurement(
         lone_step_seconds=lone_step,
         step_seconds={load: fmean(medians) for load, medians in rounds.items()},
@@ -52,7 +54,7 @@ def trial(task: Task, space: SearchSpace, setting: Setting, usual_step: float) -
         longest_text=longest,
         answers=[answer.tokens for answer in answers],
         logprobs=[answer.logprobs for answer in answers],
-        has_experts=engine.model_config.is_moe,
+        coarse=bool(model.is_moe or model.quantization or cache not in UNQUANTISED),
     )
 
 
