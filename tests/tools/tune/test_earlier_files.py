@@ -8,6 +8,7 @@ import json
 import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,7 +18,8 @@ from tests.simulated.rocm import on_rocm
 from tests.support.engines import inspect_models_in_process
 from tests.support.isolated import isolated
 from tests.support.line import LINE
-from vllm_accel.plan import tuned_results
+from vllm_accel.plan import planner, tuned_results
+from vllm_accel.plan.plan import Plan
 from vllm_accel.plan.tuned_results import Key
 
 STORED = Path(__file__).with_name("stored")
@@ -49,9 +51,10 @@ def test_a_result_opens_whole(file):
 def test_it_gives_its_break_evens_but_not_the_backends_that_it_checked_leniently(file):
     result, [*_, winner] = tuned_results.read(file), json.loads(file.read_text())["winners"]
     assert winner["backend"]
-    assert (result.nearest(3).backend, result.nearest(3).draft_backend) == (None, None)
-    assert result.nearest(3).break_even_at(8) == dict(winner["break_even"])[8]
-    assert "Run vllm-accel tune again" in result.caveat
+    plan = planner.tuning(Plan(tokens=3), SimpleNamespace(measured=result, other_results=None))
+    assert (plan.winner.backend, plan.winner.draft_backend) == (None, None)
+    assert plan.winner.break_even_at(8) == dict(winner["break_even"])[8]
+    assert [finding.id for finding in plan.findings] == ["tuning-unchecked"]
 
 
 def keys_of_the_engines():

@@ -67,5 +67,6 @@ def _on_disk(source: Source) -> Path:
     assert isinstance(source, Repository)
     wanted = ["*.json", "*.py", "*.md", "LICENSE*"]
     wanted.append("*.safetensors" if any(".safetensors" in f for f in source.files) else "*model*")
-    where = {"revision": source.commit, "cache_dir": source.access.download_dir}
-    return Path(snapshot_download(source.name, allow_patterns=wanted, **where))
+    commit, cache = source.commit, source.access.download_dir
+    folder = snapshot_download(source.name, revision=commit, cache_dir=cache, allow_patterns=wanted)
+    return Path(folder)
