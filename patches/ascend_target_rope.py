@@ -1,10 +1,8 @@
-from functools import partial
-from types import ModuleType
 from typing import Any
 
 from vllm_accel.compat.attention import role_being_built
 from vllm_accel.methods.eagle import fields
-from vllm_accel.patching import Consequence, Edits, Fix, Original, Speculation
+from vllm_accel.patching import Consequence, Fix, Original, Speculation, wraps
 
 
 class AscendTargetRope(Fix):
@@ -17,18 +15,18 @@ class AscendTargetRope(Fix):
     upstream = "https://github.com/vllm-project/vllm-ascend/issues/6612"
     without = Consequence.WRONG_OUTPUT
 
-    def apply(self, module: ModuleType, edits: Edits) -> None:
-        edits.wrap(module, "_record_cos_and_sin_cache", partial(_unless_the_targets, module))
-
     def required_by(self, speculation: Speculation) -> bool:
         draft = speculation.draft_fields
         scaled = "factor" in (draft.get("rope_parameters") or draft.get("rope_scaling") or ())
         return speculation.target.mla and fields.is_mla(draft) and scaled
 
+    @wraps("_record_cos_and_sin_cache")
+    def unless_it_is_the_targets(self, record: Original, *tables: Any) -> None:
+        from vllm.config import get_current_vllm_config
+        from vllm_ascend.ops.rotary_embedding import _cos_cache
 
-def _unless_the_targets(module: ModuleType, record: Original, *tables: Any) -> None:
-    from vllm.config import get_current_vllm_config
-
-    replaces = role_being_built() == "draft" and module._cos_cache is not None
-    if not (replaces and get_current_vllm_config().speculative_config.target_model_config.use_mla):
+        if role_being_built() == "draft" and _cos_cache is not None:
+            speculative = get_current_vllm_config().speculative_config
+            if speculative.target_model_config.use_mla:
+                return
         record(*tables)

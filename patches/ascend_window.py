@@ -3,9 +3,7 @@ from types import ModuleType
 from typing import Any
 
 from vllm_accel.compat.configs import Setup
-from vllm_accel.patching import Consequence, Edits, Fix, Original, Span
-
-ATTEND = "forward_fused_infer_attention"
+from vllm_accel.patching import Consequence, Fix, Original, Span, wraps
 
 
 class AscendWindow(Fix):
@@ -22,30 +20,19 @@ class AscendWindow(Fix):
 
     def needed(self, module: ModuleType) -> bool:
         """0.18 has a mask of its own for the window, and the rule ascend-window-ignored."""
-        source = inspect.getsource(getattr(module.AscendAttentionBackendImpl, ATTEND))
+        source = inspect.getsource(module.AscendAttentionBackendImpl.forward_fused_infer_attention)
         return "pre_tokens=self.sliding_window if" in source and ".swa_mask" not in source
-
-    def apply(self, module: ModuleType, edits: Edits) -> None:
-        edits.wrap(module.AscendAttentionBackendImpl, ATTEND, _with_earlier_tokens_only)
 
     def concerns(self, setup: Setup) -> bool:
         return bool(setup.target.window) and not setup.target.mla
 
-
-def _with_earlier_tokens_only(
-    attend: Original,
-    impl: Any,
-    query: Any,
-    key: Any,
-    value: Any,
-    step: Any,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    window = impl.sliding_window
-    if window and step.causal and getattr(step, "diffusion_causal", None) is None:
-        impl.sliding_window = max(window - 1, 1)  # vllm-ascend takes 0 for no window.
-    try:
-        return attend(impl, query, key, value, step, *args, **kwargs)
-    finally:
-        impl.sliding_window = window
+    @wraps("AscendAttentionBackendImpl.forward_fused_infer_attention", "attn_metadata")
+    def with_earlier_tokens_only(self, attend: Original, impl: Any, *args: Any) -> Any:
+        _query, _key, _value, step, *_ = args
+        window = impl.sliding_window
+        if window and step.causal and getattr(step, "diffusion_causal", None) is None:
+            impl.sliding_window = max(window - 1, 1)  # vllm-ascend takes 0 for no window.
+        try:
+            return attend(impl, *args)
+        finally:
+            impl.sliding_window = window

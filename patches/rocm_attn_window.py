@@ -3,7 +3,7 @@ from types import ModuleType
 from typing import Any
 
 from vllm_accel.compat.configs import Setup
-from vllm_accel.patching import Consequence, Edits, Fix, Original, Span
+from vllm_accel.patching import Consequence, Fix, Original, Span, wraps
 
 
 class RocmAttnWindow(Fix):
@@ -24,12 +24,9 @@ class RocmAttnWindow(Fix):
         forward = inspect.getsource(module.RocmAttentionImpl.forward)
         return "sliding_window=self.sliding_window[0]," in forward
 
-    def apply(self, module: ModuleType, edits: Edits) -> None:
-        edits.wrap(module, "chunked_prefill_paged_decode", _with_the_current_token)
-
     def concerns(self, setup: Setup) -> bool:
         return bool(setup.target.window)
 
-
-def _with_the_current_token(attend: Original, *, sliding_window: int, **kwargs: Any) -> Any:
-    return attend(sliding_window=sliding_window + 1, **kwargs)  # -1 and 0 both mean no window.
+    @wraps("chunked_prefill_paged_decode", "sliding_window")
+    def with_the_current_token(self, attend: Original, sliding_window: int, **kwargs: Any) -> Any:
+        return attend(sliding_window=sliding_window + 1, **kwargs)  # -1 and 0 both mean no window.

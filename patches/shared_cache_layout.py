@@ -2,7 +2,7 @@ from types import ModuleType
 from typing import Any
 
 from vllm_accel.findings import Refused
-from vllm_accel.patching import Consequence, Edits, Fix, Original, Span, probes
+from vllm_accel.patching import Consequence, Fix, Original, Span, wraps
 
 
 class SharedCacheLayout(Fix):
@@ -26,19 +26,15 @@ class SharedCacheLayout(Fix):
         aligns = hasattr(attn_utils, "_align_mixed_attention_kv_cache_views")
         return hasattr(attn_utils, "_reshape_kv_cache") and not aligns
 
-    def apply(self, module: ModuleType, edits: Edits) -> None:
-        probes.expect_parameters(module.Worker.initialize_from_config, "kv_cache_config")
-        edits.wrap(module.Worker, "initialize_from_config", _with_one_layout)
+    @wraps("Worker.initialize_from_config", "kv_cache_config")
+    def with_one_layout(self, allocate: Original, worker: Any, kv_cache_config: Any) -> None:
+        from vllm.platforms import current_platform
 
-
-def _with_one_layout(allocate: Original, worker: Any, kv_cache_config: Any) -> None:
-    from vllm.platforms import current_platform
-
-    allocate(worker, kv_cache_config)
-    if current_platform.is_rocm():
-        layers = worker.vllm_config.compilation_config.static_forward_context
-        for tensor in kv_cache_config.kv_cache_tensors:
-            align({name: layers[name].kv_cache for name in tensor.shared_by})
+        allocate(worker, kv_cache_config)
+        if current_platform.is_rocm():
+            layers = worker.vllm_config.compilation_config.static_forward_context
+            for tensor in kv_cache_config.kv_cache_tensors:
+                align({name: layers[name].kv_cache for name in tensor.shared_by})
 
 
 def align(caches: dict[str, Any]) -> None:
