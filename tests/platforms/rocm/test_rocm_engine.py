@@ -53,7 +53,9 @@ DENSE, OTHERS = by_line(1, 2, 2), by_line(1, 1, 2)
             (TRITON, ROCM),
             lines=["0.23"],
         ),
-        *cases("windows", Deployment("short windows"), DENSE, (TRITON, TRITON)),
+        *cases(
+            "windows", Deployment("short windows"), DENSE, (TRITON, by_line(TRITON, ROCM, TRITON))
+        ),
         *cases(
             "windows, AITER",
             Deployment("short windows", env=AITER),

@@ -17,7 +17,8 @@ from tests.platforms.rocm.deployments import (
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
 
 MAMBAS_DRAFT = by_line(None, "dense", "dense")  # Stock 0.18 has no Eagle3 for it.
-MAMBAS_PROMPTS = by_line({"max_num_batched_tokens": 64}, {}, {})  # Unchunked: see the last test.
+UNCHUNKED = {"enable_chunked_prefill": False, "max_num_batched_tokens": 128}
+MAMBAS_PROMPTS = by_line(UNCHUNKED, {}, {})  # Chunked, stock 0.18 is wrong: see the last test.
 MLAS_DRAFT = by_line(None, None, "mla")  # Before, stock verifies wrongly: see the guards' tests.
 
 
