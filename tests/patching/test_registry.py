@@ -4,11 +4,13 @@ import importlib
 import itertools
 import logging
 import sys
+from unittest import mock
 
 import pytest
+from packaging.version import Version
 
 from vllm_accel import guard
-from vllm_accel.patching import Fix, Misfit
+from vllm_accel.patching import Edits, Fix, Misfit, Span
 from vllm_accel.patching.patch import PatchState
 from vllm_accel.patching.registry import Registry
 from vllm_accel.settings import SettingError
@@ -90,6 +92,12 @@ def installed(*patches, **options):
     return registry
 
 
+def committed(module):
+    edit_everything(module, edits := Edits())
+    edits.commit()
+    return edits
+
+
 def test_a_patch_waits_for_its_module(name):
     patch = make_patch(name)
     registry = installed(patch)
@@ -113,23 +121,16 @@ def test_installing_again_changes_nothing(name, imported_first):
         importlib.import_module(name)
     registry = installed(make_patch(name))
     registry.install()
-    registry.uninstall()
-    registry.install()
     assert behaviour(importlib.import_module(name)) == PATCHED
 
 
 def test_undoing_leaves_no_trace(name):
     module = importlib.import_module(name)
     before = dict(vars(module.Model))
-    installed(make_patch(name)).uninstall()
+    committed(module).undo()
     assert behaviour(module) == STOCK
     assert dict(vars(module.Model)) == before
     assert vars(module.double) == {}
-
-
-def test_an_undone_patch_no_longer_waits(name):
-    installed(make_patch(name)).uninstall()
-    assert behaviour(importlib.import_module(name)) == STOCK
 
 
 def test_it_retires_where_upstream_has_the_fix(name):
@@ -138,6 +139,19 @@ def test_it_retires_where_upstream_has_the_fix(name):
     assert behaviour(importlib.import_module(name)) == STOCK
     assert registry.status(patch).state is PatchState.NOT_NEEDED
     assert not registry.missing_fixes(None)
+
+
+@pytest.mark.parametrize(
+    ("release", "state"),
+    [("0.37", PatchState.NOT_NEEDED), ("0.23", PatchState.DECLINED), (None, PatchState.DECLINED)],
+)
+def test_the_release_decides_where_the_code_that_would_tell_has_moved(name, release, state):
+    patch = make_patch(name, needed=lambda _, module: module.Gone, releases=Span(fixed="0.34"))
+    registry = installed(patch)
+    running = release and Version(release)
+    with mock.patch("vllm_accel.patching.registry.vllm_release", return_value=running):
+        assert behaviour(importlib.import_module(name)) == STOCK
+    assert registry.status(patch).state is state
 
 
 def misfit(module, edits):
@@ -179,13 +193,18 @@ def test_a_decline_is_heard_of_when_the_module_comes(name, monkeypatch):
     assert registry.wanted_by("does not need it") == {}
 
 
-def test_a_displaced_patch_says_so_and_its_undoing_spares_the_newcomer(name):
+def test_a_displaced_patch_says_so(name):
     module, patch = importlib.import_module(name), make_patch(name)
     registry = installed(patch)
     module.Model.limit = 7
     assert registry.status(patch).state is PatchState.DISPLACED
     assert "has since patched Model.limit" in registry.status(patch).reason
-    registry.uninstall()
+
+
+def test_undoing_spares_a_newcomer(name):
+    edits = committed(module := importlib.import_module(name))
+    module.Model.limit = 7
+    edits.undo()
     assert behaviour(module) == (5, 1, 1, 7, {"old": 1})
 
 

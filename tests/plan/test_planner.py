@@ -3,6 +3,7 @@
 import ast
 from dataclasses import replace
 from typing import get_args
+from unittest import mock
 
 import pytest
 from packaging.version import Version
@@ -11,6 +12,7 @@ from tests.plan import made_up
 from tests.releases import table
 from tests.support.generated import ROOT
 from vllm_accel import methods
+from vllm_accel.compat import configs
 from vllm_accel.compat.configs import Parallel
 from vllm_accel.findings import Consequence, Severity
 from vllm_accel.methods.base import DraftPlan
@@ -19,7 +21,7 @@ from vllm_accel.methods.eagle.fields import IDS_KEY, LLAMA
 from vllm_accel.methods.mtp_head import Head
 from vllm_accel.patching.patch import PatchState, PatchStatus
 from vllm_accel.patching.registry import registry
-from vllm_accel.plan import planner
+from vllm_accel.plan import planner, reading
 from vllm_accel.plan.card import Card
 from vllm_accel.plan.facts import Facts
 from vllm_accel.plan.plan import Features, Plan
@@ -114,6 +116,30 @@ def test_a_declined_patch_is_refused_only_where_the_output_would_be_wrong(name):
 def test_a_patch_that_is_disabled_or_has_failed(name, state, release, severities):
     findings = with_a_patch(name, state, release=release, backend="ROCM_AITER_MLA").findings
     assert [finding.severity for finding in findings] == severities
+
+
+def test_a_backends_fix_that_fails_is_refused_although_another_chose_the_backend():
+    [finding] = with_a_patch("aiter-mla-verify", PatchState.FAILED, release="0.23.0").findings
+    assert finding.severity is Severity.REFUSAL
+    # This one's wrapper runs in every worker, whatever its backends.
+    assert not with_a_patch("shared-cache-layout", PatchState.FAILED, release="0.23.0").findings
+
+
+def test_layers_and_patches_are_judged_by_the_draft_as_the_plan_leaves_it():
+    speculation = replace(drafted(), target=made_up.model(name="sparse"), may_set_cache_dtype=True)
+    setup = made_up.setup(speculation, cache_dtype="fp8_ds_mla")
+    planned = planner.setup_in_workers(Facts(setup, A2, Settings(aux_layers=(7, 1, 3))))
+    assert planned.speculation.cache_dtype == "auto"
+    for name in ("aux-capture", "ascend-aux-layers"):
+        assert PATCHES[name].concerns(planned)
+        assert not PATCHES[name].concerns(setup)
+
+
+@pytest.mark.parametrize(("ids", "opened"), [([2, 16, 32], False), ([2, 16, 33], True)])
+def test_the_targets_saved_config_is_opened_only_if_layers_are_missing(ids, opened):
+    with mock.patch.object(configs, "is_shrunk") as is_shrunk:
+        reading._is_shrunk(None, drafted(**{IDS_KEY: ids}))
+    assert is_shrunk.called == opened
 
 
 @pytest.mark.parametrize("release", table.load())

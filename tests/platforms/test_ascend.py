@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from tests.methods.eagle import published
 from tests.patches.configs import engine_config, patch_states
 from tests.platforms import recipes
+from tests.simulated import cases
 from tests.simulated.ascend import CHIPS, on_ascend
 from tests.simulated.cases import Case, platform_name, run_cases, run_on_stock
 from tests.simulated.machine import once
@@ -99,6 +100,14 @@ ROTATION = torch.eye(WIDTH).roll(1, dims=0)
 RUNNER = "vllm_ascend.worker.model_runner_v1"
 
 
+def flag_in_the_engine_core(case):
+    """The engine core runs the config's checks again, and vllm-ascend's clear the flag."""
+    with tempfile.TemporaryDirectory() as folder, cases.as_a_new_process({}):
+        config = cases.engine_config(case, Path(folder))
+        config.__post_init__()
+    return getattr(config.attention_config.backend, "name", None)
+
+
 def examine(chip, ours_first):
     from importlib import metadata
 
@@ -112,6 +121,8 @@ def examine(chip, ours_first):
 
     metadata.entry_points = in_order
     found = run_cases(KINDS | MORE.get(chip, {}))
+    if "flag" in found:
+        found["flag in the core"] = flag_in_the_engine_core(CASES["flag"])
     from vllm.platforms import current_platform
 
     return found | {"platform": (platform_name(), current_platform.device_type)}
@@ -177,7 +188,7 @@ def vendors_chips():
 
 
 def work(tiny_llama, rotated, rotated_draft):
-    from tests.simulated import ascend_worker, cases
+    from tests.simulated import ascend_worker
 
     with tempfile.TemporaryDirectory() as folder:
         quarot = engine_config(rotated, rotated_draft, enforce_eager=True, **HALF)
@@ -284,6 +295,7 @@ def test_the_user_can_choose_among_the_vendors_backends():
     assert outcomes("A5")["Qwen3"].target == "AscendFlashAttentionBackend"
     assert outcomes("A5")["Qwen3, named"].target == DENSE
     assert "--attention-backend names it" in outcomes()["flag"].log[0]
+    assert outcomes()["flag in the core"] == "ASCEND"
 
 
 @pytest.mark.skipif(LINE != "0.35", reason="earlier releases have no such table")

@@ -112,7 +112,7 @@ def plain(ids: Sequence[int], depth: int) -> bool:
 
 def fit(ids: Sequence[int], depth: int, shrunk: bool) -> AuxLayers:
     """Return the draft's ids, moved into range only if the target was `shrunk` on purpose."""
-    if _in_range(ids, depth):
+    if in_range(ids, depth):
         return AuxLayers(tuple(int(layer) for layer in ids))
     problem = f"The draft asks for hidden states from {_mismatch(ids, depth)}"
     fitting = spread(len(ids), depth)
@@ -139,7 +139,7 @@ def override(ids: Sequence[int], depth: int, count: int) -> AuxLayers:
             f"{name} names {name_layers(ids)}, but the draft takes {count} hidden states. "
             f"Name that many, such as {example}."
         )
-    if not _in_range(ids, depth):
+    if not in_range(ids, depth):
         raise AuxLayerError(
             f"{name} names {_mismatch(ids, depth)} Use ids from 0 to {depth}, such as {example}."
         )
@@ -159,7 +159,7 @@ def _outputs_as_inputs(ids: Sequence[int]) -> tuple[int, ...]:
     return tuple(layer + 1 for layer in ids)
 
 
-def _in_range(ids: Sequence[int], depth: int) -> bool:
+def in_range(ids: Sequence[int], depth: int) -> bool:
     return all(layer in range(depth + 1) for layer in ids)
 
 

@@ -83,10 +83,6 @@ class Draft:
         return fields.architecture(self.config)
 
     @property
-    def uses_mla(self) -> bool:
-        return self.architecture in fields.MLA
-
-    @property
     def uses_aux_states(self) -> bool:
         return fields.uses_aux_states(self.config)
 
@@ -149,9 +145,8 @@ def left_to_vllm(method: Method, pairing: Pairing) -> tuple[DraftPlan, list[Find
     longer = target and length.long_enough(draft.saved, target.max_length)
     certain = draft.dialect and draft.method in methods.WITH_AUX_STATES
     wrong = wrong_method(draft, method, ()) if certain else None
-    return DraftPlan(translation=(draft.saved, longer) if longer else None), [
-        wrong
-    ] if wrong else []
+    plan = DraftPlan(translation=(draft.saved, longer) if longer else None)
+    return plan, [wrong] if wrong else []
 
 
 def unread(id: str, error: CheckpointError) -> Finding:

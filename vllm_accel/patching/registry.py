@@ -13,6 +13,7 @@ from packaging.version import Version
 
 from vllm_accel import guard, settings
 from vllm_accel.compat.configs import Setup
+from vllm_accel.compat.version import vllm_release
 from vllm_accel.log import get_logger
 from vllm_accel.patching.edits import Edits
 from vllm_accel.patching.patch import Feature, Fix, Hook, Patch, PatchState, PatchStatus
@@ -41,12 +42,6 @@ class Registry:
             else:
                 self._set(patch, PatchState.WAITING, f"{patch.module} has not been imported")
                 wrapt.register_post_import_hook(functools.partial(self._apply, patch), patch.module)
-
-    def uninstall(self) -> None:
-        for edits in reversed(self._edits.values()):
-            edits.undo()
-        self._edits.clear()
-        self._statuses.clear()
 
     def status(self, patch: Patch) -> PatchStatus:
         if patch.name in guard.failures:
@@ -93,8 +88,6 @@ class Registry:
         return PatchStatus(PatchState.APPLIED, "it would be") if held_back else self.status(patch)
 
     def _apply(self, patch: Patch, module: ModuleType) -> None:
-        if self.status(patch).state is not PatchState.WAITING:
-            return  # uninstalled, or installed twice, before the module came
         try:
             self._set(patch, *self._attempt(patch, module))
         except Exception as error:
@@ -103,7 +96,7 @@ class Registry:
             guard.notify()
 
     def _attempt(self, patch: Patch, module: ModuleType) -> tuple[PatchState, str]:
-        if not patch.needed(module):
+        if not _is_needed(patch, module):
             return PatchState.NOT_NEEDED, patch.why_not_needed
         edits = Edits(patch.name)
         patch.apply(module, edits)
@@ -136,6 +129,16 @@ class Registry:
                 f"It takes all, or any of: {', '.join(known)}."
             )
         return set(known) if "all" in chosen else chosen
+
+
+def _is_needed(patch: Patch, module: ModuleType) -> bool:
+    """Ask upstream's code. If that has moved, a release with the fix must not lose its engines."""
+    try:
+        return patch.needed(module)
+    except Exception:
+        if patch.releases.may_include(vllm_release()):
+            raise
+        return False
 
 
 @functools.cache

@@ -5,11 +5,8 @@ from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter
 
-from vllm_accel.compat.configs import name_of
 from vllm_accel.methods import translation
-from vllm_accel.methods.aux_layers import Origin
 from vllm_accel.methods.block.config import amendments
-from vllm_accel.methods.eagle.fields import IDS_KEY
 from vllm_accel.plan.plan import Plan
 
 if TYPE_CHECKING:
@@ -53,23 +50,20 @@ def to_the_graphs(plan: Plan, config: "VllmConfig") -> None:
 
 def to_the_engine(plan: Plan, config: "VllmConfig") -> None:
     """Write what belongs in the config. Workers take the backends and features from the plan."""
+    store(plan, config)  # First, because nothing else here can fail.
+    for name, value in plan.draft_fields.items():
+        setattr(config.speculative_config.draft_model_config.hf_config, name, value)
+    if plan.draft.cache_dtype:
+        config.speculative_config.kv_cache_dtype = plan.draft.cache_dtype
+    to_the_flag(plan, config)
+
+
+def to_the_flag(plan: Plan, config: "VllmConfig") -> None:
+    """Restore --attention-backend, which vllm-ascend clears each time that it sees a config."""
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-    speculative, layers = config.speculative_config, plan.aux_layers
-    changes: list[tuple[object, str, object]] = []
-    # A default stays unwritten, since a model may have its own.
-    if layers and layers.ids and layers.origin is not Origin.DEFAULT:
-        changes.append((speculative.draft_model_config.hf_config, IDS_KEY, list(layers.ids)))
-    if plan.draft.cache_dtype:
-        changes.append((speculative, "kv_cache_dtype", plan.draft.cache_dtype))
-    if plan.backend_flag and plan.backend_flag != name_of(config.attention_config.backend):
-        changes.append(
-            (config.attention_config, "backend", AttentionBackendEnum[plan.backend_flag])
-        )
-    # Only now, so that a field that has gone leaves the config as it was.
-    store(plan, config)
-    for owner, name, value in changes:
-        setattr(owner, name, value)
+    if plan.backend_flag:
+        config.attention_config.backend = AttentionBackendEnum[plan.backend_flag]
 
 
 def store(plan: Plan, config: "VllmConfig") -> None:

@@ -58,7 +58,7 @@ class Facts:
     card: Card
     settings: Settings = field(default_factory=Settings)
     vllm: str = ""
-    draft_plan: Plan | None = None
+    draft_plan: Plan = field(default_factory=Plan)
     """What `plan_draft` returned, if vLLM was given a draft that we read."""
     graph_plan: Plan = field(default_factory=Plan)
     """What `plan_graphs` returned."""

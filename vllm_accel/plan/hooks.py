@@ -100,15 +100,16 @@ def build_config(build: Step, config: "VllmConfig", card: Callable[[], Card]) ->
 def adjust_config(adjust: Step, config: "VllmConfig", card: Card) -> None:
     """Plan the graphs, let the vendor `adjust` the config, and then plan the engine."""
     if not _is_new(config):
-        return adjust(config)
-    Setup.from_config(config)  # If this cannot be read, nothing must have changed.
-    flag, graph_plan = name_of(config.attention_config.backend), Plan()
+        _adjust_again(adjust, config)
+        return
+    # All of the setup is read now, so that nothing has changed if that fails.
+    flag, graph_plan = Setup.from_config(config).backend, Plan()
     if (chosen := _sizes_are_chosen.get()) is not None:
         graph_plan = planner.plan_graphs(graphs.DecodeGraphs.from_config(config), chosen)
         if policy.applies():
             apply.to_the_graphs(graph_plan, config)
     adjust(config)
-    return _carry_out(replace(_engine_facts(config, card, flag), graph_plan=graph_plan), config)
+    _carry_out(replace(_engine_facts(config, card, flag), graph_plan=graph_plan), config)
 
 
 def confirm_patches(config: "VllmConfig", card: Card) -> None:
@@ -140,6 +141,15 @@ def choose_backend(default: Callable[[], str], layer: Callable[[], Layer], card:
     return path or default()
 
 
+def _adjust_again(adjust: Step, config: "VllmConfig") -> None:
+    """Keep the plan in force in a copy of the config. A draft's copy may name another backend."""
+    plan = plan_of(config)
+    has_the_flag = plan and plan.backend_flag == name_of(config.attention_config.backend)
+    adjust(config)
+    if plan and has_the_flag and policy.applies():
+        apply.to_the_flag(plan, config)
+
+
 def _explained(create: Callable[[], "SpeculativeConfig"]) -> "SpeculativeConfig":
     """Name the declined patches if vLLM refuses the draft, since no plan will follow."""
     try:
@@ -156,8 +166,9 @@ def _backend_for(layer: Layer, config: "VllmConfig", card: Card, plan: Plan) -> 
         return None
     offer = reading.offer(layer, facts, plan.winner)
     if card.backends_must_agree and facts.setup.speculation:
-        planned = [choice.backend for choice in plan.backends.values() if choice.backend]
-        facts = reading.with_offers(facts, plan.winner, also=planned[:1] * (layer.role == "draft"))
+        target = plan.backends.get("target") if layer.role == "draft" else None
+        partners = [target.backend] if target and target.backend else []
+        facts = reading.with_offers(facts, plan.winner, also=partners)
     facts = reading.with_patches(facts)
     choice = backends.choose(offer, facts, plan)
     policy.enforce(finding for finding in choice.findings if finding not in plan.findings)
@@ -174,13 +185,13 @@ def _backend_for(layer: Layer, config: "VllmConfig", card: Card, plan: Plan) -> 
 
 def _engine_facts(config: "VllmConfig", card: Card, flag: str | None = None) -> Facts:
     """`flag` is what --attention-backend named before the vendor's adjustments."""
-    setup, opened, draft_plan = Setup.from_config(config), _opened.get(), None
+    setup, opened, draft_plan = Setup.from_config(config), _opened.get(), Plan()
     if flag and card.honours(flag):
         setup = replace(setup, backend=flag)
     if opened and opened.owner is config.model_config and setup.speculation and opened.speculation:
         speculation = setup.speculation.with_the_draft_of(opened.speculation)
         setup, draft_plan = replace(setup, speculation=speculation), opened.plan
-    return replace(reading.engine_facts(config, setup, card), draft_plan=draft_plan)
+    return reading.engine_facts(config, setup, card, draft_plan)
 
 
 def _carry_out(facts: Facts, config: "VllmConfig") -> None:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field, replace
 
 from vllm_accel.findings import Finding
-from vllm_accel.methods.aux_layers import AuxLayers
+from vllm_accel.methods.aux_layers import AuxLayers, Origin
 from vllm_accel.methods.base import DraftPlan
+from vllm_accel.methods.eagle.fields import IDS_KEY
 from vllm_accel.plan.tuned_results import Measured, Winner
 from vllm_accel.selection.ranking import Choice
 
@@ -41,6 +42,13 @@ class Plan:
     @property
     def winner(self) -> Winner | None:
         return self.tuned.nearest(self.tokens) if self.tuned else None
+
+    @property
+    def draft_fields(self) -> dict[str, list[int]]:
+        """What is added to the draft's config. Default ids are not: a model may have its own."""
+        layers = self.aux_layers
+        chosen = layers and layers.ids and layers.origin is not Origin.DEFAULT
+        return {IDS_KEY: list(layers.ids)} if layers and chosen else {}
 
     def finding(self, *findings: Finding) -> "Plan":
         """Return this plan with those findings too, each once."""

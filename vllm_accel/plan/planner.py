@@ -73,7 +73,7 @@ def plan_graphs(graphs: DecodeGraphs | None, sizes_are_chosen: bool) -> Plan:
 
 def plan_engine(facts: Facts) -> Plan:
     """Decide all the rest. Each step gets the plan so far, and returns it with its own part."""
-    speculation, earlier = facts.setup.speculation, facts.draft_plan or Plan()
+    speculation, earlier = facts.setup.speculation, facts.draft_plan
     plan = Plan(
         facts.card.device.name,
         facts.vllm,
@@ -141,6 +141,18 @@ def aux_layers(plan: Plan, facts: Facts) -> Plan:
     if layers and layers.warning:
         plan = plan.finding(warning("aux-layers-mapped", layers.warning))
     return replace(plan, aux_layers=layers)
+
+
+def setup_in_workers(facts: Facts) -> Setup:
+    """Return the setup once the two steps above are applied, which layers and patches must suit."""
+    speculation = facts.setup.speculation
+    if speculation is None or speculation.draft is None:
+        return facts.setup
+    plan = aux_layers(pairing(facts.draft_plan, facts), facts)
+    draft = replace(speculation.draft, fields=speculation.draft.fields | plan.draft_fields)
+    cache_dtype = plan.draft.cache_dtype or speculation.cache_dtype
+    speculation = replace(speculation, draft=draft, cache_dtype=cache_dtype)
+    return replace(facts.setup, speculation=speculation)
 
 
 def features(plan: Plan, facts: Facts) -> Plan:
@@ -313,7 +325,8 @@ def _is_needed(patch: Patch, status: PatchStatus, plan: Plan, facts: Facts) -> b
         return False
     chosen = {choice.backend for choice in plan.backends.values()}
     if isinstance(patch, Fix) and patch.backends and chosen.isdisjoint(patch.backends):
-        return False
+        # A wrapper that has failed was running, so its backend is in use whoever chose it.
+        return status.state is PatchState.FAILED and not patch.precautionary
     if status.state in (PatchState.WAITING, PatchState.DISABLED):  # It has probed nothing.
         here = patch.module.startswith(("vllm.", f"vllm_{facts.card.device.vendor}."))
         return here and patch.releases.may_include(facts.setup.release)

@@ -11,15 +11,16 @@ from vllm_accel.checkpoint import CheckpointError
 from vllm_accel.checkpoint.hubs import Access, locate
 from vllm_accel.compat import configs
 from vllm_accel.compat.attention import Layer, Role
-from vllm_accel.compat.configs import DraftArguments, Model, Parallel, Setup
+from vllm_accel.compat.configs import DraftArguments, Model, Parallel, Setup, Speculation
 from vllm_accel.compat.version import vllm_version
-from vllm_accel.methods import mtp_head, reader, targets
+from vllm_accel.methods import aux_layers, mtp_head, reader, targets
 from vllm_accel.methods.base import Opener, Pairing
 from vllm_accel.methods.draft import Draft
 from vllm_accel.patching.registry import registry
-from vllm_accel.plan import backends, layers, policy, tuned, tuned_results
+from vllm_accel.plan import backends, layers, planner, policy, tuned, tuned_results
 from vllm_accel.plan.card import Card
 from vllm_accel.plan.facts import DraftFacts, Facts, Offer, TargetSupport
+from vllm_accel.plan.plan import Plan
 from vllm_accel.plan.tuned_results import Measured, UnusableResult, Winner
 from vllm_accel.settings import Settings
 
@@ -67,34 +68,24 @@ def read_draft(
         return error
 
 
-def engine_facts(config: "VllmConfig", setup: Setup, card: Card) -> Facts:
-    """Read all that `plan_engine` needs but the earlier plans."""
-    from vllm.config import set_current_vllm_config
-
-    speculation, facts = setup.speculation, basic_facts(setup, card)
-    if speculation:
-        measured, other_results = _stored_result(setup, card)
-        facts = replace(
-            facts,
-            card=card.with_target(setup.target.name),
-            support=target_support(setup.target),
-            shrunk=methods.uses_aux_states(speculation) and configs.is_shrunk(config),
-            head=_head(config, setup),
-            measured=measured,
-            other_results=other_results,
-        )
-    # Predicting imports the backends into the API server, so it needs a cause.
-    involved = speculation or facts.settings.names_a_backend or policy.dry_run()
-    if not involved or card.backends is None or setup.target.attention_free:
-        return facts
-    winner = None
-    if speculation and isinstance(facts.measured, Measured):
-        winner = facts.measured.nearest(speculation.tokens)
-    try:
-        with set_current_vllm_config(config):
-            return with_offers(facts, winner)
-    except Exception as error:  # Upstream wrote its backends to be asked in a worker.
-        return replace(facts, why_no_offers=repr(error))
+def engine_facts(config: "VllmConfig", setup: Setup, card: Card, draft_plan: Plan) -> Facts:
+    """Read all that `plan_engine` needs but the plan of the graphs."""
+    facts = replace(basic_facts(setup, card), draft_plan=draft_plan)
+    if setup.speculation is None:
+        return _with_predictions(facts, config)
+    measured, other_results = _stored_result(setup, card)
+    facts = replace(
+        facts,
+        card=card.with_target(setup.target.name),
+        support=target_support(setup.target),
+        shrunk=_is_shrunk(config, setup.speculation),
+        head=_head(config, setup),
+        measured=measured,
+        other_results=other_results,
+    )
+    in_workers = with_patches(replace(facts, setup=planner.setup_in_workers(facts)))
+    facts = _with_predictions(in_workers, config)
+    return replace(facts, setup=replace(facts.setup, speculation=setup.speculation))
 
 
 def basic_facts(setup: Setup, card: Card) -> Facts:
@@ -143,6 +134,34 @@ def target_support(target: Model) -> TargetSupport:
     return TargetSupport(
         targets.refusal(name), targets.pipeline_refusal(name), targets.is_hooked(name)
     )
+
+
+def _with_predictions(facts: Facts, config: "VllmConfig") -> Facts:
+    from vllm.config import set_current_vllm_config
+
+    speculation = facts.setup.speculation
+    # Predicting imports the backends into the API server, so it needs a cause.
+    involved = speculation or facts.settings.names_a_backend or policy.dry_run()
+    if not involved or facts.card.backends is None or facts.setup.target.attention_free:
+        return facts
+    winner = None
+    if speculation and isinstance(facts.measured, Measured):
+        winner = facts.measured.nearest(speculation.tokens)
+    try:
+        with set_current_vllm_config(config):
+            return with_offers(facts, winner)
+    except Exception as error:  # Upstream wrote its backends to be asked in a worker.
+        return replace(facts, why_no_offers=repr(error))
+
+
+def _is_shrunk(config: "VllmConfig", speculation: Speculation) -> bool:
+    """Ask only if the draft's layers are missing: some configs do not load without overrides."""
+    if not methods.uses_aux_states(speculation):
+        return False
+    claims = methods.used_by(speculation).claims(speculation.draft_fields)
+    depth = speculation.target.depth
+    fits = aux_layers.in_range(aux_layers.interpret(claims, depth).ids, depth)
+    return not fits and configs.is_shrunk(config)
 
 
 def _head(config: "VllmConfig", setup: Setup) -> mtp_head.Head | CheckpointError | None:

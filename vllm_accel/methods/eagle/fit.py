@@ -181,7 +181,7 @@ def _of_the_class(draft: Draft, classes: Collection[str]) -> Iterator[Finding]:
             "The draft has QK norms (q_norm, k_norm), which this vLLM's draft classes lack. "
             "Use vLLM 0.35 or later, or a Llama-style draft.",
         )
-    if draft.uses_mla and (draft.flag("norm_before_fc") or not draft.uses_aux_states):
+    if fields.is_mla(draft.config) and (draft.flag("norm_before_fc") or not draft.uses_aux_states):
         yield refusal(
             "draft-class-missing",
             "vLLM's MLA draft always takes aux states, and has no norm_before_fc. "

@@ -1,7 +1,7 @@
 """Gives each field of a draft's config its proper type, however it was typed or exported."""
 
 import re
-from typing import Annotated
+from typing import Annotated, cast
 
 from pydantic import BeforeValidator, Field, StringConstraints, TypeAdapter, ValidationError
 
@@ -53,7 +53,7 @@ def cleaned(where: str, config: Fields) -> Fields:
             return value
         kind, wanted = _TYPES[key]
         try:
-            typed = TypeAdapter[object](kind).validate_python(value)
+            typed = TypeAdapter[object](cast(type, kind)).validate_python(value)
         except ValidationError:
             faults.append(f"{key} is {shown(value)}, but must be {wanted}")
             return value
