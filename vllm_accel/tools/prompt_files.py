@@ -100,12 +100,14 @@ def _table(text: str) -> _Records:
         )
     separator = known[1] or known[2] or "\x1f"  # With one column, a comma is a part of the text.
     # Tools that write TSV do not agree on quotes, and a lone one is then a part of the text.
-    quoting = (
-        csv.QUOTE_NONE if separator == "\t" and _LONE_QUOTE.search(text) else csv.QUOTE_MINIMAL
-    )
+    literal = separator == "\t" and _LONE_QUOTE.search(text)
     lines = io.StringIO("\n" * above[0].count("\n") + text[above.end() :])
     rows = csv.reader(
-        lines, delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True
+        lines,
+        delimiter=separator,
+        quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL,
+        strict=True,
+        skipinitialspace=True,
     )
     try:
         headings = next(filter(any, rows))
