@@ -180,7 +180,7 @@ def test_each_patch_is_applied_or_retired_on_this_line():
         if patch.module.startswith("vllm_ascend"):
             assert (found["state"], found["reason"]) == ("waiting", "vllm_ascend is not installed")
         else:
-            needed = patch.is_needed_on(Version(version("vllm")))
+            needed = Version(version("vllm")) in patch.releases
             assert found["state"] == ("applied" if needed else "not needed"), found
 
 
