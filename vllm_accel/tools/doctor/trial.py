@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vllm_accel import guard, settings
+from vllm_accel.compat.version import vllm_release
 from vllm_accel.findings import Severity
 from vllm_accel.methods import bundled
 from vllm_accel.patching.patch import Patch, PatchState
@@ -74,7 +75,9 @@ def _load(empty_folder: str) -> Trial:
     for patch in registry().patches:
         status = registry().status(patch)
         reason = absent[patch.name] if status.state is PatchState.WAITING else None
-        reports.append(PatchReport(patch.name, status.state.value, reason or status.reason))
+        dropped = patch.module.startswith("vllm.") and vllm_release() not in patch.releases
+        state = PatchState.NOT_NEEDED if reason and dropped else status.state
+        reports.append(PatchReport(patch.name, state.value, reason or status.reason))
     problems += map(guard.explanation, guard.failures)
     problems += filter(None, [catalog.current_card().installation_fault()])
     return Trial(None, reports, list(dict.fromkeys(problems)), notes)
