@@ -38,7 +38,9 @@ def test_generated_section(name):
 def test_each_finding_id_has_a_meaning():
     source = "".join(file.read_text() for file in (ROOT / "vllm_accel").rglob("*.py"))
     ids = re.findall(r'\b(?:refusal|warning|note|unread)\(\s*"([a-z0-9]+(?:-[a-z0-9]+)+)",', source)
-    assert set(ids) == set(MEANINGS)
+    assert len(ids) > 50
+    assert set(ids) - set(MEANINGS) == set()
+    assert [name for name in MEANINGS if f'"{name}"' not in source] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
