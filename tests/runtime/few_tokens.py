@@ -42,14 +42,14 @@ class Models:
     def engine_args(self):
         return {"max_num_seqs": 16, "max_num_batched_tokens": 512, "skip_tokenizer_init": False}
 
-    def eagle3(self, vocabulary=SIZE, **settings):
+    def eagle3(self, **settings):
         """Write a draft, and return the speculative config."""
         config = drafts.STYLES["llama"] | {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}
         weights = drafts.random_weights(config | {"draft_vocab_size": 1 << 20}, 3)
         seeded = torch.Generator().manual_seed(2)
-        weights["lm_head.weight"] = torch.randn(vocabulary, WIDTH, generator=seeded)
-        config |= {"vocab_size": vocabulary, "draft_vocab_size": vocabulary}
-        folder = _save(self.folder / f"eagle3-{vocabulary}", config, weights)
+        weights["lm_head.weight"] = torch.randn(SIZE, WIDTH, generator=seeded)
+        config |= {"vocab_size": SIZE, "draft_vocab_size": SIZE}
+        folder = _save(self.folder / "eagle3", config, weights)
         return _speculative("eagle3", folder) | settings
 
     def dflash2(self, candidates):
