@@ -202,6 +202,23 @@ def test_after_a_fault_in_the_capture_the_models_own_serves(tmp_path, step):
     assert isolated(traces) == (["aux-capture"], False)
 
 
+@only_newest
+def test_after_a_fault_a_pipeline_stage_promises_no_states():
+    def has_stage():
+        from vllm_accel.runtime.capture import states
+
+        model = torch.nn.Module()
+        model.layers, model.config = torch.nn.ModuleList([torch.nn.Identity()]), mock.Mock()
+        two_stages = mock.Mock(return_value=mock.Mock(world_size=2))
+        mock.patch.multiple(states, get_pp_group=two_stages, own_capture=lambda _: None).start()
+        mock.patch.object(states.pipeline, "Stage").start()
+        with mock.patch.object(states, "Hooks", side_effect=KeyError), pytest.raises(KeyError):
+            states.capture(model, (1,))
+        return hasattr(model, "aux_stage")
+
+    assert not isolated(has_stage)
+
+
 def test_a_layer_that_has_changed_is_refused_before_weights_load(tmp_path):
     def start():
         from vllm.model_executor.models.commandr import CohereDecoderLayer

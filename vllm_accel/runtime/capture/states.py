@@ -69,9 +69,10 @@ def _install(model: Any, ids: Sequence[int], undo: ExitStack) -> None:
             own_setter(tuple(ids))
         else:
             assert decoder is not None
-            model.aux_stage = pipeline.Stage(decoder.local, ids, model.config.get_text_config())
-            hooks = Hooks(decoder.layers, model.aux_stage.local_ids, undo)
-            _wrap_forward(model, hooks, model.aux_stage.add_states, undo)
+            stage = pipeline.Stage(decoder.local, ids, model.config.get_text_config())
+            hooks = Hooks(decoder.layers, stage.local_ids, undo)
+            _wrap_forward(model, hooks, stage.add_states, undo)
+            model.aux_stage = stage  # Last, since it tells the runner that states will come.
         return
 
     hooked = set(ids) & _missed_by_own_capture(decoder) if own_setter else set(ids)
