@@ -5,7 +5,6 @@ version in the vendor's official image is accepted too.
 """
 
 import re
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -119,12 +118,6 @@ def downgrade_advice(vendor: str, version: str) -> str | None:
         f"from vllm-ascend {vllm_ascend}. On the card, install that with vLLM {vllm}, "
         f"or use the image {pinned.image}."
     )
-
-
-def working_release(lines: Collection[str]) -> str:
-    """Name the newest of these lines as a release to install."""
-    line = next(line for line in LINES if line in lines)
-    return f"vLLM {pinned_set('host', line).pins['vllm'][0]}"
 
 
 def _minor(version: str) -> tuple[int, ...]:

@@ -115,7 +115,9 @@ def test_a_refusal_names_the_cause_and_the_way_out(on):
 
 def test_a_refusal_names_a_release_that_serves_the_target(on):
     on("0.18.0")
-    assert targets.refusal("NemotronHForCausalLM").endswith("or vLLM 0.36.0.")
+    assert targets.refusal("NemotronHForCausalLM").endswith("or vLLM 0.36.0 or 0.35.0 or 0.23.0.")
+    ascend = pinned_set("ascend").pins["vllm"][0]
+    assert ascend in targets.pipeline_refusal("GPT2LMHeadModel")
 
 
 def test_a_release_between_two_lines_gets_what_both_agree_on(on):

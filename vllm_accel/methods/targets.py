@@ -7,7 +7,6 @@ the last word is `states.own_capture`'s, on the built model and before its weigh
 from vllm_accel.compat.version import vllm_release
 from vllm_accel.methods import support_matrix
 from vllm_accel.methods.support_matrix import Status
-from vllm_accel.releases import LINES, working_release
 
 
 def refusal(architecture: str, undeclared: bool = False) -> str | None:
@@ -20,12 +19,12 @@ def refusal(architecture: str, undeclared: bool = False) -> str | None:
     if not records or any(record.status is not Status.REFUSED for record in records):
         return None
     serving = [
-        line
-        for line, release in support_matrix.releases().items()
+        release.vllm
+        for release in support_matrix.releases().values()
         if (other := release.architectures.get(architecture))
         and other.status not in (Status.REFUSED, Status.UNTRIED)
     ]
-    or_upgrade = f", or {working_release(serving)}" if serving else ""
+    or_upgrade = f", or vLLM {' or '.join(serving)}" if serving else ""
     return (
         f"{architecture} cannot give aux hidden states: {records[0].reason}. "
         f"Use another speculative method{or_upgrade}."
@@ -43,9 +42,11 @@ def pipeline_refusal(architecture: str) -> str | None:
         return None
     way_out, records = "Use --pipeline-parallel-size 1", _records(architecture)
     if not any(release.pipelines for release in support_matrix.neighbours()):
+        # All are named, since a vendor may have no build of the newest.
+        serving = [other.vllm for other in support_matrix.releases().values() if other.pipelines]
         return (
             f"vLLM {vllm_release()} does not pass aux hidden states between pipeline stages. "
-            f"{way_out}, or {working_release(LINES)}."
+            f"{way_out}, or vLLM {' or '.join(serving)}."
         )
     if records and all(record.pipeline is False for record in records):
         return f"{architecture} cannot pass aux hidden states between pipeline stages. {way_out}."
