@@ -12,9 +12,10 @@ import torch
 import wrapt
 from torch.overrides import TorchFunctionMode
 
-# For each module, the methods that may pin memory without asking the platform.
+# For each module, the functions that may pin memory without asking the platform.
 _PINNING = {
     "vllm.v1.structured_output.utils": ["apply_grammar_bitmask"],
+    "vllm.v1.worker.gpu.buffer_utils": ["async_tensor_h2d"],
     "vllm.v1.worker.gpu.sample.penalties": ["PenaltiesState.apply_staged_writes"],
     "vllm.v1.worker.gpu.structured_outputs": ["StructuredOutputsWorker.apply_grammar_bitmask"],
     "vllm.model_executor.layers.attention.mla_attention": ["MLACommonMetadataBuilder.build"],
@@ -29,7 +30,7 @@ def install() -> None:
     """Supply streams, events and shared buffers. Call before importing a runner."""
     from vllm.utils.torch_utils import async_tensor_h2d
 
-    if pins_uploads := "pin_memory" in inspect.signature(async_tensor_h2d).parameters:
+    if "pin_memory" in inspect.signature(async_tensor_h2d).parameters:
         async_tensor_h2d.__defaults__ = (False,)
     if find_spec("vllm.v1.worker.cpu"):
         import_module("vllm.v1.worker.cpu.shm")  # vLLM's own, which cover only some of these
@@ -53,8 +54,6 @@ def install() -> None:
     from vllm.v1.worker import utils
     from vllm.v1.worker.gpu import buffer_utils
 
-    if pins_uploads:
-        buffer_utils.async_tensor_h2d = wrapt.FunctionWrapper(async_tensor_h2d, _without_pinning)
     buffer_utils.is_uva_available = lambda: True  # There is one memory, so nothing to copy.
     if not hasattr(buffer_utils.UvaBuffer, "uva"):  # Newer releases have their own, above.
         buffer_utils.UvaBuffer = _SharedBuffer

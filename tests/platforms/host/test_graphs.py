@@ -17,8 +17,8 @@ INPUTS = [torch.randn(rows, 8, generator=GENERATOR) for rows in (3, 22, 1, 5)]
 def replay(function):
     """The result for each input, all from one graph; or what stood in the way."""
     from vllm_accel.platforms.host import worker  # noqa: F401  (the worker's imports come first)
-    from vllm_accel.platforms.host.graphs.graph import Graph
     from vllm_accel.platforms.host.graphs.recording import Obstacle
+    from vllm_accel.platforms.host.graphs.replay import Graph
 
     try:
         graph = Graph(function, {"x": torch.zeros(PADDED, 8)}, {PADDED: len(INPUTS[0])})

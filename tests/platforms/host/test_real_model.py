@@ -48,7 +48,7 @@ def from_the_engine(prompts, speculative_config):
     from vllm import LLM
 
     import vllm_accel.platforms.host.worker  # noqa: F401  (the worker's imports come first)
-    from vllm_accel.platforms.host.graphs.graph import Graph
+    from vllm_accel.platforms.host.graphs.replay import Graph
 
     launches, replays = spy_on(GridExecutor), spy_on(Graph)
     engines.inspect_models_in_process()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)  # Not frozen: vLLM adds attributes to it, as for Llama 4's chunks.
 class RaggedBatch:
     """Requests laid end to end. A request's queries are the last tokens of its context."""
 

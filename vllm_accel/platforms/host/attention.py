@@ -64,10 +64,6 @@ class HostAttentionBackend(HostBackend, AttentionBackend):
     supports_non_causal = supports_sink
 
 
-class HostMetadata(RaggedBatch):
-    """Takes the attributes that vLLM adds to metadata, as it does for Llama 4's chunks."""
-
-
 class HostMetadataBuilder(AttentionMetadataBuilder):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)  # abstract in vLLM, although it has a body
@@ -82,7 +78,7 @@ class HostMetadataBuilder(AttentionMetadataBuilder):
         if not isinstance(common.causal, bool):
             raise NotImplementedError("The host platform cannot mix causal and other requests.")
         places = common.block_table_tensor, common.slot_mapping
-        return HostMetadata(common.query_start_loc, common.seq_lens, *places, common.causal)
+        return RaggedBatch(common.query_start_loc, common.seq_lens, *places, common.causal)
 
 
 class HostAttentionImpl(AttentionImpl):

@@ -14,7 +14,7 @@ from vllm_accel.platforms.host.graphs.recording import Call
 
 Steps = list[steps.Step] | None
 
-ATTENTION = "vllm::unified_attention_with_output"
+_ARITHMETIC = ("add", "sub", "mul", "neg", "silu")
 
 
 def _fit(*tensors: Any) -> bool:
@@ -80,22 +80,7 @@ def _add_rms_norm(call: Call) -> Steps:
     return [steps.rms_norm(x, residual, weight, epsilon, *call.result)]
 
 
-RULES: dict[str, Callable[[Call], Steps]] = {
-    **{f"aten::{op}": partial(_arithmetic, op) for op in ("add", "sub", "mul", "neg", "silu")},
-    "aten::empty": lambda call: [],
-    "aten::clone": lambda call: _pointwise("copy", call.result, call.args[0]),
-    "aten::copy_": lambda call: _pointwise("copy", *call.args[:2]),
-    "aten::cat": _cat,
-    "aten::embedding": lambda call: _gather(call.args[0], call.args[1], call.result),
-    "aten::index_select": _index_select,
-    "vllm_accel::argmax": lambda call: [steps.argmax(call.args[0], call.result)],
-    "vllm_accel::linear": _linear,
-    "vllm_ir::rms_norm": _rms_norm,
-    "vllm_ir::fused_add_rms_norm": _add_rms_norm,
-}
-
-
-def attention(call: Call, batch_layers: list[str]) -> Steps:
+def _attention(batch_layers: list[str], call: Call) -> Steps:
     """Lower attention, and add to `batch_layers` one layer's name for each distinct batch."""
     query, key, value, out, encoded_name = call.args[:5]
     name = getattr(encoded_name, "value", encoded_name)
@@ -113,3 +98,21 @@ def attention(call: Call, batch_layers: list[str]) -> Steps:
     cache = impl.split(layer.kv_cache)
     store = [steps.store_kv(key, value, cache, batch)] if impl.owns_cache else []
     return [*store, steps.attention(query, cache, batch, impl.scoring, out)]
+
+
+def rules(batch_layers: list[str]) -> dict[str, Callable[[Call], Steps]]:
+    """Return the rule for each operation, for one graph."""
+    return {
+        **{f"aten::{op}": partial(_arithmetic, op) for op in _ARITHMETIC},
+        "aten::empty": lambda call: [],
+        "aten::clone": lambda call: _pointwise("copy", call.result, call.args[0]),
+        "aten::copy_": lambda call: _pointwise("copy", *call.args[:2]),
+        "aten::cat": _cat,
+        "aten::embedding": lambda call: _gather(call.args[0], call.args[1], call.result),
+        "aten::index_select": _index_select,
+        "vllm_accel::argmax": lambda call: [steps.argmax(call.args[0], call.result)],
+        "vllm_accel::linear": _linear,
+        "vllm_ir::rms_norm": _rms_norm,
+        "vllm_ir::fused_add_rms_norm": _add_rms_norm,
+        "vllm::unified_attention_with_output": partial(_attention, batch_layers),
+    }
