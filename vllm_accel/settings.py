@@ -108,7 +108,7 @@ DRAFT_ATTENTION_BACKEND = Variable(
 )
 LEGACY_ATTENTION_BACKEND = Variable(
     "VLLM_ATTENTION_BACKEND",
-    "The variable that vLLM dropped and scripts still set; honoured when ours is unset.",
+    "vLLM's former variable, which still counts if the two above are unset.",
 )
 AUX_LAYERS = LayerIds(
     "VLLM_ACCEL_AUX_LAYERS",
@@ -116,10 +116,12 @@ AUX_LAYERS = LayerIds(
 )
 DRAFT_LOOKUP = OneOf(
     "VLLM_ACCEL_DRAFT_LOOKUP",
-    "`on` proposes what followed a request's last tokens before, where it can.",
+    "`on` copies proposals from a request's own context, where it can.",
     ("off", "on"),
 )
-DRAFT_WINDOW = Tokens("VLLM_ACCEL_DRAFT_WINDOW", "The draft attends to so many of its last tokens.")
+DRAFT_WINDOW = Tokens(
+    "VLLM_ACCEL_DRAFT_WINDOW", "The number of recent tokens that the draft attends to."
+)
 DISABLE_PATCHES = Names("VLLM_ACCEL_DISABLE_PATCHES", "Patches to leave out, by name, or `all`.")
 TUNING_DIR = Variable(
     "VLLM_ACCEL_TUNING_DIR",

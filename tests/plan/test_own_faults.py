@@ -10,10 +10,12 @@ from tests.simulated.cases import Case
 from tests.simulated.rocm import on_rocm
 from tests.support import engines
 from tests.support.drafts import draft
-from tests.support.isolated import isolated
+from tests.support.isolated import IsolatedError, isolated
 from tests.support.targets import tiny
 from vllm_accel import guard
+from vllm_accel.compat.version import vllm_release
 from vllm_accel.findings import Refused
+from vllm_accel.patching.registry import registry
 
 MODES = ("on", "report")
 CASES = {"plain": Case(draft=None), "eagle3": Case()}
@@ -173,3 +175,30 @@ def test_an_engine_serves_while_each_entry_point_raises_in_turn(engine):
     for name in sorted(called):
         tokens, warned, _ = engine(broken={name})
         assert (tokens, len(warned)) == (tiny("llama").answers, 1), name
+
+
+def serve_with_an_unreadable_translation(speculative):
+    from vllm_accel.methods.eagle import fit
+
+    fit.config_for_serving = lambda *_: {"model_type": "unheard-of"}
+    return serve(speculative)
+
+
+@pytest.mark.slow
+def test_an_engine_serves_when_vllm_rejects_our_reading_of_the_draft(eagle3):
+    tokens, [warning], _ = isolated(serve_with_an_unreadable_translation, eagle3)
+    assert tokens == tiny("llama").answers
+    assert "now off: draft-reader" in warning
+
+
+@pytest.mark.slow
+@pytest.mark.every_line
+def test_an_engine_stops_when_a_fix_that_right_output_needs_fails_or_is_disabled(eagle3):
+    name = "draft-sampling-v1"
+    if vllm_release() not in next(p for p in registry().patches if p.name == name).releases:
+        pytest.skip("this release does not need the fix")
+    v1 = {"VLLM_USE_V2_MODEL_RUNNER": "0"}
+    with pytest.raises(IsolatedError, match=f"{name} has failed.*gives wrong output"):
+        isolated(serve, eagle3, broken=lambda entry: entry.startswith(name), env=v1)
+    with pytest.raises(IsolatedError, match=f"{name} is disabled.*gives wrong output"):
+        isolated(serve, eagle3, env=v1 | {"VLLM_ACCEL_DISABLE_PATCHES": name})

@@ -66,7 +66,7 @@ def open_draft(
     plan = planner.plan_draft(facts)
     policy.act_on(plan)
     if policy.applies():
-        speculative = planned = apply.to_the_draft(plan, engine_args, partial(_explained, step))
+        speculative = planned = _open_as_planned(plan, engine_args, step)
     else:
         # The engine's plan must rest on the draft as mode `on` would have it, so copies get that.
         copies = copy.deepcopy((engine_args, model, parallel))
@@ -150,13 +150,23 @@ def _adjust_again(adjust: Step, config: "VllmConfig") -> None:
         apply.to_the_flag(plan, config)
 
 
-def _explained(create: Callable[[], "SpeculativeConfig"]) -> "SpeculativeConfig":
-    """Name the declined patches if vLLM refuses the draft, since no plan will follow."""
+def _open_as_planned(
+    plan: Plan, engine_args: "EngineArgs", create: Callable[[], "SpeculativeConfig"]
+) -> "SpeculativeConfig":
+    """Apply the draft's plan. If vLLM opens the draft only without it, the fault is ours."""
+    given = copy.copy(engine_args.speculative_config)
     try:
-        return create()
-    except Exception:
-        policy.enforce(planner.declined_fixes(registry().statuses()))
+        return apply.to_the_draft(plan, engine_args, create)
+    except Refused:
         raise
+    except Exception as error:
+        engine_args.speculative_config = given
+        try:
+            create()
+        except Exception:
+            policy.enforce(planner.declined_fixes(registry().statuses()))
+            raise error from None
+        raise RuntimeError("vLLM cannot open the draft as vllm-accel has read it.") from error
 
 
 def _backend_for(layer: Layer, config: "VllmConfig", card: Card, plan: Plan) -> str | None:

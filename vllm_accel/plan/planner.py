@@ -336,13 +336,15 @@ def _is_needed(patch: Patch, status: PatchStatus, plan: Plan, facts: Facts) -> b
 def _without(patch: Patch, status: PatchStatus, facts: Facts) -> Finding | None:
     """Say what follows from a patch that is not in place. The guard has told of one that failed."""
     state, reason = status
-    fault = f"The patch {patch.name} is {state.value}: {reason}."
+    verb = "has" if state is PatchState.FAILED else "is"
+    fault = f"The patch {patch.name} {verb} {state.value}: {reason}."
     if state is PatchState.DISPLACED:  # It may only have been wrapped.
         return warning("patch-displaced", fault)
     release = releases.pinned_set(facts.card.device.vendor or "host", facts.vllm).pins["vllm"][0]
-    way_out = (
-        "Turn it on again." if state is PatchState.DISABLED else f"It works on vLLM {release}."
-    )
+    way_out = {
+        PatchState.DISABLED: f"Take it out of {settings.DISABLE_PATCHES.name}.",
+        PatchState.FAILED: "Please report this with the output of vllm-accel doctor.",
+    }.get(state, f"It works on vLLM {release}.")
     if isinstance(patch, Fix) and patch.without is Consequence.WRONG_OUTPUT:
         if patch.backends and patch.name in facts.setup.missing_fixes:
             return None  # The card's rules have chosen the backend knowing that it is off.

@@ -6,8 +6,7 @@ from vllm_accel import settings
 from vllm_accel.plan.plan import Plan
 
 
-def lines(plan: Plan, passed_over: bool = False) -> Iterator[str]:
-    """Yield the plan's lines. `passed_over` adds what stands against each other backend."""
+def lines(plan: Plan) -> Iterator[str]:
     draft = plan.draft
     yield f"Device:      {plan.device}, with vLLM {plan.vllm}"
     if plan.method:
@@ -34,8 +33,6 @@ def lines(plan: Plan, passed_over: bool = False) -> Iterator[str]:
     for role, choice in plan.backends.items():
         yield f"{heading:13}{role} {choice.backend}: {choice.reason}"
         heading = ""
-        if passed_over:
-            yield from (f"{'':15}not {name}: {why}" for name, why in choice.passed_over)
     if size := plan.added_graph_size:
         yield f"Graphs:      one of {size} tokens is added, so that the largest batch has a graph"
     if plan.method:
