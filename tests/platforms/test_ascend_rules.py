@@ -34,7 +34,11 @@ def outcome(release, chip="910b", engine=None, **speculation):
         *[(release, {}, {}) for release in ("0.18", "0.23", "0.35", "0.99", None)],
         ("0.18", {"target": WINDOWED}, {"ascend-window-ignored": True}),
         ("0.18", {"target": replace(WINDOWED, max_length=1024)}, {}),
-        ("0.18", {"target": WINDOWED, "engine": {"speculation": None}}, {}),
+        (
+            "0.18",
+            {"target": WINDOWED, "engine": {"speculation": None}},
+            {"ascend-window-ignored": True},
+        ),
         ("0.23", {"target": WINDOWED}, {}),
         ("0.23", {"engine": OWN_BLOCKS | {"speculation": None}}, {"ascend-block-size": True}),
         ("0.23", {"engine": OWN_BLOCKS | {"prefix_caching": True}}, {}),

@@ -163,7 +163,7 @@ def test_a_cache_beside_mamba_layers_is_never_misread(card, backend, vllm, setti
         ([], {}, AITER_MLA),
         (["aiter-mla-verify"], {"graph_mode": "NONE"}, TRITON_MLA),
         (["aiter-mla-verify"], {"graph_mode": "PIECEWISE"}, TRITON_MLA),
-        (["aiter-mla-verify"], {"graph_mode": "FULL_AND_PIECEWISE"}, AITER_MLA),
+        (["aiter-mla-verify"], {"graph_mode": "FULL_AND_PIECEWISE"}, TRITON_MLA),
         (["aiter-mla-verify", "triton-mla-lengths"], {"async_scheduling": False}, TRITON_MLA),
         (["aiter-mla-verify", "triton-mla-lengths"], {"async_scheduling": True}, None),
     ],

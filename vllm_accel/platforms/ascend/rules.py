@@ -86,7 +86,7 @@ def _outgrows_its_window(engine: Engine) -> str:
     target = engine.setup.target
     kinds = target.text_fields.get("layer_types") or ["sliding_attention"]
     windowed = "sliding_attention" in kinds and target.text_fields["model_type"] != "gpt_oss"
-    if engine.speculation and windowed and target.window and target.window < target.max_length:
+    if windowed and target.window and target.window < target.max_length:
         return f"The target has a window of {target.window:,} tokens, and requests may be longer."
     return ""
 
@@ -201,7 +201,7 @@ RULES: tuple[Rule[Engine], ...] = (
         certain=True,
     ),
     Rule(
-        "vllm-ascend 0.18 ignores a sliding window when it verifies, which gives wrong output.",
+        "vllm-ascend 0.18 gives wrong output past a sliding window, which it ignores in prefill.",
         WRONG_OUTPUT,
         _outgrows_its_window,
         f"{SOURCE.format('0.18.0')}/attention/attention_v1.py",

@@ -328,11 +328,8 @@ RULES: tuple[Rule[Attention], ...] = (
     Rule(
         "verifies wrongly outside full graphs without the patch aiter-mla-verify",
         WRONG_OUTPUT,
-        lambda case: (
-            "aiter-mla-verify" in case.setup.missing_fixes
-            and case.verify_length > 1
-            and "FULL" not in case.setup.graph_mode
-        ),
+        # In any graph mode, since a worker may still fall back to piecewise graphs.
+        lambda case: "aiter-mla-verify" in case.setup.missing_fixes and case.verify_length > 1,
         f"{VLLM}/pull/45227",
         backends=AITER_MLA,
     ),
