@@ -41,6 +41,6 @@ def test_a_dense_draft_beside_sparse_mla(tmp_path):
 def test_a_draft_beside_a_hybrid_with_two_kv_heads(tmp_path, capsys, kv_heads, tokens, fails_on):
     shape = {"head_dim": 128, "num_key_value_heads": kv_heads}
     error = error_of(tmp_path, "qwen3-next", shape, tokens)
-    foretold = "in pages of one size" in capsys.readouterr().out
+    foretold = "cache pages to be one size" in capsys.readouterr().out
     assert foretold == (error is not None) == (LINE in fails_on), error
     assert error is None or "page size" in error.splitlines()[-1]

@@ -140,12 +140,9 @@ def test_a_windowed_draft_proposes_as_plain_torch_and_keeps_the_caches_one_group
     run, eagle3, capsys
 ):
     target, env = tiny("llama"), {"VLLM_ACCEL_DRAFT_WINDOW": str(WINDOW)}
-    if run is on_rocm:  # Before 0.35, ROCM_ATTN's window is one token short.
-        env["VLLM_ACCEL_DRAFT_ATTENTION_BACKEND"] = "TRITON_ATTN"
     served = run(windowed, target, eagle3.speculative_config(), env=env)
     assert served.answers == target.answers
-    # See platforms/ascend for its wider window, and for its later steps.
-    window, count = (WINDOW + 1, 1) if run is on_ascend else (WINDOW, LENGTH)
+    count = 1 if run is on_ascend else LENGTH  # See platforms/ascend for its later steps.
 
     def by_torch(window):
         model = Windowed.load(eagle3.path, target)
@@ -158,8 +155,8 @@ def test_a_windowed_draft_proposes_as_plain_torch_and_keeps_the_caches_one_group
     found = [draft[:count] for _, draft in served.proposals]
     ignored = (run, LINE) == (on_ascend, "0.18")
     assert ("VLLM_ACCEL_DRAFT_WINDOW is ignored" in capsys.readouterr().out) == ignored
-    assert found == list(by_torch(1000 if ignored else window))
-    assert found != list(by_torch(window if ignored else 1000))
+    assert found == list(by_torch(1000 if ignored else WINDOW))
+    assert found != list(by_torch(WINDOW if ignored else 1000))
 
 
 @pytest.mark.skipif(LINE < "0.35", reason="One line shows it.")

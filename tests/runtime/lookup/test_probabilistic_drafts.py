@@ -22,7 +22,7 @@ def with_and_without_certainty(models, config):
     from vllm_accel.runtime.lookup.lookup import Copies
 
     llm = few_tokens.start(models, config)
-    texts, accepted = few_tokens.generate(llm, 8), few_tokens.accepted_tokens()
+    texts, accepted = few_tokens.generate(llm, 10), few_tokens.accepted_tokens()
     with mock.patch.multiple(Copies, write_logits=mock.DEFAULT, write_probabilities=mock.DEFAULT):
         return texts, accepted, few_tokens.generate(llm, 3)
 

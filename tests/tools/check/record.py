@@ -46,6 +46,8 @@ VARIED = {
     "rocm": [
         *[(fact,) for fact in ("head_size", "dtype", "kv_cache_dtype", "block_size", *FEATURES)],
         *[("use_non_causal", fact) for fact in ("dtype", "kv_cache_dtype", "use_dcp")],
+        ("use_dcp", "has_sink"),
+        ("use_dcp", "head_size", "kv_cache_dtype"),
         SWITCHES,
     ],
     "ascend": [OFFERED_BY["ascend"][1:]],
