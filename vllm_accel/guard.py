@@ -38,13 +38,13 @@ def wrap(
         except Refused:
             raise
         except Exception as error:
-            if error is upstream.error:
+            if error in upstream.errors:
                 raise
             _switch_off(part, error)
         if upstream.results:
             return upstream.results[0]
-        if upstream.error:
-            raise upstream.error
+        if upstream.errors:
+            raise upstream.errors[0]
         return original(*args, **kwargs)
 
     return guarded
@@ -81,13 +81,13 @@ class _Upstream:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self.results: list[Any] = []
-        self.error: Exception | None = None
+        self.errors: list[Exception] = []
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
             self.results.append(self._function(*args, **kwargs))
         except Exception as error:
-            self.error = error
+            self.errors.append(error)
             raise
         return self.results[-1]
 

@@ -1,6 +1,7 @@
 """A fault of ours never stops a server that stock vLLM would run."""
 
 import os
+from contextlib import suppress
 
 import pytest
 
@@ -59,6 +60,20 @@ def test_refusals_and_upstreams_errors_pass_and_switch_nothing_off(warnings):
     with pytest.raises(ZeroDivisionError):
         guard.wrap("part", lambda original: original(), lambda: 1 / 0)()
     assert (warnings, guard.failures) == ([], {})
+
+
+def test_upstreams_first_error_passes_after_a_second_try(warnings):
+    def tries_twice(original):
+        try:
+            original()
+        except ZeroDivisionError:
+            with suppress(ZeroDivisionError):
+                original()
+            raise
+
+    with pytest.raises(ZeroDivisionError):
+        guard.wrap("part", tries_twice, lambda: 1 / 0)()
+    assert warnings == []
 
 
 def test_a_part_that_right_output_needs_is_refused_every_time(warnings):

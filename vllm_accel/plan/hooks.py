@@ -16,8 +16,8 @@ from vllm_accel import guard, methods
 from vllm_accel.compat import graphs
 from vllm_accel.compat.attention import Layer
 from vllm_accel.compat.configs import DraftArguments, Setup, Speculation, name_of, rename_draft
-from vllm_accel.findings import Refused
-from vllm_accel.methods import bundled
+from vllm_accel.findings import Refused, Severity
+from vllm_accel.methods import bundled, translation
 from vllm_accel.patching.registry import registry
 from vllm_accel.plan import apply, backends, planner, policy, reading
 from vllm_accel.plan.apply import plan_of
@@ -155,18 +155,24 @@ def _open_as_planned(
 ) -> "SpeculativeConfig":
     """Apply the draft's plan. If vLLM opens the draft only without it, the fault is ours."""
     given = copy.copy(engine_args.speculative_config)
-    try:
-        return apply.to_the_draft(plan, engine_args, create)
-    except Refused:
-        raise
-    except Exception as error:
-        engine_args.speculative_config = given
+    refused = any(finding.severity is Severity.REFUSAL for finding in plan.findings)
+
+    def create_or_explain() -> "SpeculativeConfig":
         try:
-            create()
-        except Exception:
+            return create()
+        except Exception as error:
+            if plan.draft.translation and not refused and opens_as_saved():
+                raise RuntimeError("vLLM cannot open the draft as we have read it.") from error
             policy.enforce(planner.declined_fixes(registry().statuses()))
-            raise error from None
-        raise RuntimeError("vLLM cannot open the draft as vllm-accel has read it.") from error
+            raise
+
+    def opens_as_saved() -> bool:
+        engine_args.speculative_config = given
+        with suppress(Exception), translation.reading(None):
+            return bool(create())
+        return False
+
+    return apply.to_the_draft(plan, engine_args, create_or_explain)
 
 
 def _backend_for(layer: Layer, config: "VllmConfig", card: Card, plan: Plan) -> str | None:
