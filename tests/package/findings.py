@@ -40,6 +40,7 @@ MEANINGS = {
     "draft-unreadable": "The draft's files are missing, damaged or unreachable.",
     "draft-vocabulary-other": "The draft was trained for another vocabulary.",
     "draft-vocabulary-size": "The vocabulary sizes differ a little, which may be only padding.",
+    "graphs-end": "vLLM's default graphs end before the largest decode batch.",
     "graphs-too-small": "The graph sizes that you chose miss the largest decode batch.",
     "import-missing": "The command needs a Python package that this machine lacks.",
     "lookup-corrupts-state": "This vLLM's ngram or suffix method corrupts Gated DeltaNet layers.",

@@ -1,7 +1,11 @@
 """The largest decode batch has a graph on both vendors, as upstream's own dispatcher sees it."""
 
+import re
+from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import Mock, patch
 
 import pytest
 
@@ -26,35 +30,59 @@ OFF_THE_GRID = {(n, k): case(n, k) for n in (3, 12, 20, 27) for k in (0, 1, 2, 4
 CASES = OFF_THE_GRID | {
     "reported": case(12, 0, {"VLLM_ACCEL_MODE": "report"}),
     "chosen": case(12, 2, cudagraph_capture_sizes=[3, 16, 32]),
-    "capped": case(12, 0, max_cudagraph_capture_size=12),
+    "capped": case(12, 0, max_cudagraph_capture_size=10),
     "chosen well": case(12, 2, cudagraph_capture_sizes=[3, 36]),
-    "past the ceiling": case(256, 3),
 }
+PAST_THE_CEILING = {
+    "two tokens": case(264, 1),
+    "three tokens": case(201, 2),
+    "piecewise": case(201, 2, cudagraph_mode="PIECEWISE"),
+}
+CASES |= PAST_THE_CEILING
+for most in (256, 300) if LINE >= "0.35" else ():
+    table = {"num_speculative_tokens_per_batch_size": [[1, 64, 3], [65, most, 1]]}
+    CASES["table", most] = replace(case(most, 3), speculative=table)
 
 
 def most_requests_with_a_graph(config, length):
     compilation = config.compilation_config
+    mode, counts = compilation.cudagraph_mode, range(1, config.scheduler_config.max_num_seqs + 1)
     if LINE >= "0.35":
-        return max(compilation.decode_cudagraph_capture_request_sizes)
-    from vllm.v1.cudagraph_dispatcher import CudagraphDispatcher
+        from vllm.v1.worker.gpu import cudagraph_utils
 
-    compilation.adjust_cudagraph_sizes_for_spec_decode(length, 1)
-    dispatcher = CudagraphDispatcher(config)
-    dispatcher.initialize_cudagraph_keys(compilation.cudagraph_mode, length)
-    counts = range(1, config.scheduler_config.max_num_seqs + 1)
-    modes = {n: dispatcher.dispatch(n * length, uniform_decode=True)[0].name for n in counts}
-    return max(n for n in counts if modes[n] == "FULL")
+        lengths = config.get_decode_cudagraph_query_lens(length)
+        with patch.multiple(cudagraph_utils, get_pp_group=Mock(), current_platform=Mock()):
+            manager = cudagraph_utils.CudaGraphManager(config, "cpu", mode, lengths)
+        manager._graphs_captured = True
+        steps = {n: min((most, q) for q, most in lengths.items() if most >= n)[1] for n in counts}
+        modes = [manager.dispatch(n, n * q, q, 0).cg_mode for n, q in steps.items()]
+    else:
+        from vllm.v1.cudagraph_dispatcher import CudagraphDispatcher
+
+        if mode.has_full_cudagraphs():
+            compilation.adjust_cudagraph_sizes_for_spec_decode(length, 1)
+        dispatcher = CudagraphDispatcher(config)
+        dispatcher.initialize_cudagraph_keys(mode, length)
+        modes = [dispatcher.dispatch(n * length, uniform_decode=True)[0] for n in counts]
+    return len(list(takewhile(lambda each: each == mode.decode_mode(), modes)))
 
 
 def examine():
+    def started(each):
+        with cases.as_a_new_process(each.env), cases.recording(log := []):
+            config = cases.engine_config(each, Path(folder))
+        said = [x for x in "\n".join(log).splitlines() if "outside the graphs" in x]
+        return most_requests_with_a_graph(config, each.tokens + 1), said
+
     cases.inspect_models_in_process()
-    found = {}
     with TemporaryDirectory() as folder:
-        for name, each in CASES.items():
-            with cases.as_a_new_process(each.env), cases.recording(log := []):
-                config = cases.engine_config(each, Path(folder))
-            warnings = [line for line in log if line.startswith("WARNING")]
-            found[name] = most_requests_with_a_graph(config, each.tokens + 1), warnings
+        found = {name: started(each) for name, each in CASES.items()}
+        for name, each in PAST_THE_CEILING.items():
+            advice = re.search(r'set "(\w+)" in --compilation-config to (\d*)', found[name][1][0])
+            size = each.args["max_num_seqs"] * int(advice[2] or 1)
+            compilation = each.args["compilation_config"] | {advice[1]: size}
+            advised = replace(each, args=each.args | {"compilation_config": compilation})
+            found[name, "as advised"] = started(advised)
     return found
 
 
@@ -79,10 +107,27 @@ def test_upstream_alone_misses_it_before_0_35(vendor):
 def test_the_users_sizes_are_kept_with_a_warning(vendor, name):
     covered, [warning] = outcomes(vendor)[name]
     assert covered < 12
-    assert f"steps of more than {covered} requests run without a full graph" in warning
+    assert warning.startswith(
+        f"WARNING: Decode steps of {covered + 1} requests or more run outside"
+    )
 
 
 @pytest.mark.parametrize("vendor", MACHINES)
-def test_nothing_is_said_of_good_sizes_or_of_upstreams_ceiling(vendor):
+def test_nothing_is_said_of_good_sizes(vendor):
     assert outcomes(vendor)["chosen well"] == (12, [])
-    assert outcomes(vendor)["past the ceiling"][1] == []
+
+
+@pytest.mark.parametrize("vendor", MACHINES)
+@pytest.mark.parametrize("name", PAST_THE_CEILING)
+def test_the_plan_names_where_the_default_graphs_end_and_its_advice_works(vendor, name):
+    covered, [note] = outcomes(vendor)[name]
+    assert re.match(rf" +Note: +Decode steps of {covered + 1} requests or more run outside", note)
+    assert outcomes(vendor)[name, "as advised"] == (CASES[name].args["max_num_seqs"], [])
+
+
+@pytest.mark.skipif(LINE < "0.35", reason="the draft length is fixed")
+@pytest.mark.parametrize("vendor", MACHINES)
+def test_each_batch_is_judged_by_the_draft_length_that_a_table_gives_it(vendor):
+    assert outcomes(vendor)["table", 256] == (256, [])
+    covered, [note] = outcomes(vendor)["table", 300]
+    assert (covered, "steps of 257 requests" in note) == (256, True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from vllm_accel.checkpoint import CheckpointError
 from vllm_accel.compat.attention import Layer, Role
 from vllm_accel.compat.configs import DraftArguments, Model, Parallel, Setup
+from vllm_accel.compat.graphs import ChosenSizes, DecodeGraphs
 from vllm_accel.methods.base import Pairing
 from vllm_accel.methods.mtp_head import Head
 from vllm_accel.patching.patch import Patch, PatchStatus
@@ -62,6 +63,9 @@ class Facts:
     """What `plan_draft` returned, if vLLM was given a draft that we read."""
     graph_plan: Plan = field(default_factory=Plan)
     """What `plan_graphs` returned."""
+    graphs: DecodeGraphs | None = None
+    """As the vendor has left them."""
+    chosen_sizes: ChosenSizes = field(default_factory=ChosenSizes)
     patches: Mapping[Patch, PatchStatus] = field(default_factory=dict)
     """The patches that this engine asks for."""
     support: TargetSupport = TargetSupport()

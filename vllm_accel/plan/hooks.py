@@ -13,9 +13,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from vllm_accel import guard, methods
-from vllm_accel.compat import graphs
 from vllm_accel.compat.attention import Layer
 from vllm_accel.compat.configs import DraftArguments, Setup, Speculation, name_of, rename_draft
+from vllm_accel.compat.graphs import ChosenSizes, DecodeGraphs
 from vllm_accel.findings import Refused, Severity
 from vllm_accel.methods import bundled, translation
 from vllm_accel.patching.registry import registry
@@ -43,7 +43,7 @@ class _OpenedDraft:
 
 
 _opened: ContextVar[_OpenedDraft | None] = ContextVar("opened", default=None)
-_sizes_are_chosen: ContextVar[bool | None] = ContextVar("sizes_are_chosen", default=None)
+_chosen_sizes: ContextVar[ChosenSizes | None] = ContextVar("chosen_sizes", default=None)
 
 
 def open_draft(
@@ -82,7 +82,7 @@ def build_config(build: Step, config: "VllmConfig", card: Callable[[], Card]) ->
     if not _is_new(config):
         return build(config)
     speculates = config.speculative_config is not None
-    token = _sizes_are_chosen.set(graphs.sizes_are_chosen(config))
+    token = _chosen_sizes.set(ChosenSizes.from_config(config))
     try:
         build(config)
     except Exception as error:
@@ -91,7 +91,7 @@ def build_config(build: Step, config: "VllmConfig", card: Callable[[], Card]) ->
             _refuse_in_our_words(config, card())
         raise
     finally:
-        _sizes_are_chosen.reset(token)
+        _chosen_sizes.reset(token)
     if speculates and card().backends is None:  # The platform is another's, and makes no plan.
         _carry_out(_engine_facts(config, card()), config)
     return None
@@ -103,13 +103,16 @@ def adjust_config(adjust: Step, config: "VllmConfig", card: Card) -> None:
         _adjust_again(adjust, config)
         return
     # All of the setup is read now, so that nothing has changed if that fails.
-    flag, graph_plan = Setup.from_config(config).backend, Plan()
-    if (chosen := _sizes_are_chosen.get()) is not None:
-        graph_plan = planner.plan_graphs(graphs.DecodeGraphs.from_config(config), chosen)
-        if policy.applies():
-            apply.to_the_graphs(graph_plan, config)
+    flag, chosen = Setup.from_config(config).backend, _chosen_sizes.get()
+    graph_plan = planner.plan_graphs(DecodeGraphs.from_config(config), chosen) if chosen else Plan()
+    if policy.applies():
+        apply.to_the_graphs(graph_plan, config)
     adjust(config)
-    _carry_out(replace(_engine_facts(config, card, flag), graph_plan=graph_plan), config)
+    facts = replace(_engine_facts(config, card, flag), graph_plan=graph_plan)
+    # In report mode, the config lacks a size that the plan adds.
+    if chosen and (policy.applies() or not graph_plan.added_graph_size):
+        facts = replace(facts, graphs=DecodeGraphs.from_config(config), chosen_sizes=chosen)
+    _carry_out(facts, config)
 
 
 def confirm_patches(config: "VllmConfig", card: Card) -> None:

@@ -15,7 +15,7 @@ from dataclasses import replace
 from vllm_accel import methods, releases, settings
 from vllm_accel.checkpoint import CheckpointError
 from vllm_accel.compat.configs import Setup, Speculation
-from vllm_accel.compat.graphs import DecodeGraphs
+from vllm_accel.compat.graphs import MOST_REQUESTS, ChosenSizes, DecodeGraphs
 from vllm_accel.findings import Consequence, Finding, Severity, note, refusal, warning
 from vllm_accel.methods import mtp_head
 from vllm_accel.methods.aux_layers import AuxLayerError, ascending, name_layers
@@ -56,19 +56,12 @@ def plan_draft(facts: DraftFacts) -> Plan:
     return Plan(method=named, draft=draft_plan).finding(*findings)
 
 
-def plan_graphs(graphs: DecodeGraphs | None, sizes_are_chosen: bool) -> Plan:
+def plan_graphs(graphs: DecodeGraphs | None, chosen: ChosenSizes) -> Plan:
     """See that the largest decode batch has a graph. Upstream's sizes can step over it."""
-    if graphs is None or graphs.covered >= graphs.requests:
+    if graphs is None or graphs.covered >= graphs.requests or not graphs.extensible:
         return Plan()
-    if sizes_are_chosen:
-        uncovered = (
-            f"With the graph sizes that you chose, steps of more than {graphs.covered} requests "
-            "run without a full graph, which can be several times slower. Set --max-num-seqs "
-            f"{graphs.covered or 1}, or add the size of {graphs.query_length} x --max-num-seqs."
-        )
-        return Plan().finding(warning("graphs-too-small", uncovered))
-    fits = graphs.extensible and graphs.tokens <= LARGEST_GRAPH
-    return Plan(added_graph_size=graphs.tokens if fits else None)
+    ceiling = (chosen.ceiling or 0) if chosen.settings else LARGEST_GRAPH
+    return Plan(added_graph_size=graphs.tokens if graphs.tokens <= ceiling else None)
 
 
 def plan_engine(facts: Facts) -> Plan:
@@ -82,10 +75,31 @@ def plan_engine(facts: Facts) -> Plan:
         draft=replace(earlier.draft, translation=None, block_config=None),  # They have been used.
         backend_flag=facts.setup.backend,
         added_graph_size=facts.graph_plan.added_graph_size,
-    ).finding(*earlier.findings, *facts.graph_plan.findings)
+    ).finding(*earlier.findings, *outside_the_graphs(facts.graphs, facts.chosen_sizes))
     for step in (pairing, aux_layers, features, tuning, attention_backends, patches, limits):
         plan = step(plan, facts)
     return plan
+
+
+def outside_the_graphs(graphs: DecodeGraphs | None, chosen: ChosenSizes) -> Iterator[Finding]:
+    """Name the batch size from which decode steps miss the graphs that the vendor has kept."""
+    if graphs is None or graphs.covered >= graphs.requests:
+        return
+    in_tokens = graphs.setting != MOST_REQUESTS and graphs.query_length > 1
+    largest = f"{graphs.query_length} x --max-num-seqs" if in_tokens else "--max-num-seqs"
+    outside = (
+        f"Decode steps of {graphs.covered + 1} requests or more run outside the graphs, which can "
+        f"be several times slower. Set --max-num-seqs {graphs.covered or 1}, or"
+    )
+    if chosen.settings:
+        yield warning(
+            "graphs-too-small",
+            f"{outside} extend your {' and '.join(chosen.settings)} to --max-num-seqs requests of "
+            f"{graphs.query_length} token{'s' * (graphs.query_length != 1)} each.",
+        )
+    else:
+        more = f'set "{graphs.setting}" in --compilation-config to {largest}, which takes memory.'
+        yield note("graphs-end", f"{outside} {more}")
 
 
 def pairing(plan: Plan, facts: Facts) -> Plan:
