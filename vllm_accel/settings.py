@@ -114,6 +114,11 @@ AUX_LAYERS = LayerIds(
     "VLLM_ACCEL_AUX_LAYERS",
     "Layers such as `2,30,58` whose inputs go to the draft, in place of the draft's own ids.",
 )
+DRAFT_LENGTH = OneOf(
+    "VLLM_ACCEL_DRAFT_LENGTH",
+    "`auto` drafts as many tokens as pay at the present load, up to `num_speculative_tokens`.",
+    ("fixed", "auto"),
+)
 DRAFT_LOOKUP = OneOf(
     "VLLM_ACCEL_DRAFT_LOOKUP",
     "`on` copies proposals from a request's own context, where it can.",
@@ -130,7 +135,16 @@ TUNING_DIR = Variable(
 
 BACKENDS = (ATTENTION_BACKEND, DRAFT_ATTENTION_BACKEND, LEGACY_ATTENTION_BACKEND)
 PROPOSALS = (DRAFT_LOOKUP, DRAFT_WINDOW)
-VARIABLES = (MODE, PLATFORM, *BACKENDS, AUX_LAYERS, *PROPOSALS, DISABLE_PATCHES, TUNING_DIR)
+VARIABLES = (
+    MODE,
+    PLATFORM,
+    *BACKENDS,
+    AUX_LAYERS,
+    DRAFT_LENGTH,
+    *PROPOSALS,
+    DISABLE_PATCHES,
+    TUNING_DIR,
+)
 
 
 def validate() -> None:
@@ -149,6 +163,7 @@ class Settings:
     aux_layers: tuple[int, ...] | None = None
     lookup: bool = False
     window: int | None = None
+    auto_length: bool = False
 
     @property
     def names_a_backend(self) -> bool:
@@ -164,6 +179,7 @@ class Settings:
             AUX_LAYERS.value(),
             DRAFT_LOOKUP.value() == "on",
             DRAFT_WINDOW.value(),
+            DRAFT_LENGTH.value() == "auto",
         )
 
 

@@ -43,6 +43,7 @@ MEANINGS = {
     "graphs-end": "vLLM's default graphs end before the largest decode batch.",
     "graphs-too-small": "The graph sizes that you chose miss the largest decode batch.",
     "import-missing": "The command needs a Python package that this machine lacks.",
+    "length-fixed": "This engine cannot vary its draft length, so `auto` is ignored.",
     "lookup-corrupts-state": "This vLLM's ngram or suffix method corrupts Gated DeltaNet layers.",
     "lookup-unavailable": "Lookup was asked for, but this engine cannot have it.",
     "memory-short": "By estimate, the model does not fit the device.",

@@ -7,6 +7,7 @@ from typing import Any
 
 from packaging.version import Version
 
+from vllm_accel.compat import lengths
 from vllm_accel.compat.version import vllm_release
 
 _SLOTS = "max_num_new_slots_for_drafting"
@@ -111,7 +112,7 @@ class Speculation:
     """The draft's, where the speculative config names one."""
     cache_dtype: str | None = None
     scheduled: bool = False
-    """Whether the draft length varies with the batch size."""
+    """Whether the user has given a table of draft lengths by batch size."""
     draft_tensor_parallel: int | None = None
     adaptive: bool = False
     """Whether drafts are trimmed on the device before they are verified."""
@@ -154,7 +155,7 @@ class Speculation:
         if speculative is None or speculative.target_model_config is None:
             return None
         draft, parallel = speculative.draft_model_config, speculative.target_parallel_config
-        target = speculative.target_model_config
+        target, table = speculative.target_model_config, getattr(speculative, lengths.TABLE, None)
         return cls(
             method=speculative.method,
             tokens=speculative.num_speculative_tokens,
@@ -164,7 +165,7 @@ class Speculation:
             parallel=Parallel.from_config(parallel) if parallel else Parallel(),
             backend=name_of(getattr(speculative, "attention_backend", None)),
             cache_dtype=getattr(speculative, "kv_cache_dtype", None),
-            scheduled=bool(getattr(speculative, "num_speculative_tokens_per_batch_size", None)),
+            scheduled=bool(table) and not lengths.in_table(table),
             draft_tensor_parallel=speculative.draft_tensor_parallel_size,
             adaptive=bool(getattr(speculative, "enable_adaptive_verification", False)),
             may_set_cache_dtype=hasattr(speculative, "kv_cache_dtype"),
@@ -234,6 +235,12 @@ class Setup:
     async_scheduling: bool = False
     chunked_prefill: bool = True
     prefix_caching: bool = True
+    specialised_decode: bool = False
+    """Whether the model is to run its decode steps in kernels of its own."""
+    ranks_in_step: bool = False
+    """Whether data-parallel ranks share their experts, and so run each pass together."""
+    ranks_meet: bool = True
+    """Whether their engines are a fixed group, which meets every few steps."""
     release: Version | None = None
     """The release of vLLM, or None if its version cannot be read."""
     missing_fixes: frozenset[str] = frozenset()
@@ -273,6 +280,9 @@ class Setup:
             async_scheduling=bool(config.scheduler_config.async_scheduling),
             chunked_prefill=bool(config.scheduler_config.enable_chunked_prefill),
             prefix_caching=bool(cache.enable_prefix_caching),
+            specialised_decode=_has_specialised_decode(config),
+            ranks_in_step=ranks_in_step(config),
+            ranks_meet=_ranks_meet(config.parallel_config),
             release=vllm_release(),
         )
 
@@ -350,6 +360,24 @@ def name_of(backend: Any) -> str | None:
 def draft_load_format(config: Any) -> str:
     own = getattr(config.speculative_config, "draft_load_config", None)
     return str((own or config.load_config).load_format).lower()
+
+
+def ranks_in_step(config: Any) -> bool:
+    return config.parallel_config.data_parallel_size > 1 and bool(config.model_config.is_moe)
+
+
+def _ranks_meet(parallel: Any) -> bool:
+    changing = (
+        getattr(parallel, f"enable_{how}", False) for how in ("elastic_ep", "fault_tolerance")
+    )
+    return not any(changing) and parallel.distributed_executor_backend != "external_launcher"
+
+
+def _has_specialised_decode(config: Any) -> bool:
+    """vLLM has two switches for it, and sets each from the other only as it builds the config."""
+    additional = config.additional_config if isinstance(config.additional_config, dict) else {}
+    by_flag = getattr(getattr(config, "kernel_config", None), "monokernel", False)
+    return bool(by_flag) or additional.get("decode_backend") == "latency_specialized"
 
 
 def _draft_inherits(config: Any) -> bool:

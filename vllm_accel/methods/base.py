@@ -71,6 +71,8 @@ class Method:
 
     has_draft = False
     """Whether it runs attention layers of its own."""
+    varies_length = False
+    """Whether a step can verify fewer of its tokens than `num_speculative_tokens`."""
     usual_length = 3
     # A draft that fits gets 40% to 85% of its first tokens right, and a miswired one next to none.
     collapsed_below = 0.10
@@ -131,6 +133,7 @@ class Drafting(Method):
 
     proposes: bool = True
     has_draft = True
+    varies_length = True
 
 
 class TakesAuxStates(Method):

@@ -15,6 +15,7 @@ READS_STALE_STATE = Span(fixed="0.35")
 @dataclass(frozen=True)
 class Ngram(Method):
     proposes: bool = True
+    varies_length = True
     # Text that does not repeat itself gives these methods nothing, and that is no fault.
     collapsed_below = 0
 

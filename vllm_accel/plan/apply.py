@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter
 
+from vllm_accel.compat import lengths
 from vllm_accel.methods import translation
 from vllm_accel.methods.block.config import amendments
 from vllm_accel.plan.plan import Plan
@@ -38,6 +39,11 @@ def to_the_draft(
         draft.hf_config.model.model_type = "deepseek_v3"  # vLLM's list lacks kimi_k2.
         draft.model_arch_config = draft.get_model_arch_config()
     return speculative
+
+
+def to_the_lengths(plan: Plan, config: "VllmConfig") -> None:
+    if plan.features.lengths:
+        setattr(config.speculative_config, lengths.TABLE, lengths.table_for(plan.features.lengths))
 
 
 def to_the_graphs(plan: Plan, config: "VllmConfig") -> None:

@@ -100,6 +100,10 @@ class Card:
     def has_windows(self) -> bool:
         return True
 
+    def why_fixed_length(self, setup: Setup) -> str | None:
+        """Why the vendor's runner cannot vary this engine's draft length."""
+        return None
+
     def captures_itself(self, architecture: str) -> bool:
         """Whether the vendor's class for this target gives aux states, where vLLM's cannot."""
         return False

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from vllm_accel import guard, methods
+from vllm_accel import guard, methods, settings
 from vllm_accel.compat.attention import Layer
 from vllm_accel.compat.configs import DraftArguments, Setup, Speculation, name_of, rename_draft
 from vllm_accel.compat.graphs import ChosenSizes, DecodeGraphs
@@ -84,6 +84,9 @@ def build_config(build: Step, config: "VllmConfig", card: Callable[[], Card]) ->
     speculates = config.speculative_config is not None
     token = _chosen_sizes.set(ChosenSizes.from_config(config))
     try:
+        if speculates and policy.applies() and settings.DRAFT_LENGTH.value() == "auto":
+            facts = reading.basic_facts(Setup.from_config(config), card())
+            apply.to_the_lengths(planner.draft_length(Plan(), facts), config)
         build(config)
     except Exception as error:
         # Where vLLM refuses before the plan is made, a refusal of ours may name the way out.

@@ -15,6 +15,8 @@ class Features:
     lookup: bool = False
     window: int | None = None
     """The draft attends to this many of its last tokens."""
+    lengths: tuple[int, ...] = ()
+    """The draft lengths that the scheduler chooses among. It is empty if the length is fixed."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Plan:
     added_graph_size: int | None = None
     """In tokens."""
     features: Features = Features()
+    length_could_vary: bool = False
+    """Whether the draft length is fixed only because the user has not asked for `auto`."""
     patches: tuple[str, ...] = ()
     """The fixes that this engine is known to need."""
     tuned: Measured | None = None

@@ -1,8 +1,8 @@
 """Everything that we decide about an engine, in the order in which we decide it.
 
-vLLM builds its config in steps, so it asks three times: `plan_draft` before it opens the draft,
-`plan_graphs` before the vendor thins out the graph sizes, and `plan_engine` once the vendor is
-done. The last takes over the first two.
+vLLM builds its config in steps, so it asks four times: `plan_draft` before it opens the draft,
+`draft_length` before it lists the graph sizes, `plan_graphs` before the vendor thins them out, and
+`plan_engine` once the vendor is done. The last takes over the others.
 
 These functions are pure. They read no variable, file, registry or vLLM object, and they change,
 log and raise nothing. What is particular to a method, they ask of its record in `methods/`, and
@@ -22,7 +22,7 @@ from vllm_accel.methods.aux_layers import AuxLayerError, ascending, name_layers
 from vllm_accel.methods.draft import Draft
 from vllm_accel.methods.eagle.fields import is_mla
 from vllm_accel.patching.patch import Fix, Patch, PatchState, PatchStatus
-from vllm_accel.plan import backends
+from vllm_accel.plan import backends, lengths
 from vllm_accel.plan.card import Card
 from vllm_accel.plan.facts import DraftFacts, Facts, TargetSupport
 from vllm_accel.plan.plan import Features, Plan
@@ -32,6 +32,12 @@ from vllm_accel.selection.options import Binding
 # In tokens. Both vendors stop here by default, since a graph pays little on a larger batch.
 LARGEST_GRAPH = 512
 SUGGESTED_WINDOWS = (256, 2048)
+LENGTH_PATCHES = (
+    "draft-length",
+    "draft-length-config",
+    "draft-length-passes",
+    "draft-length-ranks",
+)
 
 
 def plan_draft(facts: DraftFacts) -> Plan:
@@ -76,7 +82,16 @@ def plan_engine(facts: Facts) -> Plan:
         backend_flag=facts.setup.backend,
         added_graph_size=facts.graph_plan.added_graph_size,
     ).finding(*earlier.findings, *outside_the_graphs(facts.graphs, facts.chosen_sizes))
-    for step in (pairing, aux_layers, features, tuning, attention_backends, patches, limits):
+    for step in (
+        pairing,
+        aux_layers,
+        features,
+        draft_length,
+        tuning,
+        attention_backends,
+        patches,
+        limits,
+    ):
         plan = step(plan, facts)
     return plan
 
@@ -188,6 +203,20 @@ def features(plan: Plan, facts: Facts) -> Plan:
         )
         plan = plan.finding(note("window-suggested", advice))
     return replace(plan, features=Features(lookup, window))
+
+
+def draft_length(plan: Plan, facts: Facts) -> Plan:
+    """Let the scheduler choose the draft length, where the user has asked for that and it can."""
+    setup, name = facts.setup, settings.DRAFT_LENGTH.name
+    why = lengths.why_fixed(setup, facts.card)
+    if not facts.settings.auto_length:
+        return replace(plan, length_could_vary=not why)
+    why = why or next(filter(None, (_why_off(patch, facts) for patch in LENGTH_PATCHES)), None)
+    if why or setup.speculation is None:
+        ignored = f"{name} is ignored, and the draft length stays as it is: {why}."
+        return plan.finding(warning("length-fixed", ignored))
+    candidates = lengths.candidates(setup.speculation.tokens)
+    return replace(plan, features=replace(plan.features, lengths=candidates))
 
 
 def why_no_lookup(setup: Setup) -> str | None:

@@ -25,6 +25,12 @@ def lines(plan: Plan) -> Iterator[str]:
                 f"{'':13}This is a guess. If few draft tokens are accepted, run vllm-accel "
                 f"calibrate, or set {settings.AUX_LAYERS.name}."
             )
+    if lengths := plan.features.lengths:
+        choices = f"{', '.join(map(str, lengths[:-1]))} or {lengths[-1]}"
+        yield f"Length:      auto, so a step drafts {choices} tokens, whichever is the fastest"
+    elif plan.length_could_vary:
+        auto = f"{settings.DRAFT_LENGTH.name}=auto"
+        yield f"Length:      fixed; set {auto} to draft as many tokens as pay at each load"
     if plan.features.lookup:
         yield "Lookup:      on, so a request copies from its context where it can"
     if window := plan.features.window:
@@ -44,7 +50,7 @@ def labels(plan: Plan) -> dict[str, str]:
     backends = {role: str(choice.backend) for role, choice in plan.backends.items()}
     return {
         "method": plan.method or "",
-        "draft_length": str(plan.tokens),
+        "draft_length": f"auto, up to {plan.tokens}" if plan.features.lengths else str(plan.tokens),
         "aux_layers": ",".join(map(str, plan.aux_layers.ids if plan.aux_layers else ())),
         "target_backend": backends.get("target", ""),
         "draft_backend": backends.get("draft", ""),

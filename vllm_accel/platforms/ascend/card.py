@@ -78,6 +78,15 @@ class AscendCard(Card):
         """0.18 heeds a window only in steps of plain decoding, which a draft never takes."""
         return self.device.arch != "310P" and self.release not in Span(fixed="0.19")
 
+    def why_fixed_length(self, setup: Setup) -> str | None:
+        if setup.parallel.decode_context > 1:
+            return "vllm-ascend refuses a varying length under decode context parallelism"
+        if self.device.arch == "310P":
+            return "the 310P's runner has graphs for one length only"
+        if (setup.additional.get("xlite_graph_config") or {}).get("enabled"):
+            return "XLite's graphs are for one length"
+        return None
+
     def captures_itself(self, architecture: str) -> bool:
         return architecture == "Qwen4ExpForCausalLM" and self.release in Span(began="0.35")
 

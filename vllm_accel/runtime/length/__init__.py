@@ -1,0 +1,1 @@
+"""Chooses the draft length while the engine serves."""
