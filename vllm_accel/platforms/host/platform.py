@@ -1,10 +1,13 @@
 """The platform that runs vLLM's engine on the CPU."""
 
 import platform
+from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import psutil
 import torch
+import wrapt
 from vllm.logger import init_logger
 from vllm.platforms.interface import Platform, PlatformEnum
 
@@ -38,6 +41,7 @@ class HostPlatform(AccelPlatform, Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: object = None) -> None:
+        _default_to_sync_scheduling()
         # Without a parser an engine is being configured, which only the first process does.
         if parser is None and settings.PLATFORM.value() == "auto":
             logger.warning_once(
@@ -66,9 +70,6 @@ class HostPlatform(AccelPlatform, Platform):
                 "or use an accelerator."
             )
         parallel = vllm_config.parallel_config
-        # vLLM's other scheduler sends a pipeline its drafts before the token that they follow.
-        if vllm_config.speculative_config is None or parallel.pipeline_parallel_size == 1:
-            vllm_config.scheduler_config.async_scheduling = False
         parallel.disable_custom_all_reduce = True
         vllm_config.compilation_config.cudagraph_capture_sizes = []
         if vllm_config.model_config is not None:
@@ -129,3 +130,22 @@ class HostPlatform(AccelPlatform, Platform):
     @classmethod
     def check_runner_kv_caches_multi_layer(cls) -> None:
         """vLLM's own runner binds a cache to each attention layer by name."""
+
+
+@cache
+def _default_to_sync_scheduling() -> None:
+    """Leave async scheduling off unless it is asked for: a CPU has no device to overlap with.
+
+    vLLM fills in its own default before it calls the platform, so this wraps an earlier step.
+    """
+    from vllm_accel.platforms.catalog import current_card
+
+    def first(step: Callable[..., None], config: "VllmConfig", args: Any, kwargs: Any) -> None:
+        # The other scheduler sends a pipeline its drafts before the token that they follow.
+        needed = config.speculative_config and config.parallel_config.pipeline_parallel_size > 1
+        unset = config.scheduler_config.async_scheduling is None
+        if unset and not needed and current_card().present:  # `check` may answer for another card.
+            config.scheduler_config.async_scheduling = False
+        step(*args, **kwargs)
+
+    wrapt.wrap_function_wrapper("vllm.config", "VllmConfig.try_verify_and_update_config", first)
