@@ -11,6 +11,10 @@ from tests.simulated.rocm import AMD, NO_DEVICES, PINNED_AITER, install
 from tests.support import engines
 from tests.support.cache import built_once
 
+FULL_GRAPHS = {
+    "enforce_eager": False,
+    "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+}
 SMALL = {"dtype": "float16", "enforce_eager": True, "max_num_seqs": 2, "max_num_batched_tokens": 16}
 
 

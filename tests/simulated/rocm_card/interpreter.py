@@ -4,6 +4,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+from tests.simulated.any_card import graphs
 from tests.simulated.rocm_card.attention import quantised
 from vllm_accel.platforms.host import interpreter as host
 
@@ -24,7 +25,7 @@ def prepare():
     interpreter._convert_float = to_fp8
     tl.float8e4b8.to_ir = lambda builder: builder.get_fp8e4b8_ty()  # Triton 3.6 leaves it out.
     _patch_once_a_launch(interpreter.InterpretedFunction)
-    _size_grids_first(interpreter.InterpretedFunction)
+    graphs.capture_triton()
 
 
 def _patch_once_a_launch(kernel):
@@ -42,15 +43,3 @@ def _patch_once_a_launch(kernel):
         return call(function, *args, **kwargs)
 
     kernel.run, kernel.__call__ = run, call_within
-
-
-def _size_grids_first(kernel):
-    """A compiled launch shows a grid function the real tensors, and Mamba's relies on that."""
-    launch = kernel.run
-
-    def run(function, *args, grid, **kwargs):
-        if callable(grid):
-            grid = grid(dict(zip(function.arg_names, args, strict=False)) | kwargs)
-        return launch(function, *args, grid=grid, **kwargs)
-
-    kernel.run = run

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from torch.nn import functional
 
+from tests.simulated.any_card.memory import mapped_to_card
 from tests.simulated.rocm_card.attention import as_stored, attend, quantised, read, spans, write
 from tests.support.cache import built_once
 
@@ -86,6 +87,9 @@ def normed(x, weight, epsilon):
 
 class Layers:
     def get_cuda_view_from_cpu_tensor(tensor):
+        return mapped_to_card(tensor)
+
+    def weak_ref_tensor(tensor):
         return tensor.view_as(tensor)
 
     def rms_norm(result, x, weight, epsilon):

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import torch
 
+from tests.simulated.any_card.graphs import kernel
 from tests.simulated.rocm_card.attention import attend, packed, read
 from tests.simulated.rocm_card.operators import normed
 
@@ -16,14 +17,17 @@ dtypes = SimpleNamespace(
 )
 
 
+@kernel
 def rms_norm(x, weight, epsilon):
     return normed(x, weight, epsilon)
 
 
+@kernel
 def rmsnorm2d_fwd_with_add(out, x, residual_in, residual_out, weight, epsilon):
     out.copy_(normed(residual_out.copy_(x + residual_in), weight, epsilon))
 
 
+@kernel
 def flash_attn_varlen_func(
     q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, min_seqlen_q=0, dropout_p=0.0,
     softmax_scale=None, causal=False, window_size=(-1, -1), alibi_slopes=None, return_lse=False,

@@ -1,8 +1,10 @@
 """AITER's MLA decode, over pages of one token."""
 
+from tests.simulated.any_card.graphs import kernel
 from tests.simulated.rocm_card.attention import attend, read, spans
 
 
+@kernel
 def mla_decode_fwd(
     q, kv_buffer, o, qo_indptr, kv_indptr, kv_indices, kv_last_page_lens, max_seqlen_q,
     sm_scale=None, logit_cap=0.0, q_scale=None, kv_scale=None, causal=True, **work_buffers,

@@ -1,8 +1,10 @@
 """AITER's unified attention."""
 
+from tests.simulated.any_card.graphs import kernel
 from tests.simulated.rocm_card.attention import attend, read, spans
 
 
+@kernel
 def unified_attention(
     q, k, v, out, cu_seqlens_q, max_seqlen_q, seqused_k, max_seqlen_k, softmax_scale, causal,
     window_size, block_table, softcap, q_descale, k_descale, v_descale, alibi_slopes=None,

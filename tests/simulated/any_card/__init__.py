@@ -1,0 +1,1 @@
+"""What every simulated card has: its own memory, streams, graphs and collectives."""
