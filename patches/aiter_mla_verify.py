@@ -1,7 +1,7 @@
 from types import ModuleType
 from typing import Any
 
-from vllm_accel.methods.eagle import fields
+from vllm_accel import methods
 from vllm_accel.patching import Consequence, Fix, Span, Speculation, probes, wraps
 
 
@@ -22,7 +22,7 @@ class AiterMLAVerify(Fix):
         return "arange" in probes.names_used(module.AiterMLAMetadataBuilder._build_decode)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return speculation.target.mla or fields.is_mla(speculation.draft_fields)
+        return speculation.target.mla or methods.drafts_with_mla(speculation)
 
     @wraps("AiterMLAMetadataBuilder._build_decode", "query_start_loc_device")
     def with_real_offsets(self, build: Any, builder: Any, *args: Any, **kwargs: Any) -> Any:

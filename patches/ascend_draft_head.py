@@ -7,8 +7,9 @@ from vllm_accel.patching import Consequence, Fix, Original, Span, Speculation, p
 
 
 class AscendDraftHead(Fix):
-    """Gives the target's `lm_head` to an Eagle3 draft that has none, as vLLM does. vllm-ascend
-    leaves that head uninitialised, so almost nothing is accepted."""
+    """Gives the target's `lm_head` to exactly those drafts and MTP heads that have none, as vLLM
+    does. vllm-ascend leaves Eagle3's and MTP's uninitialised, and overwrites DFlash's and
+    EAGLE's."""
 
     module = "vllm_ascend.spec_decode.eagle_proposer"
     upstream = (
@@ -24,18 +25,32 @@ class AscendDraftHead(Fix):
         return "has_own_lm_head" not in probes.names_used(share)
 
     def required_by(self, speculation: Speculation) -> bool:
-        eagle3 = methods.used_by(speculation) is methods.EAGLE3
-        return eagle3 and fields.has_whole_vocabulary(speculation.draft_fields)
+        known = methods.used_by(speculation) in (*methods.TRAINED, methods.MTP)
+        return known and fields.has_whole_vocabulary(speculation.draft_fields)
 
     @wraps("AscendEagleProposer._maybe_share_lm_head")
-    def lend_first(self, share: Original, proposer: Any, target: Any) -> None:
-        """Lend the head first, because the vendor's method may wrap the draft for its graphs."""
+    def where_it_has_none(self, share: Original, proposer: Any, target: Any) -> None:
         from vllm_accel.plan.apply import plan_of
         from vllm_accel.runtime.capture.decoder import language_model_of
 
-        plan = plan_of(proposer.vllm_config)
-        if plan and plan.draft.lacks_head:
-            proposer.model.lm_head = (
-                getattr(target, "lm_head", None) or language_model_of(target).lm_head
-            )
+        draft = proposer.model  # The vendor's method may wrap it for its graphs.
+        own = draft.lm_head if getattr(draft, "has_own_lm_head", False) else None
         share(proposer, target)
+        speculation = Speculation.from_config(proposer.speculative_config)
+        plan = plan_of(proposer.vllm_config)
+        if not (plan and speculation and self.required_by(speculation)):
+            return
+        lent = getattr(target, "lm_head", None) or language_model_of(target).lm_head
+        if methods.used_by(speculation) is not methods.MTP:
+            draft.lm_head = lent if own is None or _is_copy(own, lent) else own
+        elif plan.draft.lacks_head:
+            for module in draft.modules():
+                if hasattr(module, "shared_head"):
+                    module.shared_head.head = lent
+
+
+def _is_copy(own: Any, lent: Any) -> bool:
+    """Tell whether the draft's head can go, which frees its memory."""
+    return all(hasattr(head, "weight") for head in (own, lent)) and bool(
+        own.weight.cpu().equal(lent.weight.cpu())
+    )

@@ -8,8 +8,8 @@ from vllm_accel.patching import Consequence, Edits, Fix, Original, probes
 
 
 class AscendDraftRotation(Fix):
-    """Rotates every draft of a QuaRot target. vllm-ascend rotates only a Llama-style one, under
-    some of its names, and forgets the norms before `fc`, so that guesses are rejected."""
+    """Rotates the Eagle3 or DFlash draft of a QuaRot target. vllm-ascend leaves out plain DFlash,
+    most Eagle3 classes, the norms before `fc` and a borrowed head, so that guesses are rejected."""
 
     module = "vllm_ascend.worker.worker"
     upstream = "https://github.com/vllm-project/vllm-ascend/issues/5974"
@@ -24,7 +24,7 @@ class AscendDraftRotation(Fix):
 
     def required_by(self, speculation: Speculation) -> bool:
         return (
-            methods.used_by(speculation) is methods.EAGLE3
+            methods.used_by(speculation) in (methods.EAGLE3, methods.DFLASH)
             and speculation.target.quantization == "ascend"
         )
 
@@ -37,8 +37,9 @@ def _rotating(load: Original, loader: Any, model: Any, model_config: Any) -> Non
     from vllm_accel.platforms.ascend import quarot
 
     draft = vars(model_config.hf_config)
+    known = fields.is_built_as_draft(draft) or fields.DFLASH in (draft.get("architectures") or ())
     # A quantised draft comes from ModelSlim too, which has rotated it with its target.
-    if not fields.is_built_as_draft(draft) or model_config.quantization:
+    if not known or model_config.quantization:
         return load(loader, model, model_config)
     target = Setup.from_config(get_current_vllm_config()).target.name
     if (file := quarot.rotation_file(target)) is None:
@@ -47,9 +48,8 @@ def _rotating(load: Original, loader: Any, model: Any, model_config: Any) -> Non
     vendor_rotates = own.__module__.startswith("vllm_ascend.")
 
     def rotate(load_weights: Original, weights: Any) -> Any:
-        ready = quarot.with_norms_in_fc(weights)
-        ready = ready if vendor_rotates else quarot.rotated(ready, target, file)
-        return load_weights(ready.items())
+        ready = quarot.with_own_tables(quarot.with_norms_in_fc(weights), target, file)
+        return load_weights((ready if vendor_rotates else quarot.rotated(ready, file)).items())
 
     # As a list, so that the weights are still there if the rotation fails.
     guarded = guard.wrap("ascend-draft-rotation", rotate, own)

@@ -1,7 +1,7 @@
 from typing import Any
 
+from vllm_accel import methods
 from vllm_accel.compat.attention import role_being_built
-from vllm_accel.methods.eagle import fields
 from vllm_accel.patching import Consequence, Fix, Original, Speculation, wraps
 
 
@@ -18,7 +18,8 @@ class AscendTargetRope(Fix):
     def required_by(self, speculation: Speculation) -> bool:
         draft = speculation.draft_fields
         scaled = "factor" in (draft.get("rope_parameters") or draft.get("rope_scaling") or ())
-        return speculation.target.mla and fields.is_mla(draft) and scaled
+        own_table = methods.drafts_with_mla(speculation) and not speculation.draft_in_target
+        return speculation.target.mla and own_table and scaled
 
     @wraps("_record_cos_and_sin_cache")
     def unless_it_is_the_targets(self, record: Original, *tables: Any) -> None:

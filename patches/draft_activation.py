@@ -1,6 +1,5 @@
 from typing import Any
 
-from vllm_accel import methods
 from vllm_accel.methods.eagle import fields
 from vllm_accel.patching import Consequence, Fix, Original, Speculation, wraps
 
@@ -17,9 +16,7 @@ class DraftActivation(Fix):
     without = Consequence.CRASH
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.used_by(speculation) is methods.EAGLE3 and _has_another(
-            speculation.draft_fields
-        )
+        return _has_another(speculation.draft_fields)
 
     @wraps("BaseModelLoader.load_model", "vllm_config", "model_config")
     def with_its_activation(
@@ -41,4 +38,4 @@ class DraftActivation(Fix):
 
 
 def _has_another(config: Any) -> bool:
-    return fields.is_built_as_draft(config) and fields.activation(config) != "silu"
+    return fields.is_built_as_any_draft(config) and fields.activation(config) != "silu"

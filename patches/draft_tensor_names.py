@@ -18,11 +18,11 @@ class DraftTensorNames(Fix):
     precautionary = True
 
     def required_by(self, speculation: Speculation) -> bool:
-        return methods.used_by(speculation) is methods.EAGLE3
+        return methods.used_by(speculation) in methods.TRAINED
 
     @wraps("DefaultModelLoader.get_all_weights", "model_config", "model")
     def unwrapped(self, get: Original, loader: Any, model_config: Any, *a: Any, **kw: Any) -> Any:
         weights = get(loader, model_config, *a, **kw)
-        if not fields.is_built_as_draft(vars(model_config.hf_config)):
+        if not fields.is_built_as_any_draft(vars(model_config.hf_config)):
             return weights
         return ((layout.unwrapped(name), tensor) for name, tensor in weights)

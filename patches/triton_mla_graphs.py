@@ -1,6 +1,6 @@
 from types import ModuleType
 
-from vllm_accel.methods.eagle import fields
+from vllm_accel import methods
 from vllm_accel.patching import Consequence, Edits, Fix, Span, Speculation
 
 
@@ -28,4 +28,4 @@ class TritonMLAGraphs(Fix):
         edits.replace(module.TritonMLAMetadataBuilder, "_cudagraph_support", single_tokens)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return speculation.target.mla or fields.is_mla(speculation.draft_fields)
+        return speculation.target.mla or methods.drafts_with_mla(speculation)

@@ -2,7 +2,7 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
-from vllm_accel.methods.eagle import fields
+from vllm_accel import methods
 from vllm_accel.patching import Consequence, Edits, Fix, Span, Speculation, probes
 
 
@@ -33,7 +33,7 @@ class TritonMLALengths(Fix):
         edits.wrap(builder, "build", _with_true_lengths)
 
     def required_by(self, speculation: Speculation) -> bool:
-        return speculation.target.mla or fields.is_mla(speculation.draft_fields)
+        return speculation.target.mla or methods.drafts_with_mla(speculation)
 
 
 def _with_true_lengths(

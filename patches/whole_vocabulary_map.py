@@ -18,8 +18,8 @@ class WholeVocabularyMap(Fix):
     precautionary = True
 
     def required_by(self, speculation: Speculation) -> bool:
-        draft = speculation.draft_fields
-        return methods.used_by(speculation) is methods.EAGLE3 and fields.has_whole_vocabulary(draft)
+        trained = methods.used_by(speculation) in methods.TRAINED
+        return trained and fields.has_whole_vocabulary(speculation.draft_fields)
 
     @wraps("process_eagle_weight", "model", "name", in_place=True)
     def then_make_room(self, notice: Original, model: Any, name: str) -> None:

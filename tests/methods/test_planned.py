@@ -128,7 +128,7 @@ FINDINGS = {
     "ascend": {
         "too long": "ascend-draft-length",
         "FlashComm": on(None, "ascend-flashcomm-graphs", "ascend-flashcomm-graphs"),
-        "rotated": "ascend-quarot-draft",
+        "rotated": None,
     },
 }
 

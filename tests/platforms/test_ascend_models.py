@@ -33,12 +33,12 @@ ROTATED = {
     "an alias": STYLES["minimax"],
     "norm_before_fc": LLAMA | {"norm_before_fc": True},
     "fc_norm": LLAMA | {"fc_norm": True},
+    "no lm_head": LLAMA | {"draft_vocab_size": LLAMA["vocab_size"], "headless": True},
     **({} if LINE == "0.18" else {"MLA": MLA, "MLA, fc_norm": MLA | {"fc_norm": True}}),
 }
 REFUSED = {
     "has both norm_before_fc and fc_norm": LLAMA | {"norm_before_fc": True, "fc_norm": True},
     "three states": LLAMA | {"eagle_aux_hidden_state_layer_ids": [1, 2]},
-    "has no lm_head": LLAMA | {"draft_vocab_size": LLAMA["vocab_size"], "headless": True},
 }
 TWO_RANKS = {"tensor_parallel_size": 2}
 CONTEXT = TWO_RANKS | {"decode_context_parallel_size": 2}
@@ -53,7 +53,7 @@ PARALLEL = {
 def rotated_target(folder):
     shutil.copytree(tiny("llama").path, folder)
     weights = load_file(folder / "model.safetensors")
-    weights["model.embed_tokens.weight"] = weights["model.embed_tokens.weight"] @ Q
+    weights |= {name: weights[name] @ Q for name in ("model.embed_tokens.weight", "lm_head.weight")}
     save_file(weights, folder / "model.safetensors")
     (folder / "optional").mkdir()
     save_file({"global_rotation": Q}, folder / "optional/quarot.safetensors")
@@ -75,7 +75,7 @@ def saved_draft(folder, config):
 
 
 def loaded(config):
-    """What the draft makes of the rotated target's states, and its embeddings."""
+    """What the draft makes of the rotated target's states, its embeddings and its head."""
     from vllm.compilation.backends import set_model_tag
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader import get_model_loader
@@ -90,7 +90,8 @@ def loaded(config):
         model = initialize_model(config, model_config=draft)
         get_model_loader(config.load_config).load_weights(model, draft)
         combined = model.float().combine_hidden_states((STATES @ Q).flatten(1))
-    return combined.tolist(), model.model.embed_tokens.weight.tolist()
+    tables = model.model.embed_tokens.weight, model.lm_head.weight
+    return [tensor.tolist() for tensor in (combined, *tables)]
 
 
 def replaced_layers():
@@ -179,9 +180,12 @@ def worker():
 @pytest.mark.parametrize("name", ROTATED)
 def test_a_draft_sees_through_a_rotated_target(worker, name):
     original = Eagle3(ROTATED[name], random_weights(ROTATED[name], 3), tiny("llama").embeddings())
-    combined, embeddings = map(torch.tensor, worker.loaded[name])
+    combined, embeddings, head = map(torch.tensor, worker.loaded[name])
     torch.testing.assert_close(combined, original.combine(STATES), atol=0.02, rtol=0)
     torch.testing.assert_close(embeddings, original.embeddings, atol=0.002, rtol=0)
+    if ROTATED[name].get("headless"):
+        unrotated = load_file(tiny("llama").path / "model.safetensors")["lm_head.weight"]
+        torch.testing.assert_close(head, unrotated, atol=0.002, rtol=0)
     assert "ascend-quarot" in worker.said
 
 

@@ -35,12 +35,12 @@ def on_ascend(function, *args, chip="A2", env=None, **kwargs):
     )
 
 
-def on_card(function, *args, stock=False, env=None, **kwargs):
-    """Like `on_ascend`, with an A2 made of the CPU, on which an engine can serve.
+def on_card(function, *args, stock=False, chip="A2", env=None, **kwargs):
+    """Like `on_ascend`, with a card made of the CPU, on which an engine can serve.
 
     vLLM has chosen its platform, but loaded no general plugin. With `stock`, ours is absent.
     """
-    return _machine_with_card(stock).run(function, *args, env=env, **kwargs)
+    return _machine_with_card(stock, chip).run(function, *args, env=env, **kwargs)
 
 
 @cache
@@ -49,8 +49,8 @@ def _machine():
 
 
 @cache
-def _machine_with_card(stock):
-    env = {"SIMULATED_ASCEND_CHIP": "A2", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+def _machine_with_card(stock, chip):
+    env = {"SIMULATED_ASCEND_CHIP": chip, "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     if stock:
         (vendor,) = distributions(name="vllm_ascend", path=[str(_overlay())])
         plugins = [*vendor.entry_points, *distribution("vllm").entry_points]

@@ -4,6 +4,7 @@ from vllm_accel.compat.configs import DraftArguments, Speculation
 from vllm_accel.methods.base import Method, TakesAuxStates
 from vllm_accel.methods.block.method import BlockDraft, BlockHead
 from vllm_accel.methods.draft_model import DraftModel
+from vllm_accel.methods.eagle.fields import is_mla
 from vllm_accel.methods.eagle.method import Eagle, Eagle3
 from vllm_accel.methods.mtp import Mtp
 from vllm_accel.methods.ngram import Ngram
@@ -50,6 +51,11 @@ def asked_for(draft: DraftArguments) -> Method:
     name = draft.name.lower()
     guessed = EAGLE3.name if EAGLE3.name in name and "eagle-" not in name else None
     return named(draft.method or guessed)
+
+
+def drafts_with_mla(speculation: Speculation) -> bool:
+    """Tell whether a draft of any method uses MLA. vLLM's config misses some: Kimi's, for one."""
+    return bool(speculation.draft and speculation.draft.mla) or is_mla(speculation.draft_fields)
 
 
 def uses_aux_states(speculation: Speculation) -> bool:

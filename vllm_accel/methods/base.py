@@ -28,7 +28,7 @@ class DraftPlan:
     max_length: int | None = None
     """As its config states it."""
     lacks_head: bool = False
-    """True only if its tensors were read."""
+    """Whether an MTP head must borrow the target's `lm_head`. Other drafts tell as they load."""
     layout: str | None = None
     """Of a block draft."""
     layout_guessed: bool = False

@@ -37,6 +37,12 @@ class Head:
     apart: str | None = None
     """A file that is named for the head, and is not among those that vLLM usually loads."""
 
+    @property
+    def lacks_lm_head(self) -> bool:
+        """Whether it has the norm of DeepSeek's `shared_head`, and nothing else of it."""
+        parts = [name for name in self.tensors if ".shared_head." in name]
+        return bool(parts) and all(".shared_head.norm." in name for name in parts)
+
 
 def belongs_to_head(name: str, depth: int) -> bool:
     """Tell a head's tensor by its name, or by a layer number past the target's last."""

@@ -97,7 +97,7 @@ class Card:
         """What the card, or its graphs, cannot do."""
         return ()
 
-    def has_windows(self) -> bool:
+    def has_windows(self, cache_dtype: str) -> bool:
         return True
 
     def why_fixed_length(self, setup: Setup) -> str | None:

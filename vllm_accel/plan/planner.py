@@ -130,6 +130,7 @@ def pairing(plan: Plan, facts: Facts) -> Plan:
         )
     elif facts.head:
         plan = plan.finding(*mtp_head.findings(facts.head, speculation))
+        plan = replace(plan, draft=replace(plan.draft, lacks_head=facts.head.lacks_lm_head))
     for finding in method.findings(setup):
         # That fault is in vLLM's Gated DeltaNet layers, which a vendor may have replaced.
         replaced = finding.id == "lookup-corrupts-state" and facts.card.has_own_gdn
@@ -242,7 +243,7 @@ def why_no_window(setup: Setup, card: Card) -> str | None:
         return why
     if speculation is None or speculation.draft is None:
         return "vLLM has no config for the draft"
-    if speculation.draft.mla or is_mla(speculation.draft_fields):
+    if methods.drafts_with_mla(speculation):
         return "the draft uses MLA, whose backends have no window"
     if speculation.draft.window and speculation.draft_windowed:
         return "the draft has a window of its own"
@@ -252,8 +253,8 @@ def why_no_window(setup: Setup, card: Card) -> str | None:
         return "decode context parallelism has no windows"
     if setup.target.window and not setup.hybrid_cache:
         return "without the hybrid KV cache manager, it would share a group with the target's own"
-    if not card.has_windows():
-        return f"{card.device.name} has no windowed attention for a draft in this release"
+    if not card.has_windows(speculation.cache_dtype or setup.cache_dtype):
+        return f"{card.device.name} has no windows for a draft with this release and KV cache type"
     return None
 
 

@@ -87,8 +87,8 @@ def targets_head():
     return {"lm_head.weight": load_file(tiny("llama").path / "model.safetensors")["lm_head.weight"]}
 
 
-def test_a_draft_without_a_head_uses_the_targets(headless):
-    assert_right(drafted(tiny("llama"), headless, lent=targets_head()))
+def test_a_draft_without_a_head_uses_the_targets_even_if_we_have_not_read_it(headless):
+    assert_right(drafted(tiny("llama"), headless, "draft-reader", targets_head()))
 
 
 @only("0.18", "0.23")

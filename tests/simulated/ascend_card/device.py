@@ -17,7 +17,7 @@ from tests.simulated.ascend_card import triton_ascend
 
 CARD = torch.device("cpu", 0)  # Not equal to a tensor's own "cpu", so `.to(CARD)` copies.
 MEMORY = 64 << 30
-SOC_VERSIONS = {"A2": 220, "A3": 250}
+SOC_VERSIONS = {"A2": 220, "A3": 250, "A5": 260}
 _free = count(MEMORY, -(1 << 20))
 
 

@@ -20,6 +20,9 @@ KNOWN = (
     QWEN3,
     *MLA,
 )
+DFLASH = "DFlashDraftModel"
+# Other methods' classes that hold their tensors and their MLP as those do.
+ALIKE = ("EagleLlamaForCausalLM", DFLASH, "DFlash2DraftModel", "Qwen3DSparkModel")
 
 
 def architecture(config: Fields) -> str:
@@ -34,6 +37,11 @@ def architecture(config: Fields) -> str:
 def is_built_as_draft(config: Fields) -> bool:
     """Tell whether a config that vLLM has parsed names a draft class that we know."""
     return any(name in KNOWN for name in config.get("architectures") or ())
+
+
+def is_built_as_any_draft(config: Fields) -> bool:
+    """Tell the same for the drafts of EAGLE, DFlash and DSpark too."""
+    return any(name in (*KNOWN, *ALIKE) for name in config.get("architectures") or ())
 
 
 def is_mla(config: Fields) -> bool:

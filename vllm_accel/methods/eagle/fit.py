@@ -50,7 +50,6 @@ def plan_draft(method: Method, pairing: Pairing) -> tuple[DraftPlan, list[Findin
     plan = DraftPlan(
         draft.dialect,
         draft.weight_bytes,
-        lacks_head=bool(draft.tensors) and not draft.shape("lm_head.weight"),
         translation=(draft.saved, served) if served else None,
     )
     if wrong := wrong_method(draft, method, pairing.classes):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from packaging.version import Version
 
 from vllm_accel.causes import one_line
+from vllm_accel.compat.attention import Layer
 from vllm_accel.compat.configs import Model, Setup
 from vllm_accel.compat.version import Span, installed_version, vllm_release
 from vllm_accel.findings import Finding, note
@@ -16,6 +17,7 @@ from vllm_accel.plan.plan import Plan
 from vllm_accel.plan.rules import findings
 from vllm_accel.platforms.ascend import chips, quarot, rules
 from vllm_accel.platforms.recorded import RecordedBackends
+from vllm_accel.selection.options import Candidate
 
 
 def _read_release() -> Version | None:
@@ -54,6 +56,13 @@ class AscendCard(Card):
         """vllm-ascend ignores or handles vLLM's own names, and scripts rely on that."""
         return flag.startswith("ASCEND")
 
+    def judge(self, candidate: Candidate, layer: Layer, setup: Setup) -> Candidate:
+        scope = self.device.arch, setup.release or self.release
+        for rule in rules.WINDOW_RULES if layer.role == "draft" and layer.sliding_window else ():
+            if candidate.name in rule.backends and (fault := rule.fault(setup, *scope)):
+                candidate = candidate.with_fault(fault)
+        return candidate
+
     def limits(self, setup: Setup, plan: Plan) -> Iterable[Finding]:
         engine = rules.Engine(
             setup,
@@ -61,7 +70,6 @@ class AscendCard(Card):
             runner_v1=self.runner_v1,
             flashcomm=bool(setup.additional.get("enable_flashcomm1", self.flashcomm)),
             rotated=self.target_is_rotated,
-            draft_lacks_head=plan.draft.lacks_head,
         )
         limits = list(
             findings(rules.RULES, engine, self.device.arch, setup.release or self.release)
@@ -74,9 +82,10 @@ class AscendCard(Card):
                 "one that was made for the original model.",
             )
 
-    def has_windows(self) -> bool:
+    def has_windows(self, cache_dtype: str) -> bool:
         """0.18 heeds a window only in steps of plain decoding, which a draft never takes."""
-        return self.device.arch != "310P" and self.release not in Span(fixed="0.19")
+        recent = self.release not in Span(fixed="0.19")
+        return recent and self.device.arch != "310P" and cache_dtype not in ("int8", "mxfp8")
 
     def why_fixed_length(self, setup: Setup) -> str | None:
         if setup.parallel.decode_context > 1:

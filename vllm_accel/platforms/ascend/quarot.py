@@ -16,7 +16,7 @@ from vllm_accel.methods.eagle.reader import EMBEDDINGS, MODELSLIM
 if TYPE_CHECKING:
     from torch import Tensor
 
-ROTATION = "global_rotation"
+ROTATION, HEAD = "global_rotation", "lm_head.weight"
 
 
 def rotation_file(target: str) -> Path | None:
@@ -45,22 +45,34 @@ def with_norms_in_fc(weights: Iterable[tuple[str, "Tensor"]]) -> dict[str, "Tens
     return by_name
 
 
-def rotated(weights: dict[str, "Tensor"], target: str, file: Path) -> dict[str, "Tensor"]:
-    """Rotate the weights of a draft whose class vllm-ascend leaves out."""
+def with_own_tables(weights: dict[str, "Tensor"], target: str, file: Path) -> dict[str, "Tensor"]:
+    """Add the embeddings and the head that the draft would borrow, turned back from the rotation.
+
+    ModelSlim has folded the target's final norm into its head, and that cannot be undone.
+    """
     names = {layout.canonical(name): name for name in weights}
-    fc = weights[names["fc.weight"]]
+    rotation, dtype = _tensor(file, ROTATION).float(), weights[names["fc.weight"]].dtype
+    tables = {EMBEDDINGS[0]: EMBEDDINGS, HEAD: (HEAD, *EMBEDDINGS)}  # A head may be tied.
+    return weights | {
+        name: (_table(target, endings).float() @ rotation.T).to(dtype)
+        for name, endings in tables.items()
+        if name not in names
+    }
+
+
+def rotated(weights: dict[str, "Tensor"], file: Path) -> dict[str, "Tensor"]:
+    """Rotate `fc`, for a draft whose class vllm-ascend leaves out."""
+    name = next(name for name in weights if layout.canonical(name) == "fc.weight")
     rotation = _tensor(file, ROTATION).float()
-    by_state = fc.float().unflatten(1, (-1, len(rotation))) @ rotation
-    changed = {names["fc.weight"]: by_state.flatten(1).to(fc.dtype)}
-    if EMBEDDINGS[0] not in names:  # It would otherwise share the target's rotated ones.
-        changed[EMBEDDINGS[0]] = (_embeddings(target).float() @ rotation.T).to(fc.dtype)
-    return weights | changed
+    by_state = weights[name].float().unflatten(1, (-1, len(rotation))) @ rotation
+    return weights | {name: by_state.flatten(1).to(weights[name].dtype)}
 
 
-def _embeddings(target: str) -> "Tensor":
+def _table(target: str, endings: tuple[str, ...]) -> "Tensor":
+    """Read the target's tensor whose name has the first of these endings that any name has."""
     folder = Folder.at(target, Path(target))
     held = dict(tensors.in_files(folder, tensors.weight_files(folder)[0]))
-    name = min((name for name in held if name.endswith(EMBEDDINGS)), key=len)
+    name = next(name for end in endings for name in sorted(held, key=len) if name.endswith(end))
     return _tensor(folder.path / held[name].file, name)
 
 

@@ -31,7 +31,6 @@ class Engine:
     flashcomm: bool = False
     rotated: bool = False
     """Whether ModelSlim has rotated the target (QuaRot)."""
-    draft_lacks_head: bool = False
 
     @property
     def speculation(self) -> Speculation | None:
@@ -61,8 +60,10 @@ class Engine:
 
     @property
     def rotates_the_draft(self) -> bool:
-        draft = self.eagle3_draft
-        return bool(self.rotated and draft and fields.architecture(draft.fields) in fields.KNOWN)
+        draft = self.draft
+        known = self.eagle3_draft and draft and fields.architecture(draft.fields) in fields.KNOWN
+        dflash = draft and draft.architecture == fields.DFLASH and not draft.quantization
+        return self.rotated and bool(known or dflash)
 
     @property
     def draft_ranks(self) -> int:
@@ -151,13 +152,12 @@ def _has_another_rope(engine: Engine) -> bool:
 
 
 def _cannot_follow_the_rotation(engine: Engine) -> str:
-    if not (engine.draft and engine.rotates_the_draft):
+    if not (engine.draft and engine.eagle3_draft and engine.rotates_the_draft):
         return ""
     config = engine.draft.fields
     llama = fields.architecture(config) not in (*fields.MLA, fields.QWEN3)
     obstacles = {
         "takes the target's final state": not fields.uses_aux_states(config),
-        "has no lm_head of its own": engine.draft_lacks_head,
         "has both norm_before_fc and fc_norm": config.get("norm_before_fc")
         and config.get("fc_norm"),
         "takes other than the three states that vllm-ascend rotates": llama
@@ -165,6 +165,36 @@ def _cannot_follow_the_rotation(engine: Engine) -> str:
     }
     return next((f"The draft {obstacle}." for obstacle, holds in obstacles.items() if holds), "")
 
+
+def _shares_a_plan_with_the_target(setup: Setup) -> bool:
+    """Layers with as many heads and the same cache share one plan, which has one window."""
+    speculation, target = setup.speculation, setup.target
+    if not (speculation and speculation.draft) or speculation.draft_windowed:
+        return False
+    draft = speculation.draft
+    alike = draft.heads_on_a_rank(setup.parallel) == target.heads_on_a_rank(setup.parallel)
+    return alike and target.architecture == "Qwen3ForCausalLM" and setup.backend != "ASCEND"
+
+
+WINDOW_RULES: tuple[Rule[Setup], ...] = (
+    Rule(
+        "needs the same window for the draft as for the target",
+        CRASH,
+        _shares_a_plan_with_the_target,
+        f"{SOURCE.format('0.35.0rc1')}/attention/fa_v1.py",
+        backends=("ASCEND_FA",),
+        certain=True,
+    ),
+    Rule(
+        "has no sliding window",
+        CRASH,
+        lambda setup: True,
+        f"{SOURCE.format('0.35.0rc1')}/attention/fa3_v1.py",
+        backends=("FLASH_ATTN",),
+        certain=True,
+    ),
+)
+"""For a draft's layer that has a window."""
 
 RULES: tuple[Rule[Engine], ...] = (
     Rule(
@@ -350,15 +380,15 @@ RULES: tuple[Rule[Engine], ...] = (
         certain=True,
     ),
     Rule(
-        "The target is rotated (QuaRot), and vllm-ascend does not rotate a plain DFlash draft.",
+        "The target is rotated (QuaRot), and vllm-ascend does not rotate an EAGLE draft.",
         LESS_SPEED,
         lambda engine: (
             engine.rotated
             and engine.draft
-            and "DFlashDraftModel" in (engine.draft.fields.get("architectures") or ())
+            and methods.used_by(engine.speculation) is methods.EAGLE
             and not engine.draft.quantization
         ),
-        f"{ISSUES}/11978",
+        f"{ISSUES}/5974",
         "Unless the draft was rotated when it was made, none of its tokens is accepted. Use an "
         "Eagle3 draft, or a target that is quantised without a rotation.",
         id="ascend-quarot-draft",
