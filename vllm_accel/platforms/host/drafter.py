@@ -31,7 +31,7 @@ def take_over(speculator: Any) -> None:
     if (
         config.parallel_config.world_size_across_dp == 1
         and speculator.can_reuse_target_attn_metadata
-        and speculator.draft_logits is None  # so the draft is greedy
+        and speculator.draft_watermarker is None
         and not speculator.enable_adaptive_verification
         and not speculator.supports_mm_inputs
         and speculator.model.model.use_aux_hidden_state
@@ -46,6 +46,7 @@ class Drafter:
         self._stock_propose = speculator.propose
         self._layers = layers
         self._model = speculator.model
+        self._cache = speculator.draft_logits  # None for a greedy draft
         self._forward = inspect.unwrap(self._model.forward)
         self._first_pass = with_graphs(self._from_target, for_each_request=["last_rows"])
         self._next_pass = with_graphs(self._from_draft)
@@ -55,7 +56,7 @@ class Drafter:
         # The passes below skip `compute_logits`, which is sound only while that is vLLM's own.
         if options.get("dummy_run") or "compute_logits" in vars(self._model):
             return self._stock_propose(*step, **options)
-        batch, metadata, _, _, aux_states, *outcome = step[:9]
+        batch, metadata, _, _, aux_states, *outcome, temperature, seeds = step[:11]
         count = options["num_speculative_tokens"]
         drafts = np.full((batch.num_reqs, self._speculator.num_speculative_steps), -1)
         ids, last_rows = _first_inputs(batch, *(tensor.numpy() for tensor in outcome))
@@ -64,20 +65,27 @@ class Drafter:
 
         with set_forward_context(metadata, self._speculator.vllm_config):
             # This pass also fills the draft's cache, so it runs even if no token is wanted.
-            best, hidden = self._first_pass(
+            head, hidden = self._first_pass(
                 ids=torch.from_numpy(ids),
                 positions=batch.positions,
                 last_rows=torch.from_numpy(last_rows),
                 aux_states=torch.cat(aux_states, dim=-1),
             )
             for index in range(count):
-                drafts[:, index] = self._in_target_vocabulary(best.numpy())
+                if self._cache is None:
+                    drafts[:, index] = self._in_target_vocabulary(head.numpy())
+                else:
+                    keys = torch.from_numpy(positions + 1), batch.idx_mapping, temperature, seeds
+                    drawn = self._speculator.sample_draft(
+                        head, *keys, torch.tensor(index), self._cache
+                    )
+                    drafts[:, index] = drawn.numpy()
                 if index + 1 == count:
                     break
                 positions = np.minimum(positions + 1, self._speculator.max_model_len - 1)
                 for name, layer in self._layers.items():
                     metadata[name] = _one_token_each(metadata[name], positions, layer.kv_cache)
-                best, hidden = self._next_pass(
+                head, hidden = self._next_pass(
                     ids=torch.from_numpy(drafts[:, index]),
                     positions=torch.from_numpy(positions),
                     hidden=hidden,
@@ -89,13 +97,16 @@ class Drafter:
     ) -> tuple[Tensor, Tensor]:
         outputs = self._forward(ids, positions, self._model.combine_hidden_states(aux_states))
         normed, hidden = (output.index_select(0, last_rows) for output in outputs)
-        return self._best(normed), hidden
+        return self._head(normed), hidden
 
     def _from_draft(self, ids: Tensor, positions: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         normed, hidden = self._forward(ids, positions, hidden)
-        return self._best(normed), hidden
+        return self._head(normed), hidden
 
-    def _best(self, normed: Tensor) -> Tensor:
+    def _head(self, normed: Tensor) -> Tensor:
+        """Return a greedy draft's best tokens. A probabilistic one samples outside the graph."""
+        if self._cache is not None:
+            return normed
         return ops.argmax(self._model.logits_processor(self._model.lm_head, normed))
 
     def _in_target_vocabulary(self, ids: Array) -> Array:
