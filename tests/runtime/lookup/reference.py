@@ -7,11 +7,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from tests.support.eagle3 import Eagle3
 from vllm_accel.kernels.lookup.search import LONGEST_MATCH
-from vllm_accel.runtime.lookup.lookup import SHORTEST_MATCH
 
 
-def copied(known, count):
-    for size in range(LONGEST_MATCH, SHORTEST_MATCH - 1, -1):
+def copied(known, count, shortest=2):
+    """By default, the copy that lookup proposes before it has learnt anything."""
+    for size in range(LONGEST_MATCH, shortest - 1, -1):
         for end in range(len(known) - 1, size - 1, -1):
             if known[end - size : end] == known[-size:]:
                 return (known[end:] * count)[:count]

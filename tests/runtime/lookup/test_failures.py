@@ -23,6 +23,7 @@ STEPS = {
     "lookup.history:History.append": ("draft-lookup", 2),
     "lookup.lookup:Lookup.count": ("draft-lookup", 2),
     "lookup.lookup:Lookup.find": ("draft-lookup", 2),
+    "lookup.lookup:Lookup.learn": ("draft-lookup", 2),
     "lookup.lookup:Copies.over": ("draft-lookup", 2),
     "lookup.lookup:Lookup.totals": ("lookup-stats", 2),
     "lookup.counts:CountedStats.__init__": ("lookup-stats", 1),
@@ -122,10 +123,18 @@ def test_each_step_may_fail(models, runner):
     assert not PROBABILISTIC or models.departure(after_ruin) < 3.5
 
 
-def fail_on_the_second_rank(worker):
-    if worker.rank == 1:
+def fail_on_a_rank(worker, rank):
+    if worker.rank == rank:
         worker.fault = failing("lookup.lookup:Copies.over", 3)
         worker.fault.__enter__()
+
+
+def count_votes(worker):
+    from vllm_accel.runtime.lookup import runners
+
+    if not hasattr(worker, "votes"):
+        worker.votes = runners._failed_on_any_rank = mock.Mock(wraps=runners._failed_on_any_rank)
+    return worker.votes.call_count
 
 
 def serve_on_two_ranks(models, config):
@@ -135,19 +144,27 @@ def serve_on_two_ranks(models, config):
         return list(guard.failures)
 
     llm = few_tokens.start(models, config, tensor_parallel_size=2)
-    healthy = few_tokens.generate(llm, 2, temperature=0), llm.collective_rpc(failures)
-    llm.collective_rpc(fail_on_the_second_rank)
-    failed = few_tokens.generate(llm, 2, temperature=0), llm.collective_rpc(failures)
-    return healthy, failed, few_tokens.accepted_tokens()
+    llm.collective_rpc(count_votes)
+    texts, failed = few_tokens.generate(llm, 2, temperature=0), [llm.collective_rpc(failures)]
+    for rank in (1, 0):
+        llm.collective_rpc(fail_on_a_rank, args=(rank,))
+        texts += few_tokens.generate(llm, 2, temperature=0)
+        failed.append(llm.collective_rpc(failures))
+    return texts, failed, llm.collective_rpc(count_votes), few_tokens.accepted_tokens()
 
 
-@pytest.mark.skipif(LINE < "0.35", reason="The vote is the same on every line.")
-def test_a_failure_on_one_rank_switches_lookup_off_on_all(models):
+@pytest.mark.skipif(LINE < "0.35", reason="The ranks agree in the same way on every line.")
+@pytest.mark.parametrize(
+    "draft", ["greedy", pytest.param("probabilistic", marks=pytest.mark.survey)]
+)
+def test_a_failure_on_one_rank_does_not_part_the_ranks(models, draft):
     env = LOOKUP | {
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",
         "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",
     }
-    healthy, failed, accepted = isolated(serve_on_two_ranks, models, models.eagle3(), env=env)
-    assert (healthy[1], failed[1]) == ([[], []], [["draft-lookup"]] * 2)
-    assert_greedy(models, healthy[0] + failed[0])
+    config, off = models.eagle3(draft_sample_method=draft), ["draft-lookup"]
+    texts, failed, votes, accepted = isolated(serve_on_two_ranks, models, config, env=env)
+    assert_greedy(models, texts)
+    assert failed == [[[], []], [[] if draft == "greedy" else off, off], [off, off]]
+    assert any(votes) == (draft == "probabilistic")
     assert accepted["copied"] > 0

@@ -87,14 +87,15 @@ def repeating(target, config, start, asynchronous=False):
 
 
 @pytest.mark.parametrize("run", runners(on_host, in_runner_v1, on_ascend))
-def test_lookup_copies_where_it_can_and_changes_no_token(run, eagle3):
+def test_lookup_copies_where_that_pays_and_changes_no_token(run, eagle3):
     target = pair("lookup")
     answers, proposals, counts = run(repeating, target, eagle3.speculative_config(), env=LOOKUP)
     assert answers == target.reference["answers"]
-    copies = [(draft, copy) for known, draft in proposals if (copy := copied(known, LENGTH))]
-    assert 5 < len(copies) < len(proposals)
-    assert [draft for draft, _ in copies] == [copy for _, copy in copies]
     # This draft is for another target, so only copies are right.
+    copies = [known for known, draft in proposals if draft == copied(known, LENGTH, shortest=1)]
+    matches = [known for known, _ in proposals if copied(known, LENGTH)]
+    assert 5 < len(copies) < len(proposals)
+    assert sum(known in copies for known in matches) > 0.8 * len(matches)
     assert counts["accel_proposals_total", "copied"] == len(copies)
     assert counts["accel_proposals_total", "drafted"] == len(proposals) - len(copies)
     accepted = counts["accel_accepted_tokens_total", "copied"]

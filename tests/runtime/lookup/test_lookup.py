@@ -26,7 +26,7 @@ def proposals(find, texts, width, distributions=None):
     for part in (slice(-3, -1), slice(-1, None)):
         sampled = torch.tensor([[*text[part], -1, -1, -1][:3] for text in texts])
         rows = history.append(list(range(len(texts))), sampled, (sampled >= 0).sum(1))
-    copies = Lookup(find, history, LENGTH, VOCABULARY).find(rows, distributions)
+    copies = Lookup(find, history, LENGTH, VOCABULARY).find(rows, LENGTH, distributions)
     return copies.over(torch.full((len(texts), LENGTH), 7)).tolist()
 
 
@@ -82,7 +82,7 @@ def test_a_token_beyond_a_probabilistic_drafts_vocabulary_is_never_proposed():
 
 def test_a_preempted_request_gives_its_row_away_and_comes_back_whole():
     history = History(1, 16, CPU)
-    table = RowTable(history)
+    table = RowTable(1, history.admit)
     requests = {n: SimpleNamespace(prompt_token_ids=[len(n)], output_token_ids=[]) for n in "a"}
     table.rows_of(["a"], requests)
     requests["b"] = SimpleNamespace(prompt_token_ids=[4, 4], output_token_ids=[])
@@ -97,19 +97,21 @@ def test_nothing_is_read_from_the_device():
     meta = torch.device("meta")
     history = History(2, 99, CPU)
     lookup = Lookup(search.search, history, LENGTH, VOCABULARY)
-    for holder in (history, lookup):
+    for holder in (history, lookup, lookup.hit_rates):
         tensors = {name: value for name, value in vars(holder).items() if torch.is_tensor(value)}
         vars(holder).update({name: tensor.to(meta) for name, tensor in tensors.items()})
     scores = torch.zeros(2, LENGTH, VOCABULARY, device=meta)
-    copies = lookup.find(torch.arange(2, device=meta), scores)
+    rows = torch.arange(2, device=meta)
+    lookup.hit_rates.score(rows)
+    copies = lookup.find(rows, LENGTH, scores)
+    lookup.learn(copies, scores.argmax(2), rows, only_proposed=True)
+    lookup.write_confidences(copies, scores[..., 0])
     for edit in (copies.write_probabilities, copies.write_logits, copies.withdraw_logits):
         edit(scores)
     assert copies.over(scores.argmax(2)).shape == (2, LENGTH)
 
 
-COPIES = Copies(
-    torch.tensor([2, 0]), torch.tensor([[True], [False]]), torch.tensor([[3, 1], [0, 0]])
-)
+COPIES = Copies(*map(torch.tensor, ([2, 0], [[True], [False]], [[3, 1], [2, 0]], [4, 1])))
 
 
 def test_a_copy_has_probability_one_and_a_draft_keeps_its_own():

@@ -4,7 +4,7 @@ Model runner V1 has the tokens only on the host, a step late under async schedul
 in host memory, in a buffer that its sampler and every logits processor hold too.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -58,10 +58,10 @@ class CachedRequest(Protocol):
 class RowTable:
     """Gives each request a lasting row of the history, since model runner V1 reorders its own."""
 
-    def __init__(self, history: History) -> None:
-        self._history = history
+    def __init__(self, rows: int, admit: Callable[[int, Sequence[int]], None]) -> None:
+        self._admit = admit
         self._holders: dict[str, tuple[CachedRequest, int]] = {}
-        self._free = list(range(len(history.lengths)))
+        self._free = list(range(rows))
 
     def rows_of(self, batch: Sequence[str], requests: Mapping[str, CachedRequest]) -> list[int]:
         """Return the batch's rows. A request that has none is admitted from the host's tokens."""
@@ -74,7 +74,7 @@ class RowTable:
                     self._release(next(holder for holder in self._holders if holder not in batch))
                 request, row = self._holders[name] = requests[name], self._free.pop()
                 prompt = request.prompt_token_ids or []
-                self._history.admit(row, [*prompt, *request.output_token_ids])
+                self._admit(row, [*prompt, *request.output_token_ids])
         return [self._holders[name][1] for name in batch]
 
     def _release(self, name: str) -> None:

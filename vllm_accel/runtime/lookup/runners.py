@@ -1,7 +1,7 @@
 """Puts lookup into model runner V1 or V2, or into vllm-ascend's subclass of either.
 
 Lookup wraps methods and keeps its own state. Of vLLM's state it edits only the draft's
-distributions, which the rejection sampler reads. If lookup fails, the draft's tokens stand.
+distributions and confidences, which verifying reads. If lookup fails, the draft's tokens stand.
 """
 
 from collections.abc import Callable
@@ -19,6 +19,7 @@ from vllm_accel.runtime.lookup.history import History, RowTable
 from vllm_accel.runtime.lookup.lookup import Copies, Lookup
 
 PART = "draft-lookup"
+LENGTH = "num_speculative_tokens"
 Call = Callable[..., Any]
 
 
@@ -51,56 +52,80 @@ class _InRunnerV2:
     def __init__(self, runner: Any, lookup: Lookup, may_skip: bool) -> None:
         self._states, self._speculator = runner.req_states, runner.speculator
         self._lookup, self._may_skip = lookup, may_skip
-        self._copies: Copies | None = None
-        self._skip = self._off = False
+        self._adaptive = getattr(self._speculator, "enable_adaptive_verification", False)
+        self._verified: Copies | None = None
+        self._off = False
         runner.add_requests = guard.wrap(PART, self._admit, runner.add_requests)
-        runner.sample = partial(self._sample, guard.wrap(PART, self._find, runner.sample))
+        runner.sample = partial(self._sample, guard.wrap(PART, self._count, runner.sample))
         runner.speculator.propose = partial(self._propose, runner.speculator.propose)
+        if self._adaptive and (observe := getattr(self._speculator, "observe_verification", None)):
+            runner.speculator.observe_verification = guard.wrap(PART, self._observe, observe)
+        if reset := getattr(self._speculator, "reset_state", None):
+            runner.speculator.reset_state = guard.wrap(PART, self._forget_the_warm_up, reset)
+
+    def _forget_the_warm_up(self, reset: Call) -> None:
+        reset()
+        self._lookup.hit_rates.reset()
 
     def _admit(self, add_requests: Call, scheduler_output: Any) -> None:
         add_requests(scheduler_output)
         for request in scheduler_output.scheduled_new_reqs:
             row = self._states.req_id_to_index[request.req_id]
-            self._lookup.history.admit(row, request.prefill_token_ids)
+            self._lookup.admit(row, request.prefill_token_ids)
 
     def _sample(self, sample: Call, *args: Any, **kwargs: Any) -> Any:
-        if not self._off or (cache := getattr(self._speculator, "draft_logits", None)) is None:
+        if not self._off:
             return sample(*args, **kwargs)
         # The failure may have left the cache half written. Verifying without it is exact too.
-        self._speculator.draft_logits = None
+        cache, self._speculator.draft_logits = self._speculator.draft_logits, None
         try:
             return sample(*args, **kwargs)
         finally:
             self._speculator.draft_logits = cache
 
-    def _find(self, sample: Call, hidden_states: Any, batch: Any, *args: Any) -> Any:
+    def _count(self, sample: Call, hidden_states: Any, batch: Any, *args: Any) -> Any:
         output, sampled, rejected = outcome = sample(hidden_states, batch, *args)
-        lookup, logits = self._lookup, self._draft_logits()
-        slots = batch.idx_mapping_np.tolist()
+        lookup, slots = self._lookup, batch.idx_mapping_np.tolist()
         rows = lookup.history.append(slots, output.sampled_token_ids, sampled)
-        lookup.count(rows, (sampled + rejected - 1) * (sampled > 0), sampled - 1)
-        if logits is not None:
-            lookup.last_copies(rows).withdraw_logits(logits)
-        copies = lookup.find(rows, logits)
-        self._copies, self._skip = copies, self._may_skip and bool(copies.matched.all())
+        verified = lookup.count(rows, (sampled + rejected - 1) * (sampled > 0), sampled - 1)
+        if (logits := self._draft_logits()) is not None:
+            verified.withdraw_logits(logits)
+        self._verified, self._sampled = verified, sampled
         return outcome
 
-    def _propose(self, propose: Call, *args: Any, **kwargs: Any) -> Any:
-        copies, self._copies = self._copies, None  # A dummy run has sampled nothing.
-        if skip := copies and self._skip and "num_speculative_tokens" in kwargs:
-            kwargs["num_speculative_tokens"] = 0  # The first pass still fills the draft's cache.
-        drafted = propose(*args, **kwargs)
-        if self._off:
-            return drafted
-        proposal = copies and guard.attempt(PART, partial(self._overwrite, copies, drafted))
-        self._off = _failed_on_any_rank()
-        if self._off or proposal is None:
-            return torch.zeros_like(drafted) if skip else drafted
-        return proposal
+    def _observe(self, observe: Call, rows: Tensor, sampled: Tensor, rejected: Tensor) -> None:
+        """Keep the verdicts on copies from vLLM's estimate of the draft's acceptance."""
+        drafted = ~self._verified.chosen[:, 0] if self._verified else 1
+        observe(rows, sampled * drafted, rejected * drafted)
 
-    def _overwrite(self, copies: Copies, drafted: Tensor) -> Tensor:
-        if (logits := self._draft_logits()) is not None:
+    def _propose(self, propose: Call, *args: Any, **kwargs: Any) -> Any:
+        verified, self._verified = self._verified, None  # A dummy run has verified nothing.
+        length = kwargs.get(LENGTH, self._lookup.length)
+        if length == 0:
+            return propose(*args, **kwargs)
+        copies = verified and guard.attempt(PART, partial(self._find, verified.rows, length))
+        if skip := bool(copies and self._may_skip and LENGTH in kwargs and copies.chosen.all()):
+            kwargs[LENGTH] = 0  # The first pass still fills the draft's cache.
+        drafted = propose(*args, **kwargs)
+        proposal = copies and guard.attempt(
+            PART, partial(self._overwrite, copies, drafted, length, skip)
+        )
+        if proposal is None:
+            proposal = torch.zeros_like(drafted) if skip else drafted
+        if getattr(self._speculator, "draft_logits", None) is not None:
+            self._off = self._off or _failed_on_any_rank()
+        return _from_the_first_rank(proposal)
+
+    def _find(self, rows: Tensor, length: int) -> Copies:
+        return self._lookup.find(rows, length, self._draft_logits())
+
+    def _overwrite(self, copies: Copies, drafted: Tensor, length: int, skipped: bool) -> Tensor:
+        lookup, logits = self._lookup, self._draft_logits()
+        lookup.learn(copies, drafted[:, :length], self._sampled, skipped or logits is not None)
+        if logits is not None:
             copies.write_logits(logits)
+        if self._adaptive:
+            lookup.write_confidences(copies, self._speculator.draft_token_confidence_probs)
         return copies.over(drafted)
 
     def _draft_logits(self) -> Tensor | None:
@@ -110,10 +135,10 @@ class _InRunnerV2:
 
 class _InRunnerV1:
     def __init__(self, runner: Any, lookup: Lookup) -> None:
-        self._runner, self._lookup, self._table = runner, lookup, RowTable(lookup.history)
-        self._off = False
+        self._runner, self._lookup = runner, lookup
+        self._table = RowTable(len(lookup.history.lengths), lookup.admit)
         prepare = runner.drafter.prepare_next_token_ids_padded
-        runner.drafter.prepare_next_token_ids_padded = guard.wrap(PART, self._append, prepare)
+        runner.drafter.prepare_next_token_ids_padded = guard.wrap(PART, self._count, prepare)
         runner.sample_tokens = guard.wrap(PART, self._admit, runner.sample_tokens)
         runner.propose_draft_token_ids = partial(self._propose, runner.propose_draft_token_ids)
 
@@ -122,11 +147,11 @@ class _InRunnerV1:
         self._batch = self._table.rows_of(self._runner.input_batch.req_ids, self._runner.requests)
         return sample_tokens(*args, **kwargs)
 
-    def _append(self, prepare: Call, *args: Any, **kwargs: Any) -> Any:
+    def _count(self, prepare: Call, *args: Any, **kwargs: Any) -> Any:
         _, sampled = outcome = prepare(*args, **kwargs)
         history = self._lookup.history
         tokens = next(filter(torch.is_tensor, (*args, *kwargs.values())))
-        self._rows = history.append(self._batch, tokens, sampled)
+        self._rows, self._sampled = history.append(self._batch, tokens, sampled), sampled
         proposals = self._runner.input_batch.spec_token_ids[: len(self._batch)]
         proposed = history.upload(list(map(len, proposals)), sampled.dtype)
         self._lookup.count(self._rows, proposed * (sampled > 0), sampled - 1)
@@ -134,29 +159,41 @@ class _InRunnerV1:
 
     def _propose(self, propose: Call, *args: Any, **kwargs: Any) -> Any:
         drafted = propose(*args, **kwargs)
-        if self._off:
+        if not (torch.is_tensor(drafted) and drafted.numel()):  # The draft length is 0.
             return drafted
-        proposal = guard.attempt(PART, partial(self._overwrite, drafted))
-        self._off = _failed_on_any_rank()
-        if self._off:
+        # vllm-ascend's drafts may end with the rows that pad a graph.
+        drafted = drafted[: self._runner.input_batch.num_reqs]
+        probabilities = getattr(self._runner, "_draft_probs", None)
+        proposal = guard.attempt(PART, partial(self._overwrite, drafted, probabilities))
+        if probabilities is not None and _failed_on_any_rank():
             # The failure may have left them half written. Verifying without them is exact too.
             self._runner._draft_probs = None
-            return drafted
-        return proposal
+        return _from_the_first_rank(drafted if proposal is None else proposal)
 
-    def _overwrite(self, drafted: Tensor) -> Tensor:
-        probabilities = getattr(self._runner, "_draft_probs", None)
-        copies = self._lookup.find(self._rows, probabilities)
+    def _overwrite(self, drafted: Tensor, probabilities: Tensor | None) -> Tensor:
+        copies = self._lookup.find(self._rows, drafted.shape[1], probabilities)
+        self._lookup.learn(copies, drafted, self._sampled, probabilities is not None)
         if probabilities is not None:
             copies.write_probabilities(probabilities)
-        # vllm-ascend's drafts may end with the rows that pad a graph.
-        return copies.over(drafted[: len(self._batch)])
+        return copies.over(drafted)
+
+
+def _from_the_first_rank(proposal: Tensor) -> Tensor:
+    """Make the ranks that sample together verify the same tokens, even if lookup fails on one.
+
+    The broadcast is queued on the device, so no rank's host waits for it. Dummy runs take part,
+    so that its communicator exists before vLLM sizes the cache.
+    """
+    for group in (get_tp_group(), get_pcp_group()):
+        if group.world_size > 1:
+            proposal = group.broadcast(proposal.contiguous())
+    return proposal
 
 
 def _failed_on_any_rank() -> bool:
-    """Share a failure among the ranks that sample together, which must verify the same tokens.
+    """Share a failure among the ranks that sample together, by a vote on the CPU.
 
-    The vote goes through the CPU, so it waits for no device.
+    Only a probabilistic draft needs it in each step, since each rank edits its own distributions.
     """
     for group in (get_tp_group(), get_pcp_group()):
         if group.world_size > 1:
