@@ -37,10 +37,18 @@ class Engine:
     def __init__(self, speculative_tokens: int, ngram: bool = False) -> None:
         self._engine = demo.start("ngram" if ngram else "eagle3", speculative_tokens)
 
-    def time(self, prompts: Sequence[list[int]], new_tokens: int, whole: bool = True) -> Throughput:
+    def time(
+        self,
+        prompts: Sequence[list[int]],
+        new_tokens: int,
+        whole: bool = True,
+        temperature: float = 0,
+    ) -> Throughput:
         """Answer all in one batch. With `whole`, each prompt gets exactly that many tokens."""
         start = time.perf_counter()
-        answers = engines.complete(self._engine, prompts, new_tokens, ignore_eos=whole)
+        answers = engines.complete(
+            self._engine, prompts, new_tokens, [temperature], ignore_eos=whole
+        )
         seconds = time.perf_counter() - start
         # A first step has no draft, and a last one may be cut short.
         accepted = Counter(gain - 1 for answer in answers for gain in answer.gains[1:-1])
