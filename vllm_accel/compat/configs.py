@@ -122,8 +122,10 @@ class Speculation:
     """Whether model runner V1 drafts only once the host has the sampled tokens."""
     samples_drafts: bool = False
     """Whether the draft's tokens are drawn from its distribution, which verifying then needs."""
-    requires_draft_logits: bool = False
-    """Whether verifying reads logits that the runner keeps apart, as it did before 0.23."""
+    greedy_only: bool = False
+    """Whether another setting rules that out."""
+    verification: str = "standard"
+    """The `rejection_sample_method`."""
     prefill_only: bool = False
     """Whether this is a prefill node that fills the draft's cache and verifies nothing."""
     slots: int = 0
@@ -172,9 +174,9 @@ class Speculation:
             parallel_drafting=speculative.parallel_drafting,
             unpadded=getattr(speculative, "disable_padded_drafter_batch", False),
             samples_drafts=getattr(speculative, "draft_sample_method", None) == "probabilistic",
-            requires_draft_logits=(
-                getattr(speculative, "rejection_sample_method", None) == "probabilistic"
-            ),
+            greedy_only=getattr(speculative, "use_local_argmax_reduction", False)
+            or getattr(speculative, "draft_temperature_scale", None) == 0,
+            verification=getattr(speculative, "rejection_sample_method", "standard"),
             prefill_only=any(getattr(speculative, name, False) for name in _PREFILL_ONLY),
             slots=getattr(speculative, _SLOTS, 0),
         )

@@ -104,6 +104,10 @@ class Card:
         """Why the vendor's runner cannot vary this engine's draft length."""
         return None
 
+    def gains_from_sampled_drafts(self, setup: Setup) -> bool:
+        """Whether probabilistic drafts and block verification work here, at no known loss."""
+        return True
+
     def captures_itself(self, architecture: str) -> bool:
         """Whether the vendor's class for this target gives aux states, where vLLM's cannot."""
         return False

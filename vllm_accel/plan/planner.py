@@ -16,6 +16,7 @@ from vllm_accel import methods, releases, settings
 from vllm_accel.checkpoint import CheckpointError
 from vllm_accel.compat.configs import Setup, Speculation
 from vllm_accel.compat.graphs import MOST_REQUESTS, ChosenSizes, DecodeGraphs
+from vllm_accel.compat.version import Span
 from vllm_accel.findings import Consequence, Finding, Severity, note, refusal, warning
 from vllm_accel.methods import mtp_head
 from vllm_accel.methods.aux_layers import AuxLayerError, ascending, name_layers
@@ -32,6 +33,8 @@ from vllm_accel.selection.options import Binding
 # In tokens. Both vendors stop here by default, since a graph pays little on a larger batch.
 LARGEST_GRAPH = 512
 SUGGESTED_WINDOWS = (256, 2048)
+# 0.23 has no block verification, and vllm-ascend 0.23 ignores a probabilistic draft.
+SAMPLED_DRAFTS = Span(began="0.35")
 LENGTH_PATCHES = (
     "draft-length",
     "draft-length-config",
@@ -228,13 +231,33 @@ def why_no_lookup(setup: Setup) -> str | None:
         return "this prefill node verifies no draft tokens"
     if speculation.unpadded:
         return "disable_padded_drafter_batch keeps the sampled tokens off the device"
-    if speculation.requires_draft_logits:
+    if speculation.verification == "probabilistic":  # Before 0.23, which keeps its logits apart.
         return 'rejection_sample_method "probabilistic" cannot verify a copied token'
     if setup.watermarked:
         return "a copied token would carry no watermark"
     if speculation.samples_drafts and setup.sharded_sampling:
         return "batch-sharded sampling keeps a probabilistic draft's logits on other ranks"
     return None
+
+
+def sampling_switches(setup: Setup, card: Card) -> dict[str, str]:
+    """Return the lossless settings for sampled requests that the speculative config could add."""
+    speculation, known = setup.speculation, (*methods.TRAINED, methods.MTP, methods.DRAFT_MODEL)
+    if speculation is None or methods.used_by(speculation) not in known:
+        return {}
+    lossless = speculation.verification in ("standard", "block")
+    if speculation.greedy_only or speculation.prefill_only or not lossless:
+        return {}
+    # Sharded sampling would cost lookup, and watermarking has chosen both settings already.
+    if setup.sharded_sampling or setup.watermarked:
+        return {}
+    if setup.release not in SAMPLED_DRAFTS or not card.gains_from_sampled_drafts(setup):
+        return {}
+    switches = {} if speculation.samples_drafts else {"draft_sample_method": "probabilistic"}
+    # One token is no block, and the method is not proved for drafts that are trimmed as they run.
+    if speculation.verification != "block" and speculation.tokens > 1 and not speculation.adaptive:
+        switches["rejection_sample_method"] = "block"
+    return switches
 
 
 def why_no_window(setup: Setup, card: Card) -> str | None:

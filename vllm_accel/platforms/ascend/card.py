@@ -96,6 +96,10 @@ class AscendCard(Card):
             return "XLite's graphs are for one length"
         return None
 
+    def gains_from_sampled_drafts(self, setup: Setup) -> bool:
+        """The 310P's rejection sampler ignores the draft's logits."""
+        return self.device.arch != "310P"
+
     def captures_itself(self, architecture: str) -> bool:
         return architecture == "Qwen4ExpForCausalLM" and self.release in Span(began="0.35")
 

@@ -79,6 +79,10 @@ class RocmCard(Card):
         case = rules.Attention(Layer(), setup, self.aiter)
         return findings(rules.RULES, case, self.device.arch, setup.release)
 
+    def gains_from_sampled_drafts(self, setup: Setup) -> bool:
+        """Either switch takes sampled requests out of AMD's fused head for DeepSeek-V4.1."""
+        return setup.target.architecture != "DeepseekV41ForCausalLM"
+
     def lookup_search(self) -> "Search":
         from vllm_accel.kernels.lookup.programs import search
 

@@ -1,0 +1,50 @@
+"""Where probabilistic drafts and block verification are recommended."""
+
+from dataclasses import replace
+
+import pytest
+from packaging.version import Version
+
+from tests.plan import made_up
+from vllm_accel.plan import planner
+from vllm_accel.plan.card import Card
+from vllm_accel.platforms import catalog
+from vllm_accel.platforms.ascend.card import AscendCard
+from vllm_accel.platforms.rocm.card import RocmCard
+
+CARD = Card(catalog.find("mi300x"))
+DRAWN, BLOCK = {"draft_sample_method": "probabilistic"}, {"rejection_sample_method": "block"}
+
+
+@pytest.mark.parametrize(
+    ("speculation", "setup", "switches"),
+    [
+        ({}, {}, DRAWN | BLOCK),
+        ({"method": "deepseek_mtp", "tokens": 1}, {}, DRAWN),
+        ({"method": "dspark", "adaptive": True}, {}, DRAWN),
+        ({"samples_drafts": True}, {}, BLOCK),
+        ({"samples_drafts": True, "verification": "block"}, {}, {}),
+        ({"verification": "block"}, {}, DRAWN),
+        ({"verification": "synthetic"}, {}, {}),
+        ({"method": "ngram"}, {}, {}),
+        ({"method": "dfly"}, {}, {}),
+        ({"greedy_only": True}, {}, {}),
+        ({"prefill_only": True}, {}, {}),
+        ({}, {"sharded_sampling": True}, {}),
+        ({"samples_drafts": True}, {"watermarked": True}, {}),
+        ({}, {"release": Version("0.23.0")}, {}),
+        ({}, {"release": None}, {}),
+    ],
+)
+def test_by_the_engine(speculation, setup, switches):
+    engine = made_up.setup(made_up.speculation(**speculation), **setup)
+    assert planner.sampling_switches(engine, CARD) == switches
+
+
+def test_by_the_card():
+    llama = made_up.setup(made_up.speculation())
+    deepseek = replace(llama, target=made_up.model("DeepseekV41ForCausalLM"))
+    a2, small = (AscendCard(catalog.find(name)) for name in ("910b", "310p"))
+    rocm = RocmCard(CARD.device)
+    engines = [(llama, a2), (deepseek, a2), (llama, rocm), (llama, small), (deepseek, rocm)]
+    assert [bool(planner.sampling_switches(*each)) for each in engines] == [True] * 3 + [False] * 2
