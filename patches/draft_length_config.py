@@ -32,6 +32,27 @@ class DraftLengthConfig(Feature):
             return requests
         return {widest - candidates[-1] + length: requests[widest] for length in candidates}
 
+    @wraps("VllmConfig._split_cudagraph_capture_sizes", "legacy_sizes", "target_query_lens")
+    def _with_few_sizes(
+        self, split: Original, config: Any, legacy_sizes: bool, query_lens: dict[int, int]
+    ) -> None:
+        """vLLM would divide each size by each length, and capture every result at every length."""
+        graphs = config.compilation_config
+        if lengths.in_config(config) and not (
+            graphs.decode_cudagraph_capture_request_sizes is not None
+            or graphs.max_decode_cudagraph_capture_requests is not None
+        ):
+            if legacy_sizes:  # The user's sizes are for the ceiling, and give the request counts.
+                split(config, True, dict([max(query_lens.items())]))
+            else:  # Shorter lengths cover more requests, in graphs of no more tokens.
+                tokens = (
+                    graphs.max_decode_cudagraph_capture_tokens or graphs.max_cudagraph_capture_size
+                )
+                graphs.max_decode_cudagraph_capture_tokens = tokens
+                graphs.max_decode_cudagraph_capture_requests = tokens
+            legacy_sizes = False
+        split(config, legacy_sizes, query_lens)
+
     @wraps("VllmConfig._maybe_disable_dynamic_sd_for_data_parallel")
     def _unless_ranks_agree(self, disable: Original, config: Any) -> None:
         if not lengths.in_config(config):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from vllm_accel.compat import lengths
 from vllm_accel.compat.configs import chosen
 
 # Later releases list decode graphs by requests, and include the largest batch themselves.
@@ -75,8 +76,11 @@ class DecodeGraphs:
 
 
 def _query_lengths(config: Any) -> dict[int, int]:
-    """Map each query length of a decode step to the most requests that such a step can have."""
-    if hasattr(config, "get_decode_cudagraph_query_lens"):
+    """Map each query length of a decode step to the most requests that such a step can have.
+
+    Under `auto` that is the ceiling, since each shorter length covers at least as many requests.
+    """
+    if hasattr(config, "get_decode_cudagraph_query_lens") and not lengths.in_config(config):
         return config.get_decode_cudagraph_query_lens(config.uniform_decode_query_len)
     drafted = getattr(config.speculative_config, "num_speculative_tokens", None) or 0
     return {1 + drafted: config.scheduler_config.max_num_seqs}

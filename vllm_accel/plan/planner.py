@@ -84,12 +84,13 @@ def plan_engine(facts: Facts) -> Plan:
         draft=replace(earlier.draft, translation=None, block_config=None),  # They have been used.
         backend_flag=facts.setup.backend,
         added_graph_size=facts.graph_plan.added_graph_size,
-    ).finding(*earlier.findings, *outside_the_graphs(facts.graphs, facts.chosen_sizes))
+    ).finding(*earlier.findings)
     for step in (
         pairing,
         aux_layers,
         features,
         draft_length,
+        outside_the_graphs,
         tuning,
         attention_backends,
         patches,
@@ -99,10 +100,14 @@ def plan_engine(facts: Facts) -> Plan:
     return plan
 
 
-def outside_the_graphs(graphs: DecodeGraphs | None, chosen: ChosenSizes) -> Iterator[Finding]:
+def outside_the_graphs(plan: Plan, facts: Facts) -> Plan:
     """Name the batch size from which decode steps miss the graphs that the vendor has kept."""
+    graphs, chosen = facts.graphs, facts.chosen_sizes
+    if graphs and plan.features.lengths and not chosen.settings:
+        # A length without a graph is chosen only if it is the faster, and the shortest has most.
+        graphs = replace(graphs, query_length=1, covered=LARGEST_GRAPH)
     if graphs is None or graphs.covered >= graphs.requests:
-        return
+        return plan
     in_tokens = graphs.setting != MOST_REQUESTS and graphs.query_length > 1
     largest = f"{graphs.query_length} x --max-num-seqs" if in_tokens else "--max-num-seqs"
     outside = (
@@ -110,14 +115,13 @@ def outside_the_graphs(graphs: DecodeGraphs | None, chosen: ChosenSizes) -> Iter
         f"be several times slower. Set --max-num-seqs {graphs.covered or 1}, or"
     )
     if chosen.settings:
-        yield warning(
-            "graphs-too-small",
-            f"{outside} extend your {' and '.join(chosen.settings)} to --max-num-seqs requests of "
-            f"{graphs.query_length} token{'s' * (graphs.query_length != 1)} each.",
+        more = (
+            f"extend your {' and '.join(chosen.settings)} to --max-num-seqs requests of "
+            f"{graphs.query_length} token{'s' * (graphs.query_length != 1)} each."
         )
-    else:
-        more = f'set "{graphs.setting}" in --compilation-config to {largest}, which takes memory.'
-        yield note("graphs-end", f"{outside} {more}")
+        return plan.finding(warning("graphs-too-small", f"{outside} {more}"))
+    more = f'set "{graphs.setting}" in --compilation-config to {largest}, which takes memory.'
+    return plan.finding(note("graphs-end", f"{outside} {more}"))
 
 
 def pairing(plan: Plan, facts: Facts) -> Plan:

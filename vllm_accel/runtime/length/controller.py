@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from vllm_accel.runtime.length.acceptance import Acceptance
 from vllm_accel.runtime.length.step_times import StepTimes, Timing
 
-# The median of this many steps is one measurement, so that a stall or a compilation is left out.
 STEPS_A_MEASUREMENT = 3
 # A length is tried if it would be the best when this many standard deviations quicker.
 HOPE = 1.5
@@ -49,6 +48,7 @@ class Controller:
         self._times: dict[Bucket, StepTimes] = {}
         self._unmeasured: dict[tuple[Bucket, int], list[Timing]] = defaultdict(list)
         self._chosen: dict[Bucket, int] = {}
+        self._measured_last: int | None = None
         self._step = 0
 
     def choose(self, load: Load) -> int:
@@ -60,7 +60,9 @@ class Controller:
             tokens = self._acceptance.tokens(hopeful_from=self.lengths[best])
             hopes = zip(self.lengths, times.logs(), times.doubts(best), strict=True)
             rates = {k: math.log(tokens[k]) - log + HOPE * doubt for k, log, doubt in hopes}
-            self._chosen[bucket] = max(rates, key=rates.__getitem__)
+            hope = max(rates, key=rates.__getitem__)
+            # Only a ratio to the best length can be learnt, so the two take turns.
+            self._chosen[bucket] = self.lengths[best] if hope == self._measured_last else hope
         return self._chosen[bucket]
 
     def count(self, length: int, drafts: Mapping[int, int]) -> None:
@@ -75,9 +77,10 @@ class Controller:
         timings.append(Timing(seconds, load.requests, prompt_tokens))
         if len(timings) == STEPS_A_MEASUREMENT:
             times = self._times[bucket] = self._times_for(bucket)
-            times.add(self.lengths.index(length), sorted(timings)[len(timings) // 2], self._step)
+            times.add(self.lengths.index(length), timings, self._step)
             self._unmeasured.clear()  # Steps of one measurement must be close in time.
             self._chosen.clear()
+            self._measured_last = length
 
     def report(self, load: Load) -> Report:
         times = self._times_for(load.bucket)

@@ -18,12 +18,15 @@ Array = NDArray[np.float64]
 
 # A step's time is first taken to grow as the square root of its tokens: half way between a device
 # that waits for memory and one that is short of arithmetic.
-FIRST_SLOPE, PROMPT_TOKENS_A_STEP = 0.5, 100
-# Standard deviations of logarithms: for all lengths alike, and for the ratios between lengths.
-FIRST_DOUBT = 1.0, 0.3
-DOUBT_A_DOUBLING = 0.5, 0.15
-DRIFT_A_STEP = 0.015, 0.002
-NOISE, PREFILL_NOISE = 0.04, 0.15
+FIRST_SLOPE = 0.5
+# Reading the weights is first taken to cost as much as computing this many tokens.
+TOKENS_LIKE_THE_WEIGHTS = 100
+# Standard deviations of logarithms.
+FIRST_DOUBT, DOUBT_A_DOUBLING = 0.3, 0.15
+PACE_DRIFT, RATIO_DRIFT = 0.015, 0.002
+NOISE, PREFILL_NOISE = 0.05, 0.15
+PROMPT = -1
+"""The state's entry for one prompt token. Those before it are for the lengths."""
 
 
 class Timing(NamedTuple):
@@ -34,51 +37,67 @@ class Timing(NamedTuple):
 
 class StepTimes:
     def __init__(self, lengths: Sequence[int]) -> None:
-        # The last entry of the state is for one prompt token.
         width = np.log1p([*lengths, 0])
         self._logs: Array = FIRST_SLOPE * width
-        self._logs[-1] = -math.log(PROMPT_TOKENS_A_STEP)
         # Near lengths cost much the same, and a steep rise between two suggests one everywhere.
         self._ratios = np.outer(width, width) + np.minimum.outer(width, width) / 2
-        self._ratios[-1, -1] = 9
-        self._covariance = self._doubt(*FIRST_DOUBT)
+        self._ratios[PROMPT, PROMPT] = 9
+        self._covariance = FIRST_DOUBT**2 * self._ratios
+        self._decode = np.array([1.0] * len(lengths) + [0.0])
         self._requests = self._step = 0
 
     def at_another_load(self, doublings: float) -> "StepTimes":
         """Return a first guess for a load that is this far away."""
-        other = copy.copy(self)
-        level, ratios = (doubt * doublings for doubt in DOUBT_A_DOUBLING)
-        other._covariance = self._covariance + self._doubt(level, min(ratios, FIRST_DOUBT[1]))
+        other, doubt = copy.copy(self), min(DOUBT_A_DOUBLING * doublings, FIRST_DOUBT)
+        other._covariance = self._covariance + doubt**2 * self._ratios
         other._requests = 0
         return other
 
-    def add(self, index: int, timing: Timing, step: int) -> None:
-        """Take in the time of a step at the length of this index."""
-        logs, covariance = self._logs, self._covariance
-        if self._requests:
-            resized = math.log(timing.requests / self._requests) ** 2 / 4
-            covariance = covariance + self._doubt(*DRIFT_A_STEP) * (step - self._step) + resized
-        decode, prefill = math.exp(logs[index]), math.exp(logs[-1]) * timing.prompt_tokens
-        surprise = math.log(timing.seconds / (decode + prefill))
-        prefill_share = prefill / (decode + prefill)
-        shares = np.zeros_like(logs)
-        shares[index], shares[-1] = 1 - prefill_share, prefill_share
-        if not self._requests:  # The first time under a load tells only the machine's pace.
-            logs, surprise, covariance = logs + surprise, 0.0, covariance + 1
-        shared = covariance @ shares
-        variance = shared @ shares + NOISE**2 + (PREFILL_NOISE * prefill_share) ** 2
-        self._logs = logs + shared * (surprise / variance)
-        self._covariance = covariance - np.outer(shared, shared / variance)
-        self._requests, self._step = timing.requests, step
+    def add(self, index: int, timings: Sequence[Timing], step: int) -> None:
+        """Take in a few steps at the length of this index, but for the one that was most delayed.
+
+        It may have stalled, or compiled a kernel.
+        """
+        if not self._requests:
+            self._start_from(index, min(timings))
+        else:
+            drift = PACE_DRIFT**2 + RATIO_DRIFT**2 * self._ratios
+            self._covariance = self._covariance + drift * (step - self._step)
+        by_delay = sorted(timings, key=lambda t: t.seconds / sum(self._expected(index, t)))
+        for timing in by_delay[:-1]:
+            self._correct(index, timing)
+        self._step = step
 
     def logs(self) -> list[float]:
-        """Return the logarithm of each length's time, up to a constant."""
-        return self._logs[:-1].tolist()
+        """Return the logarithm of each length's time."""
+        return self._logs[:PROMPT].tolist()
 
     def doubts(self, index: int) -> list[float]:
         """Return the standard deviation of each length's logarithm against this one's."""
         own = self._covariance.diagonal()
-        return np.sqrt(abs(own + own[index] - 2 * self._covariance[index]))[:-1].tolist()
+        return np.sqrt(abs(own + own[index] - 2 * self._covariance[index]))[:PROMPT].tolist()
 
-    def _doubt(self, level: float, ratios: float) -> Array:
-        return level**2 + ratios**2 * self._ratios
+    def _start_from(self, index: int, timing: Timing) -> None:
+        """Scale the times to the first under this load, which says nothing of their ratios."""
+        if not self._step:
+            self._logs[PROMPT] = -math.log(TOKENS_LIKE_THE_WEIGHTS + timing.requests)
+            self._logs += math.log(timing.seconds / sum(self._expected(index, timing)))
+        decode, prefill = self._expected(index, timing)
+        left = max(timing.seconds - prefill, timing.seconds / 10)
+        self._logs = self._logs + self._decode * math.log(left / decode)
+        self._covariance = self._covariance + np.outer(self._decode, self._decode)
+        self._requests = timing.requests
+
+    def _expected(self, index: int, timing: Timing) -> tuple[float, float]:
+        return math.exp(self._logs[index]), math.exp(self._logs[PROMPT]) * timing.prompt_tokens
+
+    def _correct(self, index: int, timing: Timing) -> None:
+        decode, prefill = self._expected(index, timing)
+        shares, seconds = np.zeros_like(self._logs), decode + prefill
+        shares[index], shares[PROMPT] = decode / seconds, prefill / seconds
+        covariance = self._covariance + math.log(timing.requests / self._requests) ** 2 / 4
+        shared = covariance @ shares
+        gain = shared / (shared @ shares + NOISE**2 + (PREFILL_NOISE * prefill / seconds) ** 2)
+        self._logs = self._logs + gain * math.log(timing.seconds / seconds)
+        self._covariance = covariance - np.outer(gain, shared)
+        self._requests = timing.requests

@@ -1,0 +1,1 @@
+"""Benchmarks of the draft length that tunes itself."""
