@@ -4,9 +4,18 @@ from dataclasses import dataclass, field
 
 from tests.patches.configs import patch_states
 from tests.support import engines
+from tests.support.line import LINE
 
 # vllm-ascend 0.18 ignores the cache's size in bytes.
 ENGINE = {"enforce_eager": True, "num_gpu_blocks_override": 32}
+# Before 0.35, vllm-ascend has graphs only in the compiling mode. The card leaves out the compiler.
+FULL_GRAPHS = {
+    "enforce_eager": False,
+    "compilation_config": {
+        "mode": 0 if LINE == "0.35" else 3,
+        "cudagraph_mode": "FULL_DECODE_ONLY",
+    },
+}
 
 
 @dataclass

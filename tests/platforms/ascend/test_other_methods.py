@@ -13,6 +13,7 @@ from tests.methods.test_in_the_engine import proposals_of
 from tests.platforms.ascend import serving
 from tests.platforms.ascend.test_drafting import only, survey
 from tests.simulated.ascend import on_card
+from tests.support.isolated import IsolatedError
 from tests.support.line import LINE
 from tests.support.targets import WIDTH
 
@@ -27,18 +28,28 @@ def changed(name, folder, change):
     return copy
 
 
-def served_by(tiny, method, env=None, **engine_args):
-    def start(*args, **kwargs):
-        return serving.start(*args, **kwargs)[0]
+def start(*args, **engine_args):
+    llm, runner = serving.start(*args, **engine_args)
+    if LINE != "0.35" and runner.model_config.use_mla:
+        runner.drafter.model.register_forward_pre_hook(check_the_angles, with_kwargs=True)
+    return llm
 
-    served = on_card(serve, tiny, tiny.speculative_config(method), start, env=env, **engine_args)
-    assert served.answers == tiny.reference["answers"]
-    return served
+
+def check_the_angles(_, args, inputs):
+    """A draft that has learnt its answers by heart gives them with wrong angles too."""
+    from vllm.forward_context import get_forward_context
+    from vllm_ascend.ops.rotary_embedding import get_cos_and_sin_mla
+
+    if step := next(iter(get_forward_context().attn_metadata.values())).decode:
+        cos, _ = get_cos_and_sin_mla(inputs["positions"][: len(step.cos)])
+        assert step.cos.equal(cos), "another step's angles"
 
 
 def share_of_plain_proposals(tiny, method, without="", **engine_args):
     """Compare with plain torch, except where vllm-ascend reads rejected tokens: see judging.py."""
-    served = served_by(tiny, method, {"VLLM_ACCEL_DISABLE_PATCHES": without}, **engine_args)
+    env = {"VLLM_ACCEL_DISABLE_PATCHES": without}
+    served = on_card(serve, tiny, tiny.speculative_config(method), start, env=env, **engine_args)
+    assert served.answers == tiny.reference["answers"]
     wanted, agreeing = proposals_of(tiny.reference), []
     if method == "mtp" and LINE == "0.23":  # vllm-ascend has mended this before vLLM.
         wanted = tiny.reference["proposals"]["normed"]
@@ -69,9 +80,15 @@ def test_an_mtp_head_with_mla_and_no_lm_head_proposes_as_plain_torch(headless_mt
 
 @survey
 @only("0.18", "0.23")
-@pytest.mark.parametrize("patch", ["ascend-draft-rope", *["ascend-draft-head"] * (LINE != "0.18")])
-def test_without_either_patch_it_does_not(headless_mtp, patch):
-    assert share_of_plain_proposals(headless_mtp, "mtp", patch) < 1
+def test_without_its_patch_it_turns_by_the_wrong_positions(headless_mtp):
+    with pytest.raises(IsolatedError, match="AssertionError: another step's angles"):
+        share_of_plain_proposals(headless_mtp, "mtp", "ascend-draft-rope")
+
+
+@survey
+@only("0.23")
+def test_without_its_patch_it_has_no_lm_head(headless_mtp):
+    assert share_of_plain_proposals(headless_mtp, "mtp", "ascend-draft-head") < 0.1
 
 
 @pytest.fixture

@@ -111,6 +111,10 @@ def fused_attention_v2(query, key, value, **options):
     return fused_attention(query, key, value, **options)
 
 
+def workspace(query, key, value, **options):
+    return query.new_empty(1)
+
+
 def ring_mla(
     q_nope, q_rope, k_nope, k_rope, value, mask, seqlen, head_num, kv_head_num, *, qk_scale,
     kernel_type, calc_type="calc_type_default", mask_type="no_mask", input_layout="type_bsnd",

@@ -9,7 +9,9 @@ from types import ModuleType
 import torch
 from triton.runtime.interpreter import InterpretedFunction
 
+from tests.simulated.any_card.graphs import capture_triton
 from tests.simulated.ascend_card import attention, drafting, experts, layers
+from tests.simulated.ascend_card.graphs import into_out
 
 # vllm-ascend's own kernels cannot load without CANN. These are as in its csrc/torch_binding.cpp.
 SCHEMAS = [
@@ -40,6 +42,10 @@ REFERENCES = {
     "npu": {
         "npu_fused_infer_attention_score": attention.fused_attention,
         "npu_fused_infer_attention_score_v2": attention.fused_attention_v2,
+        "npu_fused_infer_attention_score.out": into_out(attention.fused_attention),
+        "npu_fused_infer_attention_score_v2.out": into_out(attention.fused_attention_v2),
+        "_npu_fused_infer_attention_score_get_max_workspace": attention.workspace,
+        "_npu_fused_infer_attention_score_v2_get_max_workspace": attention.workspace,
         "npu_attention_update": attention.merge_attention,
         "npu_scatter_pa_kv_cache": attention.write_cache,
         "npu_gather_pa_kv_cache": attention.gather_cache,
@@ -96,3 +102,4 @@ def install():
         return interpret(kernel, *args, **kwargs)
 
     InterpretedFunction.run = run
+    capture_triton()
