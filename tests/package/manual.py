@@ -10,6 +10,7 @@ from tests.support.generated import ROOT, markdown_table
 from vllm_accel import releases, settings
 from vllm_accel.findings import Consequence
 from vllm_accel.patching.registry import registry
+from vllm_accel.plan.vllm_rules import RULES as VLLM_RULES
 from vllm_accel.platforms.ascend.rules import RULES as ASCEND_RULES
 from vllm_accel.platforms.rocm.rules import RULES as ROCM_RULES
 
@@ -76,7 +77,7 @@ def variables():
 
 def findings():
     meanings = defaultdict(list, {name: [meaning] for name, meaning in MEANINGS.items()})
-    for rule in (*ASCEND_RULES, *ROCM_RULES):
+    for rule in (*ASCEND_RULES, *ROCM_RULES, *VLLM_RULES):
         if not rule.backends and rule.meaning not in meanings[rule.id]:
             meanings[rule.id].append(rule.meaning)
     return "".join(f"- `{name}`: {' Or: '.join(meanings[name])}\n" for name in sorted(meanings))

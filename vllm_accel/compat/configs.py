@@ -51,6 +51,10 @@ class Model:
     """Of the text decoder, where the model wraps one."""
     recurrent: bool = False
     """Whether it has layers with a recurrent state beside its attention."""
+    overridden: bool = False
+    """Whether its config may differ from the one that is saved with its weights."""
+    multimodal: bool = False
+    """Whether it is certain to take more than text."""
 
     def heads_on_a_rank(self, parallel: "Parallel") -> "Heads":
         queries = (self.heads or 0) // parallel.tensor
@@ -58,7 +62,7 @@ class Model:
 
     @classmethod
     def from_config(cls, model: Any) -> "Model":
-        text = model.hf_text_config
+        text, media = model.hf_text_config, model.multimodal_config
         return cls(
             name=model.model,
             architecture=model.architecture,
@@ -81,6 +85,8 @@ class Model:
             fields=dict(vars(model.hf_config)),
             text_fields={"model_type": text.model_type, **vars(text)},
             recurrent=bool(model.is_hybrid),
+            overridden=bool(model.hf_overrides or model.hf_config_path),
+            multimodal=bool(media and not (media.language_model_only or media.limit_per_prompt)),
         )
 
 
@@ -128,6 +134,9 @@ class Speculation:
     """The `rejection_sample_method`."""
     prefill_only: bool = False
     """Whether this is a prefill node that fills the draft's cache and verifies nothing."""
+    local_argmax: bool = False
+    elastic_experts: bool = False
+    """Whether the draft's experts, if it has any, are balanced over ranks that come and go."""
     slots: int = 0
     """The tokens of a step that drafting reserves for each request."""
     unparsed_draft: Fields = field(default_factory=dict)
@@ -178,6 +187,9 @@ class Speculation:
             or getattr(speculative, "draft_temperature_scale", None) == 0,
             verification=getattr(speculative, "rejection_sample_method", "standard"),
             prefill_only=any(getattr(speculative, name, False) for name in _PREFILL_ONLY),
+            local_argmax=speculative.use_local_argmax_reduction,
+            elastic_experts=bool(parallel and parallel.enable_elastic_ep)
+            and getattr(speculative, "draft_enable_eplb", True),
             slots=getattr(speculative, _SLOTS, 0),
         )
 
@@ -243,6 +255,10 @@ class Setup:
     """Whether data-parallel ranks share their experts, and so run each pass together."""
     ranks_meet: bool = True
     """Whether their engines are a fixed group, which meets every few steps."""
+    logits_processors: bool = False
+    """Whether the user has named custom ones."""
+    interleaved_cache: bool = False
+    """Whether context parallelism deals a request's tokens out to the ranks several at a time."""
     release: Version | None = None
     """The release of vLLM, or None if its version cannot be read."""
     missing_fixes: frozenset[str] = frozenset()
@@ -285,6 +301,8 @@ class Setup:
             specialised_decode=_has_specialised_decode(config),
             ranks_in_step=ranks_in_step(config),
             ranks_meet=_ranks_meet(config.parallel_config),
+            logits_processors=bool(config.model_config.logits_processors),
+            interleaved_cache=_is_interleaved(config),
             release=vllm_release(),
         )
 
@@ -391,6 +409,17 @@ def uses_runner_v2(config: Any) -> bool:
     from vllm import envs
 
     return getattr(config, "use_v2_model_runner", getattr(envs, "VLLM_USE_V2_MODEL_RUNNER", True))
+
+
+def _is_interleaved(config: Any) -> bool:
+    parallel, transfer = config.parallel_config, config.kv_transfer_config
+    if parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size == 1:
+        return False
+    # From 0.35, NIXL deals out whole blocks unless the user has named a size.
+    automatic = getattr(parallel, "_allow_auto_resolve_cp_interleave_size", False)
+    by_nixl = automatic and transfer and parallel.decode_context_parallel_size > 1
+    by_nixl = by_nixl and transfer.has_connector("NixlConnector")
+    return bool(by_nixl) or parallel.cp_kv_cache_interleave_size > 1
 
 
 def _module_of(model: Any) -> str:

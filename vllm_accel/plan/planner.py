@@ -23,7 +23,7 @@ from vllm_accel.methods.aux_layers import AuxLayerError, ascending, name_layers
 from vllm_accel.methods.draft import Draft
 from vllm_accel.methods.eagle.fields import is_mla
 from vllm_accel.patching.patch import Fix, Patch, PatchState, PatchStatus
-from vllm_accel.plan import backends, lengths
+from vllm_accel.plan import backends, lengths, vllm_rules
 from vllm_accel.plan.card import Card
 from vllm_accel.plan.facts import DraftFacts, Facts, TargetSupport
 from vllm_accel.plan.plan import Features, Plan
@@ -35,6 +35,10 @@ LARGEST_GRAPH = 512
 SUGGESTED_WINDOWS = (256, 2048)
 # 0.23 has no block verification, and vllm-ascend 0.23 ignores a probabilistic draft.
 SAMPLED_DRAFTS = Span(began="0.35")
+LOSSY_VERIFICATION = {
+    "synthetic": "accepts draft tokens by chance, which is only for measuring speed",
+    "fly": "accepts some draft tokens that the target rejects",
+}
 LENGTH_PATCHES = (
     "draft-length",
     "draft-length-config",
@@ -142,6 +146,12 @@ def pairing(plan: Plan, facts: Facts) -> Plan:
         # That fault is in vLLM's Gated DeltaNet layers, which a vendor may have replaced.
         replaced = finding.id == "lookup-corrupts-state" and facts.card.has_own_gdn
         plan = plan.finding(_unconfirmed(finding) if replaced else finding)
+    if how := LOSSY_VERIFICATION.get(speculation.verification):
+        lossy = (
+            f'rejection_sample_method "{speculation.verification}" {how}. The text is not the '
+            "target's, so leave that setting out wherever the text is used or scored."
+        )
+        plan = plan.finding(warning("verification-lossy", lossy))
     budget, slots = setup.budget, speculation.slots
     if budget and slots * budget.requests >= budget.tokens:
         enough = budget.requests * (slots + method.verify_length(speculation.tokens))
@@ -359,7 +369,7 @@ def declined_fixes(statuses: Mapping[Patch, PatchStatus]) -> Iterator[Finding]:
 
 
 def limits(plan: Plan, facts: Facts) -> Plan:
-    """Name what the card cannot do, which its vendor finds out only once the weights load."""
+    """Name what vLLM or the card cannot do, which they find out only in the workers."""
     setup, card, speculation = facts.setup, facts.card, facts.setup.speculation
     if card.backends is None:
         return plan
@@ -374,7 +384,7 @@ def limits(plan: Plan, facts: Facts) -> Plan:
                 f"that, and shards the draft over all {setup.parallel.tensor} ranks. Leave it out."
             )
             plan = plan.finding(warning("draft-tensor-parallel-ignored", ignored))
-    return plan.finding(*card.limits(setup, plan))
+    return plan.finding(*vllm_rules.refusals(setup, card.device.vendor), *card.limits(setup, plan))
 
 
 def _unsupported_target(

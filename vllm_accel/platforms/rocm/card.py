@@ -1,17 +1,23 @@
 """What start-up needs to know of an AMD card, here or absent."""
 
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from packaging.version import Version
 
 from vllm_accel import releases
+from vllm_accel.checkpoint import CheckpointError, json_files
+from vllm_accel.checkpoint.sources import Folder
 from vllm_accel.compat.attention import Kind, Layer
 from vllm_accel.compat.configs import Setup
 from vllm_accel.compat.version import Span
-from vllm_accel.findings import Finding
+from vllm_accel.findings import Finding, note
+from vllm_accel.methods.eagle.reader import MODELSLIM
 from vllm_accel.plan.card import Card
 from vllm_accel.plan.device import Device
 from vllm_accel.plan.plan import Plan
@@ -48,11 +54,20 @@ def read_aiter(installed: bool, version: Version | None) -> rules.Aiter:
 @dataclass(frozen=True)
 class RocmCard(Card):
     aiter: rules.Aiter = field(default_factory=rules.Aiter)
+    modelslim: bool = False
+    """Whether the target's weights were quantised for Ascend."""
 
     backends_must_agree = True
     sizes_batches_by_memory = True
     # vLLM never lists this package's backends, and 0.18 lists ROCM_ATTN only behind a switch.
     timed_though_unlisted = (*own_backends.TRITON, "ROCM_ATTN")
+
+    def with_target(self, target: str) -> "RocmCard":
+        with suppress(CheckpointError):
+            folder = Folder.at(target, Path(target))
+            kinds = json_files.read_object(folder, MODELSLIM, json_files.MAX_TABLE_BYTES).values()
+            return replace(self, modelslim=any(re.match(r"W\d+A\d", str(kind)) for kind in kinds))
+        return self
 
     def reserves(self, layer: Layer) -> tuple[str, ...]:
         return ("ROCM_ATTN",) if (layer.role, layer.kind) == ("draft", Kind.DENSE) else ()
@@ -75,9 +90,14 @@ class RocmCard(Card):
         priority = rules.priority(name, self.device.arch, case)
         return replace(candidate, layout=name if unaligned else "", priority=priority)
 
-    def limits(self, setup: Setup, plan: Plan) -> Iterable[Finding]:
-        case = rules.Attention(Layer(), setup, self.aiter)
-        return findings(rules.RULES, case, self.device.arch, setup.release)
+    def limits(self, setup: Setup, plan: Plan) -> Iterator[Finding]:
+        case = rules.Attention(Layer(), setup, self.aiter, self.modelslim)
+        yield from findings(rules.RULES, case, self.device.arch, setup.release)
+        has_aiter = self.aiter.installed and self.device.arch in ("gfx942", "gfx950")
+        target = plan.backends.get("target")
+        if has_aiter and not self.aiter.enabled and target and target.backend == "TRITON_MLA":
+            off = "AITER is off. AMD's recipes for MLA models set VLLM_ROCM_USE_AITER=1."
+            yield note("rocm-aiter-off", off)
 
     def gains_from_sampled_drafts(self, setup: Setup) -> bool:
         """Either switch takes sampled requests out of AMD's fused head for DeepSeek-V4.1."""

@@ -9,6 +9,7 @@ from vllm_accel.compat.attention import Layer
 from vllm_accel.compat.configs import Heads, Setup
 from vllm_accel.compat.version import EVERY_RELEASE, Span
 from vllm_accel.findings import Consequence
+from vllm_accel.methods.block import config as block
 from vllm_accel.plan.rules import Rule
 
 WRONG_OUTPUT, CRASH, LESS_SPEED = (
@@ -48,6 +49,8 @@ class Attention:
     layer: Layer
     setup: Setup
     aiter: Aiter
+    modelslim: bool = False
+    """Whether the target's weights were quantised for Ascend."""
 
     @property
     def method(self) -> methods.Method:
@@ -75,6 +78,14 @@ class Attention:
     def in_small_draft(self) -> bool:
         small = self.method.has_draft and self.method is not methods.DRAFT_MODEL
         return small and self.layer.role == "draft"
+
+    @property
+    def block_length(self) -> int:
+        """Count the query tokens of a block draft's pass, or return 0 for any other layer."""
+        speculation = self.setup.speculation
+        if not (speculation and self.method in methods.BLOCK and self.layer.role == "draft"):
+            return 0
+        return self.verify_length - block.anchor_first(speculation.draft_fields, self.method.name)
 
     @property
     def long_verify_on_few_heads(self) -> bool:
@@ -142,6 +153,40 @@ RULES: tuple[Rule[Attention], ...] = (
         for arch, releases in (("gfx942", EVERY_RELEASE), ("gfx950", Span(fixed="0.26")))
     ),
     Rule(
+        "The target was quantised by ModelSlim, whose format only vllm-ascend can read.",
+        WRONG_OUTPUT,  # Some loaders skip the scales, and take the integers for weights.
+        lambda case: (
+            case.modelslim and not (case.setup.target.quantization or case.setup.dummy_weights)
+        ),
+        "https://github.com/vllm-project/vllm-ascend/tree/main/vllm_ascend/quantization",
+        "Use the original checkpoint, or one in FP8 or Quark's format.",
+        id="rocm-modelslim",
+    ),
+    Rule(
+        "No ROCm backend verifies draft tokens if context parallelism interleaves several tokens "
+        "at a time, as NIXL does by default.",
+        CRASH,
+        lambda case: case.setup.speculation and case.setup.interleaved_cache,
+        f"{VLLM}/blob/v0.36.0/vllm/v1/worker/cp_utils.py",
+        "Pass --cp-kv-cache-interleave-size 1, on prefill and decode nodes alike.",
+        id="rocm-interleaved-cache",
+        certain=True,
+    ),
+    Rule(
+        "This vLLM has no full graphs for sparse MLA under speculation, so FULL_DECODE_ONLY leaves "
+        "every step outside the graphs.",
+        LESS_SPEED,
+        lambda case: (
+            case.verify_length > 1
+            and case.setup.target.architecture in WITH_AN_INDEXER
+            and case.setup.graph_mode == "FULL_DECODE_ONLY"
+        ),
+        f"{BACKENDS.format('0.23.0')}/mla/rocm_aiter_mla_sparse.py",
+        'Set "cudagraph_mode": "PIECEWISE", or use vLLM 0.35 or later.',
+        id="rocm-sparse-graphs",
+        vllm=Span(fixed="0.24"),
+    ),
+    Rule(
         "needs AITER, which is not installed",
         CRASH,
         lambda case: not case.aiter.installed,
@@ -202,6 +247,21 @@ RULES: tuple[Rule[Attention], ...] = (
         f"{VLLM}/pull/44936",
         backends=AITER_FA,
         vllm=Span("0.20", "0.24"),
+        certain=True,
+    ),
+    Rule(
+        "is refused in a draft's second step under model runner V1",
+        CRASH,
+        lambda case: (
+            case.layer.role == "draft"
+            and not case.setup.runner_v2
+            and case.verify_length > 2
+            and not (case.setup.speculation and case.setup.speculation.parallel_drafting)
+        ),
+        f"{VLLM}/blob/v0.23.0/vllm/v1/spec_decode/llm_base_proposer.py",
+        "Draft one token, or use another --kv-cache-dtype.",
+        backends=("TURBOQUANT",),
+        vllm=Span(fixed="0.24"),
         certain=True,
     ),
     Rule(
@@ -370,6 +430,20 @@ RULES: tuple[Rule[Attention], ...] = (
         backends=AITER_MLA,
         archs=("gfx950",),
         vllm=Span(fixed="0.35"),  # which quantises the queries
+    ),
+    Rule(
+        "fails on a non-causal block of 2 tokens with an fp8 cache and up to 16 heads a rank",
+        CRASH,
+        lambda case: (
+            case.block_length == 2
+            and case.layer.fp8_cache
+            and not case.layer.causal
+            and case.layer.heads in range(17)
+        ),
+        f"{BACKENDS.format('0.36.0')}/mla/rocm_aiter_mla.py",
+        "Draft more tokens.",
+        backends=AITER_MLA,
+        vllm=Span(began="0.35"),
     ),
     Rule(
         "gives wrong output with an fp8 cache unless a rank has up to 16, 64 or 128 heads",
