@@ -69,6 +69,10 @@ ASKS_FOR = {
     "minimax-m2-target": drafted("MiniMaxM2ForCausalLM"),
     "mla-draft-eagle31": drafted(**MLA, norm_output=True),
     "mla-draft-rope": drafted(**MLA, rope_parameters={"rope_type": "default"}),
+    "mtp-head-config": made_up.speculation(made_up.model(overridden=True), method="mtp"),
+    "quark-excluded-experts": made_up.speculation(
+        made_up.model(quantization="quark", experts=4), method="mtp"
+    ),
     "triton-mla-graphs": drafted(**MLA),
     "triton-mla-lengths": drafted(**MLA),
     "whole-vocabulary-map": drafted(vocab_size=8, draft_vocab_size=8),
