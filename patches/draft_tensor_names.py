@@ -6,8 +6,9 @@ from vllm_accel.patching import Consequence, Fix, Original, Speculation, wraps
 
 
 class DraftTensorNames(Fix):
-    """Loads a draft whose tensors lie under `model.`, as NeMo Automodel saves them. vLLM's draft
-    classes add that prefix themselves, and then find no such module.
+    """Loads a draft whose tensors lie under `model.`, or has some for which vLLM has no module.
+    NeMo Automodel saves that prefix, which vLLM's draft classes add themselves, and ModelOpt saves
+    Medusa heads.
 
     It acts in the loader, because vllm-ascend replaces the draft's own `load_weights`.
     """
@@ -21,8 +22,22 @@ class DraftTensorNames(Fix):
         return methods.used_by(speculation) in methods.TRAINED
 
     @wraps("DefaultModelLoader.get_all_weights", "model_config", "model")
-    def unwrapped(self, get: Original, loader: Any, model_config: Any, *a: Any, **kw: Any) -> Any:
-        weights = get(loader, model_config, *a, **kw)
+    def as_vllm_names_them(
+        self, get: Original, loader: Any, model_config: Any, model: Any, *a: Any, **kw: Any
+    ) -> Any:
+        weights = get(loader, model_config, model, *a, **kw)
         if not fields.is_built_as_any_draft(vars(model_config.hf_config)):
             return weights
-        return ((layout.unwrapped(name), tensor) for name, tensor in weights)
+        left_out = _without_a_place(model)
+        return ((layout.unwrapped(n), t) for n, t in weights if layout.canonical(n) not in left_out)
+
+
+def _without_a_place(model: Any) -> set[str]:
+    """The built draft has the last word, since a later vLLM may know more tensors than we do."""
+    from vllm.config import get_current_vllm_config
+
+    from vllm_accel.plan.apply import plan_of
+
+    plan = plan_of(get_current_vllm_config())
+    unused = plan.draft.unused_tensors if plan else ()
+    return set(unused) - set(map(layout.canonical, model.state_dict()))

@@ -29,6 +29,8 @@ class DraftPlan:
     """As its config states it."""
     lacks_head: bool = False
     """Whether an MTP head must borrow the target's `lm_head`. Other drafts tell as they load."""
+    unused_tensors: tuple[str, ...] = ()
+    """Those that vLLM's class for it has no place for, as far as we know."""
     layout: str | None = None
     """Of a block draft."""
     layout_guessed: bool = False

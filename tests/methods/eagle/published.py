@@ -116,12 +116,13 @@ def angelslim(folder):
 
 
 def modelopt(folder):
-    """Its ids mean outputs, a flag is nested, and the head is the target's."""
+    """Its ids mean outputs, a flag is nested, the head is the target's, and it has Medusa heads."""
     model = _model(LLAMA | {"draft_vocab_size": VOCABULARY, "norm_before_fc": True})
     del model.weights["lm_head.weight"]
     nested = MODELOPT | {IDS: [1, 2, 6], "norm_before_fc": True}
     config = _without(model.config, "norm_before_fc") | {"eagle_config": nested}
-    write(folder, config, _numbered(model.weights))
+    medusa = {"parallel_draft_heads.0.medusa_layers.0.linear.weight": _random(WIDTH, WIDTH)}
+    write(folder, config, _numbered(model.weights) | medusa)
     return Published("ModelOpt", model, (2, 3, 7))
 
 
@@ -153,8 +154,9 @@ def nemo(folder):
 
 
 def specforge_odd_heads(folder):
-    """Its heads do not divide its width, and its YaRN ends before the prompt does."""
-    model = _model(LLAMA | SHORT_YARN | {"num_attention_heads": 6})
+    """Its heads do not divide its width, its YaRN is too short, and its head lacks the padding."""
+    model = _model(LLAMA | SHORT_YARN | {"num_attention_heads": 6, "draft_vocab_size": 250})
+    del model.weights["d2t"], model.weights["t2d"]
     write(folder, model.config, model.weights)
     return Published("SpecForge", model, DEFAULT_IDS)
 

@@ -25,6 +25,10 @@ FIXED_IN_VLLM = {
 }
 # vLLM skips the first two, and itself says when it skips the last.
 _NOT_WORTH_A_WORD = ("t2d", "rotary_emb.inv_freq", "mask_hidden")
+# ModelOpt's Medusa heads guess further tokens, and feed nothing back into the draft.
+_EXTRA_HEADS = "parallel_draft_heads."
+# A head with this share of the vocabulary lacks only its padding. Pruning leaves far less.
+_UNPRUNED = 0.95
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,8 @@ def plan_draft(method: Method, pairing: Pairing) -> tuple[DraftPlan, list[Findin
     results = [unread("draft-tensors-unread", draft.uninspected)] if draft.uninspected else []
     if draft.dialect is None or model is None or not model.hidden_size:
         return plan, results
-    results += findings(draft, Target.from_model(model), pairing.classes)
+    target = Target.from_model(model)
+    results += findings(draft, target, pairing.classes)
     if pairing.layers_chosen:
         results = [finding for finding in results if finding.id != "draft-fc-count"]
     if pairing.parallel_drafting:
@@ -72,7 +77,7 @@ def plan_draft(method: Method, pairing: Pairing) -> tuple[DraftPlan, list[Findin
             f"{model.max_length:,}. Beyond its length, expect it to cost more than it saves."
         )
         results.append(note("draft-length", too_short))
-    return replace(plan, max_length=trained), results
+    return replace(plan, max_length=trained, unused_tensors=_unused(draft, target)), results
 
 
 def findings(draft: Draft, target: Target, classes: Collection[str]) -> list[Finding]:
@@ -240,7 +245,8 @@ def _of_fc(draft: Draft, target: Target) -> Iterator[Finding]:
 def of_the_vocabulary(draft: Draft, target: Target) -> Iterator[Finding]:
     whole = draft.config.get("vocab_size") or target.vocab_size
     size, usable = _head_size(draft, target), min(whole, target.vocab_size)
-    if size < usable and not draft.shape("d2t"):
+    pruned = size < _UNPRUNED * usable
+    if pruned and not draft.shape("d2t"):
         yield refusal(
             "draft-d2t-missing",
             f"The draft's vocabulary is pruned to {size} of {whole} tokens, but it has no d2t to "
@@ -252,7 +258,7 @@ def of_the_vocabulary(draft: Draft, target: Target) -> Iterator[Finding]:
             f"The draft's vocabulary is pruned, but it has no lm_head. {INCOMPLETE}",
         )
     mapped = draft.vocabulary_map
-    if mapped and size < whole and mapped.identity:
+    if mapped and pruned and mapped.identity:
         yield warning(
             "draft-d2t-identity",
             f"The draft's d2t is all zeros, so it can guess only the first {size} tokens.",
@@ -314,8 +320,7 @@ def _special(config: Fields) -> frozenset[int]:
 
 def _of_the_tensors(draft: Draft, target: Target) -> Iterator[Finding]:
     saved = {name: each.shape for name, each in (draft.tensors or {}).items()}
-    fused = f"{layout.FIRST_ATTENTION}.qkv_proj.weight" in saved
-    needed = layout.layer_shapes(draft.config, fused)
+    needed = _shapes_of_the_layers(draft)
     expected = needed | _shapes_around_the_layers(draft, target)
     absent = [name for name in expected if name not in saved and (name in needed or "norm" in name)]
     if lacking := [name for name in absent if "norm" not in name]:
@@ -335,12 +340,31 @@ def _of_the_tensors(draft: Draft, target: Target) -> Iterator[Finding]:
             f"The draft's {name} is {list(saved[name])}, but its config and its other tensors "
             f"imply {list(expected[name])}.{likewise} Check that they belong together.",
         )
-    if unused := [n for n in saved if n not in expected and not n.endswith(_NOT_WORTH_A_WORD)]:
+    unused = _unused(draft, target)
+    if others := [name for name in unused if not name.startswith(_EXTRA_HEADS)]:
         yield warning(
             "draft-tensors-unused",
-            f"vLLM has no use for the draft's {some(map(shown, unused))}. If its loader lets "
-            "that pass, the draft may not compute what it was trained to.",
+            f"vLLM has no use for the draft's {some(map(shown, others))}. The draft is loaded "
+            "without that, and may not compute what it was trained to.",
         )
+    elif unused:
+        yield note(
+            "draft-tensors-unused", "The draft's Medusa heads, which vLLM lacks, are left out."
+        )
+
+
+def _unused(draft: Draft, target: Target) -> tuple[str, ...]:
+    if not draft.tensors:
+        return ()
+    expected = _shapes_of_the_layers(draft) | _shapes_around_the_layers(draft, target)
+    return tuple(
+        n for n in draft.tensors if n not in expected and not n.endswith(_NOT_WORTH_A_WORD)
+    )
+
+
+def _shapes_of_the_layers(draft: Draft) -> dict[str, Shape]:
+    fused = bool(draft.shape(f"{layout.FIRST_ATTENTION}.qkv_proj.weight"))
+    return layout.layer_shapes(draft.config, fused)
 
 
 def _shapes_around_the_layers(draft: Draft, target: Target) -> dict[str, Shape]:
