@@ -30,13 +30,14 @@ class AuxCapture(Fix):
 
     @wraps("initialize_model", "vllm_config", in_place=True)
     def then_attach(self, initialize: Original, vllm_config: Any, **kwargs: Any) -> Any:
+        from vllm_accel.plan import hooks
+
         model = initialize(vllm_config, **kwargs)
+        hooks.confirm_backends(vllm_config, current_card())
         speculative = vllm_config.speculative_config
         if (speculation := Speculation.from_config(speculative)) is None:
             return model
         from vllm.model_executor.model_loader.utils import get_model_cls
-
-        from vllm_accel.plan import hooks
 
         hooks.confirm_patches(vllm_config, current_card())
         takes_states = methods.uses_aux_states(speculation)

@@ -5,12 +5,15 @@ import os
 import pickle
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from tests.simulated import cases
 from tests.simulated.cases import Case
+from tests.simulated.rocm import on_rocm
 from tests.support.isolated import isolated
+from tests.support.line import LINE
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
 
@@ -74,3 +77,32 @@ def test_report_mode_goes_on_past_a_declined_patch():
     outcome = isolated(with_declined_patches, "report")[0]["needs"]
     assert outcome.error is None
     assert any("Would refuse to start: The patch longcat" in x for x in outcome.warnings)
+
+
+def while_layers_are_built():
+    """Count what is read for two layers. Then break the choice, where the default is wrong."""
+    from vllm_accel.findings import Consequence
+    from vllm_accel.plan import reading
+    from vllm_accel.plan.rules import Rule
+    from vllm_accel.platforms.rocm import rules
+
+    cases.inspect_models_in_process()
+    spies = {name: mock.Mock(wraps=getattr(reading, name)) for name in ("with_patches", "offer")}
+    with tempfile.TemporaryDirectory() as folder, cases.as_a_new_process({}):
+        config = cases.engine_config(Case(), Path(folder))
+        with mock.patch.multiple(reading, **spies):
+            for role in ("target", "draft"):
+                cases.backend_of(config, role)
+    wrong = Rule("is wrong", Consequence.WRONG_OUTPUT, lambda _: True, "", backends=("ROCM_ATTN",))
+    rules.RULES, reading.layer_facts = (*rules.RULES, wrong), None
+    flag = {"attention_backend": "TRITON_ATTN"}
+    found = cases.run_cases({"as it is": Case(), "as advised": Case(args=flag, speculative=flag)})
+    return {name: spy.call_count for name, spy in spies.items()}, *found.values()
+
+
+@pytest.mark.skipif(LINE == "0.18", reason="its default is TRITON_ATTN")
+def test_a_layer_is_judged_from_one_reading_and_a_failed_choice_names_the_planned_backends():
+    calls, failed, advised = on_rocm(while_layers_are_built)
+    assert calls == {"with_patches": 2, "offer": 4}
+    assert "TRITON_ATTN with --attention-backend and TRITON_ATTN with attention_b" in failed.error
+    assert (advised.error, advised.backends) == (None, ("TritonAttentionBackend",) * 2)

@@ -9,6 +9,8 @@ from packaging.version import Version
 
 from tests.plan import made_up
 from vllm_accel.compat.attention import Kind, Layer
+from vllm_accel.plan.backends import without_their_fixes
+from vllm_accel.plan.facts import Facts
 from vllm_accel.plan.plan import Plan
 from vllm_accel.platforms import catalog
 from vllm_accel.platforms.rocm.card import RocmCard
@@ -205,6 +207,45 @@ def test_it_says_why_not_the_others():
         (ROCM, "verifies draft tokens through a prefill kernel"),
         (FA, "no sinks"),
     )
+
+
+@pytest.mark.parametrize(
+    ("method", "tokens", "heads", "backend"),
+    [
+        *[("dflash", k, 16, TRITON_MLA if k == 1 else AITER_MLA) for k in (1, 2)],
+        *[("dspark", k, 8, TRITON_MLA if k == 2 else AITER_MLA) for k in (1, 2, 3)],
+        ("dspark", 2, 32, AITER_MLA),
+    ],
+)
+def test_a_block_of_two_tokens_is_kept_from_aiters_fp8_kernel(method, tokens, heads, backend):
+    setup = made_up.setup(made_up.speculation(method=method, tokens=tokens))
+    card = RocmCard(catalog.find("mi355x"), aiter=Aiter(True, Version("0.1.21"), True))
+    layer = Layer(Kind.MLA, heads=heads, causal=False, role="draft", **FP8)
+    judged = tuple(card.judge(Candidate(name), layer, setup) for name in (AITER_MLA, TRITON_MLA))
+    assert ranking.choose(Options("draft", "the card", judged)).backend == backend
+
+
+@pytest.mark.parametrize(
+    ("missing", "built", "windowed", "refused"),
+    [
+        ("rocm-attn-window", [ROCM], True, True),
+        ("rocm-attn-window", [ROCM], False, False),
+        ("rocm-attn-window", [TRITON], True, False),
+        ("aiter-mla-verify", [AITER_MLA], False, True),
+        ("triton-mla-lengths", [AITER_MLA], False, False),  # Its other faults are not our doing.
+        ("shared-cache-layout", [TRITON, ROCM], True, True),
+        ("shared-cache-layout", [TRITON, ROCM], False, False),
+        ("shared-cache-layout", [ROCM, ROCM], True, False),
+    ],
+)
+def test_another_platforms_backend_is_refused_only_for_a_missing_fix(
+    missing, built, windowed, refused
+):
+    changes = {"missing_fixes": frozenset([missing]), "release": Version("0.23.0")}
+    setup = made_up.setup(made_up.speculation(tokens=2), **changes)
+    layers = [(name, Layer(sliding_window=windowed)) for name in built]
+    found = without_their_fixes(layers, Facts(setup, RocmCard(catalog.find("mi355x"))))
+    assert [missing in finding.message for finding in found] == [True] * refused
 
 
 QWEN = made_up.model("Qwen3_5MoeForConditionalGeneration")

@@ -83,6 +83,19 @@ def role_being_built() -> Role:
     return "draft" if tag in _DRAFT_TAGS else "target"
 
 
+def built_layers(config: Any) -> list[tuple[str, Layer]]:
+    """List the name of each attention layer's backend, with the little that the layer shows."""
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    names, built = {member.value: member.name for member in AttentionBackendEnum}, []
+    for module in config.compilation_config.static_forward_context.values():
+        backend = getattr(module, "attn_backend", None)
+        if name := backend and names.get(f"{backend.__module__}.{backend.__name__}"):
+            windowed = bool(getattr(module, "sliding_window", None))
+            built.append((name, Layer(role=role_being_built(), sliding_window=windowed)))
+    return built
+
+
 def block_sizes(backend: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Return the sizes that a backend takes exactly, and those whose multiples it takes."""
     sizes = backend.get_supported_kernel_block_sizes()

@@ -1,12 +1,16 @@
 """Chooses one layer's backend: the user's request, then `tune`'s result, then the rules."""
 
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
 from vllm_accel import methods, settings
 from vllm_accel.compat.attention import Layer, Role
+from vllm_accel.findings import Finding, refusal
 from vllm_accel.plan.facts import Facts, Offer
 from vllm_accel.plan.plan import Plan
 from vllm_accel.plan.tuned_results import Winner
 from vllm_accel.selection import ranking
-from vllm_accel.selection.options import Binding, Options, RequestedBackend
+from vllm_accel.selection.options import Binding, Candidate, Options, RequestedBackend
 from vllm_accel.selection.ranking import Choice
 
 FLAG = "--attention-backend"
@@ -26,7 +30,31 @@ def choose(offer: Offer, facts: Facts, plan: Plan) -> Choice:
             )
         elif target := plan.backends.get("target"):
             partners = options(facts.offers["target"], facts, None).named(target.backend)
-    return ranking.choose(ranking.beside(options(offer, facts, plan.winner), partners))
+    choice = ranking.choose(ranking.beside(options(offer, facts, plan.winner), partners))
+    # vLLM heeds its own flags without us, so its default does not matter then.
+    by_vllms_flags = {
+        one.name for one in requested(layer, facts) if one.source in (FLAG, DRAFT_FLAG)
+    }
+    return replace(choice, default_is_wrong=False) if choice.backend in by_vllms_flags else choice
+
+
+def without_their_fixes(built: Collection[tuple[str, Layer]], facts: Facts) -> Iterator[Finding]:
+    """Refuse each backend that is wrong for want of a fix, where we could not choose another."""
+    card, setup = facts.card, facts.setup
+    mended, causes, layouts = replace(setup, missing_fixes=frozenset()), [], set()
+    for name, layer in built:
+        now, with_fixes = (card.judge(Candidate(name), layer, each) for each in (setup, mended))
+        causes += [f"{name} {one.cause}." for one in now.fatal if one not in with_fixes.fatal]
+        layouts.add(now.layout)
+    if len(layouts) > 1 and setup.hybrid_cache and any(one.sliding_window for _, one in built):
+        names = " and ".join(sorted(layouts))
+        causes.append(f"{names} share KV cache memory without the patch shared-cache-layout.")
+    for cause in dict.fromkeys(causes):
+        yield refusal(
+            "backend-unusable",
+            f"{cause} The output would be wrong. Restore that patch, name another backend, or "
+            f"unset {settings.PLATFORM.name} so that vllm-accel chooses one.",
+        )
 
 
 def offer_for(role: Role, facts: Facts, plan: Plan) -> Offer:

@@ -13,11 +13,12 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from vllm_accel import guard, methods, settings
-from vllm_accel.compat.attention import Layer
+from vllm_accel.compat.attention import Layer, built_layers
 from vllm_accel.compat.configs import DraftArguments, Setup, Speculation, name_of, rename_draft
 from vllm_accel.compat.graphs import ChosenSizes, DecodeGraphs
+from vllm_accel.compat.version import vllm_release
 from vllm_accel.findings import Refused, Severity
-from vllm_accel.methods import bundled, translation
+from vllm_accel.methods import bundled
 from vllm_accel.patching.registry import registry
 from vllm_accel.plan import apply, backends, planner, policy, reading
 from vllm_accel.plan.apply import plan_of
@@ -125,6 +126,13 @@ def confirm_patches(config: "VllmConfig", card: Card) -> None:
     guard.notify()
 
 
+def confirm_backends(config: "VllmConfig", card: Card) -> None:
+    """Judge the backends that another's platform has given a model, before its weights load."""
+    if card.backends is None and registry().missing_fixes(vllm_release()):
+        facts = reading.basic_facts(Setup.from_config(config), card)
+        policy.enforce(backends.without_their_fixes(built_layers(config), facts))
+
+
 def choose_backend(default: Callable[[], str], layer: Callable[[], Layer], card: Card) -> str:
     """Return the class path for a real layer, and log it if the plan predicted another."""
     from vllm.config import get_current_vllm_config_or_none
@@ -138,10 +146,18 @@ def choose_backend(default: Callable[[], str], layer: Callable[[], Layer], card:
     except Refused:
         raise
     except Exception as error:
-        if policy.applies() and any(choice.default_is_wrong for choice in plan.backends.values()):
+        # vLLM 0.18 has one flag for both models.
+        own_flag = hasattr(config.speculative_config, "attention_backend")
+        flags = {
+            "target": backends.FLAG,
+            "draft": backends.DRAFT_FLAG if own_flag else backends.FLAG,
+        }
+        wrong = {role: one.backend for role, one in plan.backends.items() if one.default_is_wrong}
+        if wrong and policy.applies():
+            planned = " and ".join(f"{name} with {flags[role]}" for role, name in wrong.items())
             raise Refused(
                 "vllm-accel failed to choose an attention backend, and vLLM's default is known to "
-                "give wrong output here. Name the planned one with --attention-backend."
+                f"give wrong output here. Name {planned}."
             ) from error
         raise
     return path or default()
@@ -161,38 +177,27 @@ def _open_as_planned(
 ) -> "SpeculativeConfig":
     """Apply the draft's plan. If vLLM opens the draft only without it, the fault is ours."""
     given = copy.copy(engine_args.speculative_config)
-    refused = any(finding.severity is Severity.REFUSAL for finding in plan.findings)
-
-    def create_or_explain() -> "SpeculativeConfig":
-        try:
-            return create()
-        except Exception as error:
-            if plan.draft.translation and not refused and opens_as_saved():
-                raise RuntimeError("vLLM cannot open the draft as we have read it.") from error
-            policy.enforce(planner.declined_fixes(registry().statuses()))
-            raise
-
-    def opens_as_saved() -> bool:
-        engine_args.speculative_config = given
-        with suppress(Exception), translation.reading(None):
-            return bool(create())
-        return False
-
-    return apply.to_the_draft(plan, engine_args, create_or_explain)
+    try:
+        return apply.to_the_draft(plan, engine_args, create)
+    except Exception as error:
+        as_saved, refused = None, any(one.severity is Severity.REFUSAL for one in plan.findings)
+        if plan.draft.translation and not refused:
+            engine_args.speculative_config = given
+            with suppress(Exception):
+                as_saved = create()
+        if as_saved:
+            raise RuntimeError("vLLM cannot open the draft as we have read it.") from error
+        policy.enforce(planner.declined_fixes(registry().statuses()))
+        raise
 
 
 def _backend_for(layer: Layer, config: "VllmConfig", card: Card, plan: Plan) -> str | None:
     assert card.backends is not None
-    facts = reading.basic_facts(Setup.from_config(config), card)
-    if card.left_to_upstream(layer, facts.setup):
+    setup = Setup.from_config(config)
+    if card.left_to_upstream(layer, setup):
         return None
-    offer = reading.offer(layer, facts, plan.winner)
-    if card.backends_must_agree and facts.setup.speculation:
-        target = plan.backends.get("target") if layer.role == "draft" else None
-        partners = [target.backend] if target and target.backend else []
-        facts = reading.with_offers(facts, plan.winner, also=partners)
-    facts = reading.with_patches(facts)
-    choice = backends.choose(offer, facts, plan)
+    facts = reading.layer_facts(layer, setup, card, plan)
+    choice = backends.choose(facts.offers[layer.role], facts, plan)
     policy.enforce(finding for finding in choice.findings if finding not in plan.findings)
     predicted = plan.backends.get(layer.role)
     if choice.backend and not (predicted and predicted.backend == choice.backend):

@@ -70,13 +70,12 @@ def read_draft(
 
 def engine_facts(config: "VllmConfig", setup: Setup, card: Card, draft_plan: Plan) -> Facts:
     """Read all that `plan_engine` needs but the plan of the graphs."""
-    facts = replace(basic_facts(setup, card), draft_plan=draft_plan)
+    facts = replace(basic_facts(setup, card.with_target(setup.target.name)), draft_plan=draft_plan)
     if setup.speculation is None:
         return _with_predictions(facts, config)
     measured, other_results = _stored_result(setup, card)
     facts = replace(
         facts,
-        card=card.with_target(setup.target.name),
         support=target_support(setup.target),
         shrunk=_is_shrunk(config, setup.speculation),
         head=_head(config, setup),
@@ -91,6 +90,21 @@ def engine_facts(config: "VllmConfig", setup: Setup, card: Card, draft_plan: Pla
 def basic_facts(setup: Setup, card: Card) -> Facts:
     """Add the variables and the patches' states. It reads no file and imports no backend."""
     return with_patches(Facts(setup, card, Settings.from_environment(), vllm_version()))
+
+
+def layer_facts(layer: Layer, setup: Setup, card: Card, plan: Plan) -> Facts:
+    """Ask upstream about a real layer, and about the other model's where the two must agree."""
+    facts = Facts(setup, card, Settings.from_environment(), vllm_version())
+    offers = {layer.role: offer(layer, facts, plan.winner)}
+    if card.backends_must_agree and methods.used_by(setup.speculation).has_draft:
+        if layer.role == "target":
+            draft = layers.predicted(setup, "draft", plan.features.window)
+            offers["draft"] = offer(draft, facts, plan.winner)
+        elif target := plan.backends.get("target"):
+            also = [target.backend] if target.backend else []
+            offers["target"] = offer(layers.predicted(setup, "target"), facts, None, also)
+    # That has imported the backends, and so their fixes have been tried.
+    return with_patches(replace(facts, offers=offers))
 
 
 def with_patches(facts: Facts) -> Facts:

@@ -145,3 +145,23 @@ def test_with_its_patch_disabled_aiters_mla_gives_way(deployment):
 )
 def test_with_its_patch_disabled_tritons_mla_is_refused(deployment):
     assert "Pass --no-async-scheduling." in disabled(deployment, "triton-mla-lengths").serve().error
+
+
+@pytest.mark.parametrize(
+    ("deployment", "patch"),
+    [
+        *cases("MLA", TRITON_MLA_ASYNC, "triton-mla-lengths", lines=["0.23"]),
+        *cases(
+            "no draft",
+            Deployment("windows", None),
+            "rocm-attn-window",
+            lines=["0.23"],
+            in_ci=["0.23"],
+        ),
+    ],
+)
+def test_under_vllms_own_platform_a_backend_without_its_patch_is_refused(deployment, patch):
+    env = {"VLLM_PLUGINS": "accel", "VLLM_ACCEL_PLATFORM": "off"}
+    served = disabled(replace(deployment, env=env), patch).serve(stock=True)
+    assert served.platform == "vllm.platforms.rocm"
+    assert f"without the patch {patch}" in served.error
