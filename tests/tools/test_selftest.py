@@ -26,10 +26,9 @@ def prepare_ascend():
 
 def shorten(replace=setattr):
     """The simulated AMD card runs its kernels in Triton's interpreter."""
-    from vllm_accel.tools.selftest import checkpoints, serving
+    from vllm_accel.tools.selftest import serving
 
-    prompts = [each[:9] for each in checkpoints.prompts()[::2]]
-    replace(checkpoints, "prompts", lambda: prompts)
+    replace(serving, "PROMPT_LENGTHS", (9, 9))
     replace(serving, "NEW_TOKENS", 10)
 
 

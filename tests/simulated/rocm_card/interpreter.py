@@ -2,6 +2,7 @@
 
 import torch
 import triton.language as tl
+import wrapt
 from triton.runtime import interpreter
 
 from tests.simulated.any_card import graphs
@@ -26,6 +27,16 @@ def prepare():
     tl.float8e4b8.to_ir = lambda builder: builder.get_fp8e4b8_ty()  # Triton 3.6 leaves it out.
     _patch_once_a_launch(interpreter.InterpretedFunction)
     graphs.capture_triton()
+    wrapt.register_post_import_hook(_widen_tiles, "vllm.model_executor.layers.fused_moe.fused_moe")
+
+
+def _widen_tiles(fused_moe):
+    """The interpreter takes as long over a small tile of weights as over a large one."""
+
+    def widened(default_config, _, args, kwargs):
+        return default_config(*args, **kwargs) | {"BLOCK_SIZE_N": 256, "BLOCK_SIZE_K": 256}
+
+    wrapt.wrap_function_wrapper(fused_moe, "get_default_config", widened)
 
 
 def _patch_once_a_launch(kernel):

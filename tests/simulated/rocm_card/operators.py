@@ -31,6 +31,8 @@ MOE_SCHEMAS = (
     "moe_sum(Tensor input, Tensor! output, Tensor? ids=None, Tensor? expert_map=None) -> ()",
     "moe_align_block_size(Tensor ids, int experts, int block_size, Tensor! sorted_ids, "
     "Tensor! owners, Tensor! count, Tensor? expert_map=None, Tensor? scatter=None) -> ()",
+    "topk_sigmoid(Tensor! weights, Tensor! ids, Tensor! sources, Tensor logits, bool renormalize, "
+    "Tensor? bias=None, float scale=1.0, Tensor? is_padding=None) -> ()",
 )
 _libraries = []  # An operator lasts as long as its library.
 
@@ -182,21 +184,37 @@ class Caches:
 
 
 class Experts:
+    def topk_sigmoid(weights, ids, sources, logits, renormalize, bias=None, scale=1, padding=None):
+        scores = logits.float().sigmoid()
+        ids.copy_((scores + (0 if bias is None else bias)).topk(ids.shape[1]).indices)
+        chosen = scores.gather(1, ids.long())
+        weights.copy_(scale * chosen / (chosen.sum(1, keepdim=True) if renormalize else 1))
+        if padding is not None:
+            ids[padding[: len(ids)]] = -1
+
     def moe_sum(each, total, ids=None, expert_map=None):
-        assert expert_map is None
+        if ids is not None:
+            each = each.masked_fill(_local(ids, expert_map)[..., None] < 0, 0)
         total.copy_(each.sum(1))
 
     def moe_align_block_size(
         ids, experts, size, sorted_ids, owners, count, expert_map=None, scatter=None
     ):
-        assert expert_map is scatter is None
+        assert scatter is None
+        ids = _local(ids, expert_map)
         sorted_ids.fill_(ids.numel())
+        owners.fill_(-1)
         count.zero_()
         for expert in (each for each in range(experts) if each in ids):
             for block in (ids.flatten() == expert).nonzero().flatten().split(size):
                 sorted_ids[int(count) :][: len(block)] = block
                 owners[int(count) // size] = expert
                 count += size
+
+
+def _local(ids, expert_map):
+    """Number the experts as this rank does, with -1 for those of other ranks and for padding."""
+    return ids if expert_map is None else expert_map[ids.long()].masked_fill(ids < 0, -1)
 
 
 class Rocm:

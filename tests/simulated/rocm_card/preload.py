@@ -14,7 +14,9 @@ import_module("tests.simulated.rocm_card.operators").install()
 for module in (
     "entrypoints.llm",
     "tool_parsers",
+    "v1.engine.async_llm",
     "v1.engine.core",
+    "v1.executor.multiproc_executor",
     "v1.worker.gpu_worker",
     "v1.worker.gpu_model_runner",
     "v1.worker.gpu.model_runner",

@@ -5,7 +5,7 @@ by chance, steps both accept and reject, and text repeats enough for lookup.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -54,28 +54,36 @@ _DEEPSEEK = _COMMON | {
     "v_head_dim": HEAD,
     "num_hidden_layers": MLA_DEPTH,
     "num_nextn_predict_layers": 1,
-    # No experts: their kernels are not ours, and refuse sizes as small as these.
     "first_k_dense_replace": MLA_DEPTH + 1,
     "torch_dtype": "bfloat16",  # AITER's MLA has no float16.
+}
+# Each token goes to every expert, or rounding could change a route, and with it the logits.
+_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}
+_EXPERTS |= {"moe_intermediate_size": WIDTH, "n_shared_experts": 1, "routed_scaling_factor": 1.0}
+_ROUTER = {"norm_topk_prob": True, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+_GLM = _LLAMA | {
+    "architectures": ["Glm4MoeForCausalLM"],
+    "model_type": "glm4_moe",
+    "partial_rotary_factor": 0.5,
+    "num_hidden_layers": DEPTH,
+    "num_nextn_predict_layers": 1,
+}
+_TARGETS: dict[str, Fields] = {
+    "dense": _LLAMA | {"num_hidden_layers": DEPTH},
+    "moe": _GLM | _EXPERTS | _ROUTER | {"first_k_dense_replace": DEPTH - 1},
+    "mla": _DEEPSEEK,
+    "mla-moe": _DEEPSEEK | _EXPERTS | _ROUTER | {"first_k_dense_replace": MLA_DEPTH - 1},
 }
 _TABLES = {"embed_tokens": (VOCABULARY, WIDTH), "norm": (WIDTH,)}
 
 
 def write_all(root: Path) -> None:
-    """Write each draft to a folder named after its method, and the targets to `dense` and `mla`."""
+    """Write each target to a folder of its name, and each draft to one named after its method."""
     head, llama = {"lm_head": (VOCABULARY, WIDTH)}, _layer(_LLAMA)
-    for name, depth in (("dense", DEPTH), ("draft_model", 1)):
-        body = _under("model", {**_layers(llama, depth), **_TABLES})
-        _save(root / name, _LLAMA | {"num_hidden_layers": depth}, {**body, **head})
+    for name, config in (_TARGETS | {"draft_model": _LLAMA}).items():
+        _save(root / name, config, {**_under("model", _decoder(config)), **head})
 
-    mtp = {"enorm": (WIDTH,), "hnorm": (WIDTH,), "eh_proj": (WIDTH, 2 * WIDTH)}
-    mtp |= {"shared_head.norm": (WIDTH,), "shared_head.head": (VOCABULARY, WIDTH)}
-    mtp |= {"embed_tokens": (VOCABULARY, WIDTH)}
-    layers = _layers(_layer(_DEEPSEEK), MLA_DEPTH + 1)
-    latent = {**layers, **_under(f"layers.{MLA_DEPTH}", mtp), **_TABLES}
-    _save(root / "mla", _DEEPSEEK, {**_under("model", latent), **head})
-
-    eagle = {**_layers(llama, 1), "fc": (WIDTH, 2 * WIDTH)}
+    eagle = {**_under("layers.0", llama), "fc": (WIDTH, 2 * WIDTH)}
     del eagle["layers.0.input_layernorm"]
     _save(root / "eagle", _LLAMA, eagle)
 
@@ -87,7 +95,7 @@ def write_all(root: Path) -> None:
     _save(root / "eagle3", _LLAMA | eagle3 | ids, {**layer, **combining, **head})
 
     qwen3 = _LLAMA | {"model_type": "qwen3"}
-    block = {**_layers(_layer(qwen3), 1), **combining, "hidden_norm": (WIDTH,)}
+    block = {**_under("layers.0", _layer(qwen3)), **combining, "hidden_norm": (WIDTH,)}
     own = {"target_layer_ids": [layer - 1 for layer in AUX_LAYERS], "mask_token_id": MASK}
     config = qwen3 | {"block_size": DRAFT_TOKENS + 1, "dflash_config": own}
     _save(root / "dflash", config | {"architectures": ["DFlashDraftModel"]}, block)
@@ -96,10 +104,34 @@ def write_all(root: Path) -> None:
     _save(root / "dspark", config, {**block, **markov})
 
 
-def prompts() -> list[list[int]]:
-    """Make prompts, of which the longest spans the blocks of any backend, and is read in chunks."""
+def prompts(lengths: Sequence[int]) -> list[list[int]]:
     seeded = torch.Generator().manual_seed(0)
-    return [torch.randint(MASK, [length], generator=seeded).tolist() for length in (43, 17, 131)]
+    return [torch.randint(MASK, [length], generator=seeded).tolist() for length in lengths]
+
+
+def cached_values(target: str) -> int:
+    """Count the values that one token has in the KV cache, with a draft of one layer."""
+    config = _TARGETS[target]
+    latent = config.get("kv_lora_rank", 0) + config.get("qk_rope_head_dim", 0)
+    return (config["num_hidden_layers"] + 1) * (latent or 2 * HEAD)
+
+
+def _decoder(config: Fields) -> Shapes:
+    depth, dense = config["num_hidden_layers"], _layer(config)
+    sparse = {name: shape for name, shape in dense.items() if not name.startswith("mlp.")}
+    count = config.get("n_routed_experts", 0)
+    sparse |= {"mlp.gate": (count, WIDTH), "mlp.gate.e_score_correction_bias": (count,)}
+    for expert in ("shared_experts", *(f"experts.{n}" for n in range(count))):
+        sparse |= {f"mlp.{expert}.{x}_proj": (WIDTH, WIDTH) for x in ("gate", "up", "down")}
+    shapes: dict[str, tuple[int, ...]] = {}
+    for n in range(depth + config.get("num_nextn_predict_layers", 0)):
+        is_dense = n < config.get("first_k_dense_replace", depth)
+        shapes |= _under(f"layers.{n}", dense if is_dense else sparse)
+    if "num_nextn_predict_layers" in config:
+        mtp = {"enorm": (WIDTH,), "hnorm": (WIDTH,), "eh_proj": (WIDTH, 2 * WIDTH)}
+        mtp |= {"shared_head.norm": (WIDTH,), "shared_head.head": (VOCABULARY, WIDTH)}
+        shapes |= _under(f"layers.{depth}", mtp | {"embed_tokens": (VOCABULARY, WIDTH)})
+    return {**shapes, **_TABLES}
 
 
 def _layer(config: Fields) -> Shapes:
@@ -110,10 +142,6 @@ def _layer(config: Fields) -> Shapes:
     return {name.removesuffix(".weight"): weight.shape for name, weight in layer.named_parameters()}
 
 
-def _layers(layer: Shapes, depth: int) -> Shapes:
-    return {f"layers.{n}.{name}": shape for n in range(depth) for name, shape in layer.items()}
-
-
 def _under(prefix: str, shapes: Shapes) -> Shapes:
     return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
 
@@ -121,7 +149,10 @@ def _under(prefix: str, shapes: Shapes) -> Shapes:
 def _save(folder: Path, config: Fields, shapes: Shapes) -> None:
     seeded = torch.Generator().manual_seed(1)
     dtype = getattr(torch, config["torch_dtype"])
-    weights = {f"{n}.weight": _weight(n, shape, seeded).to(dtype) for n, shape in shapes.items()}
+    weights = {
+        name if name.endswith("bias") else f"{name}.weight": _weight(name, shape, seeded).to(dtype)
+        for name, shape in shapes.items()
+    }
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     save_file(weights, folder / "model.safetensors", {"format": "pt"})

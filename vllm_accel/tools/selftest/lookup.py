@@ -1,5 +1,7 @@
 """The search for a match, as this card runs it, against plain Python."""
 
+from collections.abc import Sequence
+
 import torch
 
 from vllm_accel.kernels.lookup.search import LONGEST_MATCH, match_of
@@ -18,16 +20,17 @@ def check() -> tuple[bool, str]:
         current_card().lookup_search()(on_the_card, places, ends, max(lengths))
     )
     texts = history.repeat(1, 2)[rows].tolist()
-    expected = [_match(text[:end][-5000:]) for text, end in zip(texts, lengths, strict=True)]
+    expected = [match(text[:end][-5000:]) for text, end in zip(texts, lengths, strict=True)]
     right = list(zip(sizes.tolist(), distances.tolist(), strict=True)) == expected
     return right, f"its matches {'equal' if right else 'differ from'} those of plain Python"
 
 
-def _match(text: list[int]) -> tuple[int, int]:
+def match(text: Sequence[int]) -> tuple[int, int]:
     """Return the length and the distance of the longest, then nearest, repeat of the text's end."""
-    return next(
+    repeats = (
         (size, len(text) - end)
         for size in range(LONGEST_MATCH, 0, -1)
         for end in range(len(text) - 1, size - 1, -1)
         if text[end - size : end] == text[-size:]
     )
+    return next(repeats, (0, 0))

@@ -8,7 +8,7 @@ from typing import Literal, get_args
 
 from vllm_accel.tools.redaction import hidden
 
-LONGEST_DETAIL = 300
+LONGEST_DETAIL = 400
 CaseStatus = Literal["passed", "failed", "skipped"]
 
 

@@ -13,6 +13,7 @@ from vllm_accel.tools.processes import ProcessFailure, Result
 from vllm_accel.tools.selftest import cases, checkpoints, kernels, lookup, serving
 from vllm_accel.tools.selftest.cases import Case
 from vllm_accel.tools.selftest.report import CaseResult
+from vllm_accel.tools.selftest.traffic import Served
 from vllm_accel.tools.serve_command import UsageError
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
@@ -30,11 +31,17 @@ def selftest(
     facts = {"vllm-accel": version("vllm-accel"), "Python": platform.python_version()}
     facts["Variables"] = " ".join(switches) or "none"
     unset = {variable.name: "" for variable in _OF_A_MODEL if variable.text()}
+    engines: dict[str, Served] = {}
 
     def call(case: Case, function: Callable[..., Result], *args: object) -> Result:
         chosen = OFFLINE | {settings.TUNING_DIR.name: os.devnull} | unset | case.variables
         log = processes.log_file(logs, case.name)
         return processes.call(function, *args, variables=chosen, log=log, timeout=timeout)
+
+    def served(case: Case) -> Served:
+        if case.name not in engines:  # Several cases share each baseline.
+            engines[case.name] = call(case, serving.serve, case, root, flags)
+        return engines[case.name]
 
     def check(number: int, case: Case) -> CaseResult:
         processes.announce(f"[{number}/{len(chosen)}] {case.name}")
@@ -42,7 +49,9 @@ def selftest(
             return CaseResult(case.name, "skipped", case.skipped)
         try:
             if case.kernel is None:
-                return serving.judge(case, call(case, serving.serve, case, root, flags), root)
+                return serving.judge(
+                    case, served(case), root, case.baseline and served(case.baseline)
+                )
             job = (lookup.check,) if case.kernel == "lookup" else (kernels.check, case.kernel)
             right, detail = call(case, *job)
         except ProcessFailure as failure:

@@ -23,7 +23,8 @@ def rms_norm(x, weight, epsilon):
 
 
 @kernel
-def rmsnorm2d_fwd_with_add(out, x, residual_in, residual_out, weight, epsilon):
+def rmsnorm2d_fwd_with_add(out, x, residual_in, residual_out, weight, epsilon, gemma_norm=False):
+    weight = weight.float() + gemma_norm
     out.copy_(normed(residual_out.copy_(x + residual_in), weight, epsilon))
 
 
