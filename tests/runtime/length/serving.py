@@ -3,11 +3,22 @@
 import itertools
 import random
 from collections import Counter
+from dataclasses import dataclass, field
 
 from tests.methods.pairs import FEW_TOKENS
 from tests.support import engines
 
 AUTO = {"VLLM_ACCEL_DRAFT_LENGTH": "auto"}
+
+
+@dataclass
+class Served:
+    answers: list = field(default_factory=list)
+    accepted: Counter = field(default_factory=Counter)
+    """Tokens, by each length that was verified."""
+    eager_draft_passes: int = 0
+    """Those that ran the draft's Python in a step that only decoded."""
+    failures: dict = field(default_factory=dict)
 
 
 def restless(lengths, seed=0):
@@ -19,36 +30,52 @@ def restless(lengths, seed=0):
 
 
 def serve(pair, config, start=engines.start, **engine_args):
-    """Answer the pair's prompts at changing lengths, and again at the controller's own.
-
-    Returns both sets of answers, the drafts that were verified by their length, the tokens that
-    were accepted, and the parts of the plugin that failed.
-    """
     from vllm import SamplingParams
 
     from vllm_accel import guard
 
     llm = start(pair, config, **engine_args)
     llm.apply_model(engines.route_in_float32)
-    controller = llm.llm_engine.engine_core.engine_core.scheduler.accel_length.controller
-    reference, verified, accepted, count = pair.reference, Counter(), Counter(), controller.count
+    controller = scheduler_of(llm).accel_length.controller
+    reference, served, count = pair.reference, Served(failures=guard.failures), controller.count
 
     def keep(length, drafts):
-        verified[length] += 1
-        accepted[length] += sum(tokens * number for tokens, number in drafts.items())
+        served.accepted[length] += sum(tokens * number for tokens, number in drafts.items())
         count(length, drafts)
 
+    controller.count, controller.choose = keep, restless(controller.lengths)
+    _count_eager_draft_passes(llm, served)
     greedy = SamplingParams(
         temperature=0,
         max_tokens=len(reference["answers"][0]),
         detokenize=False,
         allowed_token_ids=None if reference["proposals"] or "model" in config else FEW_TOKENS,
     )
+    for prompts in (reference["prompts"][:1], reference["prompts"][1:]):
+        outputs = llm.generate(
+            [{"prompt_token_ids": ids} for ids in prompts], greedy, use_tqdm=False
+        )
+        served.answers += [list(output.outputs[0].token_ids) for output in outputs]
+    return served
 
-    def answer():
-        prompts = [{"prompt_token_ids": ids} for ids in reference["prompts"]]
-        return [list(o.outputs[0].token_ids) for o in llm.generate(prompts, greedy, use_tqdm=False)]
 
-    own = answer()
-    controller.count, controller.choose = keep, restless(controller.lengths)
-    return [own, answer()], verified, accepted, guard.failures
+def scheduler_of(llm):
+    return llm.llm_engine.engine_core.engine_core.scheduler
+
+
+def _count_eager_draft_passes(llm, served):
+    [runner] = llm.collective_rpc(lambda worker: worker.model_runner)
+    execute, decodes = runner.execute_model, False
+
+    def note_the_step(output, *args, **kwargs):
+        nonlocal decodes
+        cached = output.scheduled_cached_reqs
+        decodes = not output.scheduled_new_reqs and all(cached.num_output_tokens)
+        return execute(output, *args, **kwargs)
+
+    def note_the_pass(*_):
+        served.eager_draft_passes += decodes
+
+    runner.execute_model = note_the_step
+    if draft := getattr(runner.speculator, "model", None):
+        draft.register_forward_pre_hook(note_the_pass)

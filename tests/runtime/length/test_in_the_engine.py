@@ -1,9 +1,13 @@
 """A varying draft length in the real engine, on the host."""
 
+from collections import Counter
+from types import SimpleNamespace
+
 import pytest
 
 from tests.methods.pairs import LENGTH, pair
-from tests.runtime.length.serving import AUTO, serve
+from tests.runtime.length.serving import AUTO, scheduler_of, serve
+from tests.support import engines
 from tests.support.isolated import isolated
 from tests.support.line import LINE
 
@@ -29,7 +33,77 @@ def test_no_change_of_length_changes_a_token(name, method):
     target = pair(name)
     sizes = {"prompt_lookup_min": 1, "prompt_lookup_max": 3} if method == "ngram" else {}
     config = target.speculative_config(method, **sizes)
-    answers, verified, _, failures = isolated(serve, target, config, env=AUTO)
-    assert answers == [target.reference["answers"]] * 2
-    assert sorted(verified) == list(range(LENGTH + 1))
-    assert not failures
+    served = isolated(serve, target, config, env=AUTO, async_scheduling=method != "ngram")
+    assert served.answers == target.reference["answers"]
+    assert sorted(served.accepted) == list(range(LENGTH + 1))
+    assert sum(served.accepted.values()) > 0
+    assert not served.failures
+
+
+def join_at_each_length(target, config):
+    """Let a request whose prompt is cached but for one token join another. Return those steps."""
+    from vllm import SamplingParams
+
+    llm = engines.start(target, config, enable_prefix_caching=True, block_size=16)
+    engine, scheduler = llm.llm_engine, scheduler_of(llm)
+    prompt, steps, update = list(range(1, 34)), [], scheduler.update_from_output
+    [alone] = engines.greedy(llm, [prompt], 4)
+
+    def keep(output, result):
+        steps.append(list(output.num_scheduled_tokens.values()))
+        return update(output, result)
+
+    scheduler.update_from_output = keep
+    long = SamplingParams(temperature=0, max_tokens=100, detokenize=False)
+    engine.add_request("long", {"prompt_token_ids": [5, 6, 7]}, long)
+    joined = {}
+    for length in range(LENGTH + 1):
+        scheduler.accel_length.hold(length)
+        engine.step(), engine.step()
+        short = SamplingParams(temperature=0, max_tokens=4, detokenize=False)
+        engine.add_request("short", {"prompt_token_ids": prompt}, short)
+        steps.clear()
+        while not (ended := [o for o in engine.step() if o.finished]):
+            pass
+        joined[length] = steps[0], list(ended[0].outputs[0].token_ids) == alone
+    return joined
+
+
+def test_a_request_that_joins_with_one_token_is_padded_to_the_length_in_use():
+    target = pair("lookup")
+    config = target.speculative_config("ngram", prompt_lookup_min=1, prompt_lookup_max=3)
+    joined = isolated(join_at_each_length, target, config, env=AUTO)
+    assert joined == {length: ([1 + length] * 2, True) for length in range(LENGTH + 1)}
+
+
+def slow_above_one_token(target, config, broken):
+    """Serve under a clock by which a step costs its tokens, and return the lengths that it drafts."""
+    from vllm_accel import guard
+    from vllm_accel.runtime.length import scheduling
+
+    llm = engines.start(target, config)
+    scheduler, lengths, clock = scheduler_of(llm), [], [1.0]
+    update = scheduler.update_from_output
+
+    def tick(output, result):
+        lengths.extend([output.num_spec_tokens_to_schedule] * bool(output.num_scheduled_tokens))
+        clock[0] += output.total_num_scheduled_tokens**2
+        if broken and len(lengths) == 30:
+            scheduler.accel_length.controller.count = None
+        return update(output, result)
+
+    scheduler.update_from_output = tick
+    scheduling.time = SimpleNamespace(perf_counter=lambda: clock[0])
+    prompts, count = target.reference["prompts"], len(target.reference["answers"][0])
+    answers = [engines.greedy(llm, [prompt], count)[0] for prompt in prompts * 2]
+    return answers, lengths, list(guard.failures)
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_the_engine_learns_from_its_steps_and_keeps_the_ceiling_if_that_fails(broken):
+    target = pair("draft_model")
+    config = target.speculative_config("draft_model")
+    answers, lengths, failures = isolated(slow_above_one_token, target, config, broken, env=AUTO)
+    assert answers == target.reference["answers"] * 2
+    assert Counter(lengths[32:]).most_common(1)[0][0] == (LENGTH if broken else 0)
+    assert failures == ["draft-length"] * broken

@@ -7,7 +7,7 @@ MEMORY_STEPS = 96
 # A large batch counts as this many drafts, so that it is forgotten as soon as a small one.
 MOST_DRAFTS_A_STEP = 8
 # A position that has not been seen lately is taken to be like the one before it.
-FIRST_RATE, PRIOR_DRAFTS = 0.7, 4
+FIRST_RATE, PRIOR_DRAFTS = 0.7, 2
 
 
 class Acceptance:
@@ -35,7 +35,7 @@ class Acceptance:
         tokens, survivors, rate = [1.0], 1.0, FIRST_RATE
         for position, reached in enumerate(self._reached):
             rate = (self._passed[position] + PRIOR_DRAFTS * rate) / (reached + PRIOR_DRAFTS)
-            error = 0.5 / math.sqrt(reached + PRIOR_DRAFTS) if position >= hopeful_from else 0
-            survivors *= min(rate + error, 1)
+            error = math.sqrt(rate * (1 - rate) / (reached + PRIOR_DRAFTS))
+            survivors *= min(rate + error, 1) if position >= hopeful_from else rate
             tokens.append(tokens[-1] + survivors)
         return tokens

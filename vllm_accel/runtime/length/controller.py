@@ -10,7 +10,7 @@ from vllm_accel.runtime.length.step_times import StepTimes, Timing
 
 STEPS_A_MEASUREMENT = 3
 # A length is tried if it would be the best when this many standard deviations quicker.
-HOPE = 1.5
+HOPE = 1.0
 # No speed-up is reported while it is in more doubt than this.
 MOST_DOUBT = 0.15
 
@@ -55,14 +55,7 @@ class Controller:
         """Return the length to draft. It stands for this load until there is a new measurement."""
         bucket = load.bucket
         if bucket not in self._chosen:
-            times = self._times_for(bucket)
-            best = self._best(times)
-            tokens = self._acceptance.tokens(hopeful_from=self.lengths[best])
-            hopes = zip(self.lengths, times.logs(), times.doubts(best), strict=True)
-            rates = {k: math.log(tokens[k]) - log + HOPE * doubt for k, log, doubt in hopes}
-            hope = max(rates, key=rates.__getitem__)
-            # Only a ratio to the best length can be learnt, so the two take turns.
-            self._chosen[bucket] = self.lengths[best] if hope == self._measured_last else hope
+            self._chosen[bucket] = self.lengths[self._to_use(self._times_for(bucket))]
         return self._chosen[bucket]
 
     def count(self, length: int, drafts: Mapping[int, int]) -> None:
@@ -90,6 +83,19 @@ class Controller:
             return Report(length, None, None)
         speed_up = self._acceptance.tokens()[length] / math.exp(logs[best] - logs[0])
         return Report(length, speed_up, math.exp(logs[compared] - logs[0]))
+
+    def _to_use(self, times: StepTimes) -> int:
+        """Return the index of the best length, or of one that is worth a try."""
+        best = self._best(times)
+        if self._measured_last not in (None, self.lengths[best]):
+            return best  # Only a ratio to the best length can be learnt, so the two take turns.
+        for neighbour in (best + 1, best - 1):
+            if times.is_overdue(neighbour):
+                return neighbour
+        tokens = self._acceptance.tokens(hopeful_from=self.lengths[best])
+        hopes = zip(self.lengths, times.logs(), times.doubts(best), strict=True)
+        rates = [math.log(tokens[length]) - log + HOPE * doubt for length, log, doubt in hopes]
+        return rates.index(max(rates))
 
     def _best(self, times: StepTimes) -> int:
         tokens = self._acceptance.tokens()

@@ -25,6 +25,10 @@ TOKENS_LIKE_THE_WEIGHTS = 100
 FIRST_DOUBT, DOUBT_A_DOUBLING = 0.3, 0.15
 PACE_DRIFT, RATIO_DRIFT = 0.015, 0.002
 NOISE, PREFILL_NOISE = 0.05, 0.15
+# A time that is off by more standard deviations is its length's own, as where the graphs end.
+SURPRISE = 3
+# A length is overdue after this many measurements, and then each time that their number triples.
+FIRST_DUE, DUE_AGAIN = 12, 3
 PROMPT = -1
 """The state's entry for one prompt token. Those before it are for the lengths."""
 
@@ -44,13 +48,14 @@ class StepTimes:
         self._ratios[PROMPT, PROMPT] = 9
         self._covariance = FIRST_DOUBT**2 * self._ratios
         self._decode = np.array([1.0] * len(lengths) + [0.0])
-        self._requests = self._step = 0
+        self._requests = self._step = self._measurements = 0
+        self._due = [FIRST_DUE] * len(lengths)
 
     def at_another_load(self, doublings: float) -> "StepTimes":
         """Return a first guess for a load that is this far away."""
         other, doubt = copy.copy(self), min(DOUBT_A_DOUBLING * doublings, FIRST_DOUBT)
         other._covariance = self._covariance + doubt**2 * self._ratios
-        other._requests = 0
+        other._requests, other._measurements, other._due = 0, 0, [FIRST_DUE] * len(self._due)
         return other
 
     def add(self, index: int, timings: Sequence[Timing], step: int) -> None:
@@ -66,7 +71,12 @@ class StepTimes:
         by_delay = sorted(timings, key=lambda t: t.seconds / sum(self._expected(index, t)))
         for timing in by_delay[:-1]:
             self._correct(index, timing)
-        self._step = step
+        self._step, self._measurements = step, self._measurements + 1
+        self._due[index] = FIRST_DUE + DUE_AGAIN * self._measurements
+
+    def is_overdue(self, index: int) -> bool:
+        """Tell whether this length's time has been inferred from the others' for too long."""
+        return index in range(len(self._due)) and self._measurements >= self._due[index]
 
     def logs(self) -> list[float]:
         """Return the logarithm of each length's time."""
@@ -96,8 +106,12 @@ class StepTimes:
         shares, seconds = np.zeros_like(self._logs), decode + prefill
         shares[index], shares[PROMPT] = decode / seconds, prefill / seconds
         covariance = self._covariance + math.log(timing.requests / self._requests) ** 2 / 4
+        error = math.log(timing.seconds / seconds)
+        noise = NOISE**2 + (PREFILL_NOISE * prefill / seconds) ** 2
+        if error**2 > SURPRISE**2 * (shares @ covariance @ shares + noise):
+            covariance[index, index] += error**2
         shared = covariance @ shares
-        gain = shared / (shared @ shares + NOISE**2 + (PREFILL_NOISE * prefill / seconds) ** 2)
-        self._logs = self._logs + gain * math.log(timing.seconds / seconds)
+        gain = shared / (shared @ shares + noise)
+        self._logs = self._logs + gain * error
         self._covariance = covariance - np.outer(gain, shared)
         self._requests = timing.requests
