@@ -1,28 +1,17 @@
-from types import ModuleType
 from typing import Any
 
-from vllm_accel import settings
 from vllm_accel.compat import lengths
-from vllm_accel.compat.version import Span
-from vllm_accel.patching import Feature, Original, Speculation, wraps
+from vllm_accel.patching import Feature, Original, wraps
+from vllm_accel.patching.auto_length import ForAutoLength
 
 
-class DraftLengthConfig(Feature):
+class DraftLengthConfig(ForAutoLength, Feature):
     """Captures the target's decode graphs for each draft length at every batch size, and keeps the
     length free to vary under data parallelism.
     """
 
     module = "vllm.config.vllm"
     upstream = "https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/config/vllm.py"
-    releases = Span(began="0.35")
-    why_not_needed = f"{settings.DRAFT_LENGTH.name} is fixed, or this vLLM cannot vary it"
-
-    def needed(self, module: ModuleType) -> bool:
-        can_vary = hasattr(module.VllmConfig, "get_decode_cudagraph_query_lens")
-        return can_vary and settings.DRAFT_LENGTH.value() == "auto"
-
-    def required_by(self, speculation: Speculation) -> bool:
-        return settings.DRAFT_LENGTH.value() == "auto"
 
     @wraps("VllmConfig.get_decode_cudagraph_query_lens", "decode_query_len")
     def _for_each_length(self, get: Original, config: Any, *args: Any, **kwargs: Any) -> Any:

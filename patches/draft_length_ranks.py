@@ -1,11 +1,10 @@
-from types import ModuleType
 from typing import Any
 
-from vllm_accel import settings
-from vllm_accel.patching import Feature, Original, Speculation, wraps
+from vllm_accel.patching import Feature, Original, wraps
+from vllm_accel.patching.auto_length import ForAutoLength
 
 
-class DraftLengthRanks(Feature):
+class DraftLengthRanks(ForAutoLength, Feature):
     """Makes the data-parallel ranks of an MoE target agree on one draft length, where vLLM would
     fix it.
 
@@ -14,13 +13,6 @@ class DraftLengthRanks(Feature):
 
     module = "vllm.v1.engine.core"
     upstream = "https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/v1/engine/core.py"
-    why_not_needed = f"{settings.DRAFT_LENGTH.name} is fixed"
-
-    def needed(self, module: ModuleType) -> bool:
-        return settings.DRAFT_LENGTH.value() == "auto"
-
-    def required_by(self, speculation: Speculation) -> bool:
-        return settings.DRAFT_LENGTH.value() == "auto"
 
     @wraps("EngineCore._initialize_kv_caches", "vllm_config")
     def _agree_first(self, initialize: Original, core: Any, vllm_config: Any) -> Any:

@@ -10,6 +10,7 @@ controller starts from nothing, and learns only in its own turns. A time include
 
 import argparse
 import os
+import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -106,7 +107,8 @@ def _race(title: str, plain: Remote, varying: Remote, batches: list[Batch], whol
     used: dict[int, Counter[int]] = defaultdict(Counter)
     spent: dict[int, float] = defaultdict(float)
     names = [PLAIN, AUTO, *FIXED]
-    for batch in batches:
+    for done, batch in enumerate(batches):
+        print(f"{title}: {done}/{len(batches)}", end="\r", file=sys.stderr)
         load, names = len(batch), names[3:] + names[:3]
         for name in names:
             if name == PLAIN:

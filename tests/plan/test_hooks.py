@@ -37,7 +37,13 @@ def test_it_is_made_and_logged_once_and_travels_as_plain_data():
     assert copies == [made, made]
     assert not needs_the_plugin
     headings = [line.split(":")[0].strip() for line in logged.splitlines()[1:] if line[2] != " "]
-    assert headings[:5] == ["Device", "Method", "Aux layers", "Backends", "Patches"]
+    assert [heading for heading in headings if heading != "Length"][:5] == [
+        "Device",
+        "Method",
+        "Aux layers",
+        "Backends",
+        "Patches",
+    ]
     assert logged.startswith("INFO: ")
 
 

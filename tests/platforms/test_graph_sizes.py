@@ -131,3 +131,39 @@ def test_each_batch_is_judged_by_the_draft_length_that_a_table_gives_it(vendor):
     assert outcomes(vendor)["table", 256] == (256, [])
     covered, [note] = outcomes(vendor)["table", 300]
     assert (covered, "steps of 257 requests" in note) == (256, True)
+
+
+AUTO = {"default": case(256, 5), "chosen": case(12, 3, cudagraph_capture_sizes=[4, 16, 48])}
+
+
+def graphs_under_auto():
+    """For each case: the largest batch with a graph by query length, and every graph's tokens."""
+    from vllm.v1.worker.gpu import cudagraph_utils
+
+    cases.inspect_models_in_process()
+    found = {}
+    for name, each in AUTO.items():
+        with TemporaryDirectory() as folder, cases.as_a_new_process({}), cases.recording(log := []):
+            config = cases.engine_config(each, Path(folder))
+            config.__post_init__()  # as the engine's process does
+        mode = config.compilation_config.cudagraph_mode
+        lengths = config.get_decode_cudagraph_query_lens(each.tokens + 1)
+        with patch.multiple(cudagraph_utils, get_pp_group=Mock(), current_platform=Mock()):
+            manager = cudagraph_utils.CudaGraphManager(config, "cpu", mode, lengths)
+        [graphs] = manager._capture_descs.values()
+        assert "outside the graphs" not in "".join(log)
+        covered = {graph.uniform_token_count: graph.num_reqs for graph in reversed(graphs)}
+        found[name] = covered, [graph.num_tokens for graph in graphs]
+    return found
+
+
+@pytest.mark.skipif(LINE < "0.35", reason="the draft length is fixed")
+@pytest.mark.parametrize("vendor", MACHINES)
+def test_auto_has_graphs_for_each_length_and_none_larger_than_the_ceilings(vendor):
+    found = MACHINES[vendor](graphs_under_auto, env={"VLLM_ACCEL_DRAFT_LENGTH": "auto"})
+    covered, tokens = found["default"]
+    assert covered == {1: 256, 2: 256, 3: 170, 4: 128, 6: 85}
+    assert (max(tokens), len(tokens) < 170) == (512, True)
+    covered, tokens = found["chosen"]
+    assert covered == dict.fromkeys((1, 2, 3, 4), 12)
+    assert (max(tokens), len(tokens)) == (48, 3 * 4)

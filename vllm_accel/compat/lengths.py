@@ -8,6 +8,10 @@ fails. The other rows are for batches that no server has.
 from collections.abc import Sequence
 from typing import Any
 
+from vllm_accel.compat.version import Span
+
+# Before these, vLLM has graphs for one length only.
+RELEASES = Span(began="0.35")
 TABLE = "num_speculative_tokens_per_batch_size"
 _NO_BATCH = 1_000_000
 

@@ -2,10 +2,9 @@
 
 from vllm_accel import methods
 from vllm_accel.compat.configs import Setup
-from vllm_accel.compat.version import Span
+from vllm_accel.compat.lengths import RELEASES
 from vllm_accel.plan.card import Card
 
-RELEASES = Span(began="0.35")
 # Each length has graphs of its own, which cost memory, start-up time and, on Ascend, streams.
 MOST_LENGTHS = 5
 

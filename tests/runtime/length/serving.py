@@ -16,8 +16,6 @@ class Served:
     answers: list = field(default_factory=list)
     accepted: Counter = field(default_factory=Counter)
     """Tokens, by each length that was verified."""
-    eager_draft_passes: int = 0
-    """Those that ran the draft's Python in a step that only decoded."""
     failures: dict = field(default_factory=dict)
 
 
@@ -29,12 +27,12 @@ def restless(lengths, seed=0):
     return lambda *_: next(following)
 
 
-def serve(pair, config, start=engines.start, **engine_args):
+def serve(pair, config, **engine_args):
     from vllm import SamplingParams
 
     from vllm_accel import guard
 
-    llm = start(pair, config, **engine_args)
+    llm = engines.start(pair, config, **engine_args)
     llm.apply_model(engines.route_in_float32)
     controller = scheduler_of(llm).accel_length.controller
     reference, served, count = pair.reference, Served(failures=guard.failures), controller.count
@@ -44,7 +42,6 @@ def serve(pair, config, start=engines.start, **engine_args):
         count(length, drafts)
 
     controller.count, controller.choose = keep, restless(controller.lengths)
-    _count_eager_draft_passes(llm, served)
     greedy = SamplingParams(
         temperature=0,
         max_tokens=len(reference["answers"][0]),
@@ -61,21 +58,3 @@ def serve(pair, config, start=engines.start, **engine_args):
 
 def scheduler_of(llm):
     return llm.llm_engine.engine_core.engine_core.scheduler
-
-
-def _count_eager_draft_passes(llm, served):
-    [runner] = llm.collective_rpc(lambda worker: worker.model_runner)
-    execute, decodes = runner.execute_model, False
-
-    def note_the_step(output, *args, **kwargs):
-        nonlocal decodes
-        cached = output.scheduled_cached_reqs
-        decodes = not output.scheduled_new_reqs and all(cached.num_output_tokens)
-        return execute(output, *args, **kwargs)
-
-    def note_the_pass(*_):
-        served.eager_draft_passes += decodes
-
-    runner.execute_model = note_the_step
-    if draft := getattr(runner.speculator, "model", None):
-        draft.register_forward_pre_hook(note_the_pass)

@@ -77,7 +77,7 @@ def test_a_request_that_joins_with_one_token_is_padded_to_the_length_in_use():
 
 
 def slow_above_one_token(target, config, broken):
-    """Serve under a clock by which a step costs its tokens, and return the lengths that it drafts."""
+    """Serve under a clock by which long steps are dear, and keep the lengths that it drafts."""
     from vllm_accel import guard
     from vllm_accel.runtime.length import scheduling
 

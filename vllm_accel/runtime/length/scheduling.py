@@ -123,8 +123,9 @@ def _accepted(step: _Step, result: Any) -> Counter[int]:
     drafts = step.output.scheduled_spec_decode_tokens
     if not drafts:
         return Counter()
+    padded = {request.req_id for request in step.output.scheduled_new_reqs}
     return Counter(
         len(tokens) - 1
         for request, tokens in zip(result.req_ids, result.sampled_token_ids, strict=False)
-        if tokens and len(drafts.get(request, ())) == step.verified
+        if tokens and len(drafts.get(request, ())) == step.verified and request not in padded
     )
