@@ -184,6 +184,18 @@ def test_an_attribute_has_one_owner(name):
     assert registry.status(second).reason == "Model.limit belongs to the patch sample-fix"
 
 
+def test_two_patches_may_wrap_one_method(name):
+    patches = (
+        make_patch(name),
+        make_patch(
+            name, lambda module, edits: edits.wrap(module.Model, "inherited", plus_one), "b"
+        ),
+    )
+    registry = installed(*patches)
+    assert importlib.import_module(name).Model().inherited() == 3
+    assert {registry.status(patch).state for patch in patches} == {PatchState.APPLIED}
+
+
 def test_a_decline_is_heard_of_when_the_module_comes(name, monkeypatch):
     patch, heard = make_patch(name, misfit), []
     registry = installed(patch)

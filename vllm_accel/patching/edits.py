@@ -25,13 +25,16 @@ class Edit:
     name: str
     before: Any
     after: Any
+    is_wrapper: bool = False
 
     def __str__(self) -> str:
         owner = getattr(self.owner, "__qualname__", None) or getattr(self.owner, "__name__", None)
         return f"{owner}.{self.name}" if owner else self.name
 
     def collides_with(self, other: "Edit") -> bool:
-        return self.owner is other.owner and self.name == other.name
+        """Two wrappers do not collide, since each calls what it found."""
+        same = self.owner is other.owner and self.name == other.name
+        return same and not (self.is_wrapper and other.is_wrapper)
 
     def in_place(self) -> bool:
         return _read(self.owner, self.name) is self.after
@@ -68,7 +71,7 @@ class Edits:
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             return call(*args, **kwargs)
 
-        self._plan(owner, name, kind(wrapped) if kind else wrapped)
+        self._plan(owner, name, kind(wrapped) if kind else wrapped, is_wrapper=not kind)
 
     def wrap_in_place(self, function: FunctionType, wrapper: Wrapper) -> None:
         """Like `wrap`, for a function that others already hold: the object itself changes.
@@ -106,8 +109,8 @@ class Edits:
             return guard.wrap(self._part, wrapper, original)
         return functools.partial(wrapper, original)
 
-    def _plan(self, owner: Any, name: str, value: Any) -> None:
-        self.planned.append(Edit(owner, name, _read(owner, name), value))
+    def _plan(self, owner: Any, name: str, value: Any, is_wrapper: bool = False) -> None:
+        self.planned.append(Edit(owner, name, _read(owner, name), value, is_wrapper))
 
 
 def _forward(*args: Any, _callee: Callable[..., Any], **kwargs: Any) -> Any:
