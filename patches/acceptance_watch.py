@@ -1,41 +1,30 @@
-from types import ModuleType
 from typing import Any
 
-from vllm_accel import methods, settings
-from vllm_accel.patching import Edits, Feature, Original, Speculation, probes
+from vllm_accel import methods
+from vllm_accel.patching import Feature, Original, Speculation, wraps
 
 
 class AcceptanceWatch(Feature):
-    """Judges any method's acceptance from vLLM's own statistics, exports the verdict on
-    /metrics, and warns once if the draft does not pay.
+    """Judges whether any method's speculation pays at the present load, and warns if it does not.
 
-    It is no stat-logger plugin, because the presence of one overrides --disable-log-stats.
+    An engine's process loads plugins inside `EngineCore.__init__`, too late to wrap that.
     """
 
-    module = "vllm.v1.metrics.loggers"
+    module = "vllm.v1.core.sched.scheduler"
     upstream = "https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/v1/spec_decode/metrics.py"
     in_report_mode = True
-
-    def apply(self, module: ModuleType, edits: Edits) -> None:
-        probes.expect_parameters(module.StatLoggerManager.__init__, "vllm_config")
-        edits.wrap(module.StatLoggerManager, "__init__", _then_watch)
-        if settings.DRAFT_LOOKUP.value() == "on":
-            from vllm_accel.runtime.lookup.counts import CountedStats
-
-            # The API server decodes the scheduler's statistics by these annotations.
-            kinds = module.SchedulerStats.__annotations__
-            edits.put(kinds, "spec_decoding_stats", CountedStats | None)
 
     def required_by(self, speculation: Speculation) -> bool:
         return methods.used_by(speculation).proposes
 
+    @wraps("Scheduler.__init__", "vllm_config")
+    def _then_watch(self, initialize: Original, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(scheduler, *args, **kwargs)
+        config = scheduler.vllm_config
+        if methods.named(getattr(config.speculative_config, "method", None)).proposes:
+            from vllm_accel.compat.configs import Setup
+            from vllm_accel.plan.apply import plan_of
+            from vllm_accel.plan.plan import Plan
+            from vllm_accel.runtime.watch.watch import Watch
 
-def _then_watch(
-    initialize: Original, manager: Any, vllm_config: Any, *args: Any, **kwargs: Any
-) -> None:
-    initialize(manager, vllm_config, *args, **kwargs)
-    if methods.named(getattr(vllm_config.speculative_config, "method", None)).proposes:
-        from vllm_accel.runtime.watch.watch import Watch
-
-        exporter = next(logger for logger in manager.stat_loggers if hasattr(logger, "_gauge_cls"))
-        manager.stat_loggers.append(Watch(vllm_config, manager.engine_indexes, exporter))
+            Watch(scheduler, Setup.from_config(config), plan_of(config) or Plan()).attach()

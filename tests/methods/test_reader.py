@@ -11,7 +11,6 @@ from tests.plan import made_up
 from vllm_accel import methods
 from vllm_accel.checkpoint.sources import Folder
 from vllm_accel.methods import mtp_head, reader
-from vllm_accel.methods.aux_layers import AuxLayers
 from vllm_accel.methods.base import DraftPlan, Pairing
 from vllm_accel.methods.block import config as block
 from vllm_accel.plan import planner, render, tuned
@@ -19,8 +18,6 @@ from vllm_accel.plan.facts import Facts
 from vllm_accel.plan.plan import Plan
 from vllm_accel.platforms import catalog
 from vllm_accel.platforms.rocm.card import RocmCard
-from vllm_accel.runtime.watch.advice import advice
-from vllm_accel.runtime.watch.verdict import Tally, Verdict
 
 MI300X = RocmCard(catalog.find("mi300x"))
 DFLASH, DSPARK = DRAFTS["blocks"], DRAFTS["markov"]
@@ -188,41 +185,6 @@ def test_a_head_that_is_dspark_names_that_method(tmp_path):
 def test_a_plain_head_in_a_quantised_target_must_be_declared(tmp_path, config, unconfirmed):
     found = head_findings(tmp_path, [*BODY, "mtp.layers.0.mlp.up_proj.weight"], config)
     assert found == ([] if unconfirmed is None else [("mtp-head-unquantised", unconfirmed)])
-
-
-def judged(method, rate):
-    tally = Tally(1, method=method)
-    tally.finish(8)
-    tally.add(1000, 1000, [round(1000 * rate)])
-    return tally.verdict(), tally
-
-
-@pytest.mark.parametrize(
-    ("method", "rate", "verdict"),
-    [
-        (methods.NGRAM, 0, Verdict.HEALTHY),
-        (methods.SUFFIX, 0.02, Verdict.HEALTHY),
-        (methods.DFLASH, 0.02, Verdict.COLLAPSED),
-        (methods.DFLASH, 0.2, Verdict.HEALTHY),
-        (methods.MTP, 0.2, Verdict.COLLAPSED),
-        (methods.MTP, 0.7, Verdict.HEALTHY),
-    ],
-)
-def test_the_watchs_threshold_is_the_methods(method, rate, verdict):
-    assert judged(method, rate)[0] is verdict
-
-
-def test_the_watchs_advice_is_the_methods():
-    of_a_head = made_up.setup(made_up.speculation(method="mtp"))
-    said = advice(*judged(methods.MTP, 0), of_a_head, None)
-    assert "MTP's acceptance has collapsed" in said
-    assert said.endswith("vllm-accel tune llama")
-    of_blocks = made_up.setup(speculating("dspark"))
-    said = advice(*judged(methods.DSPARK, 0), of_blocks, AuxLayers((2, 4)), "anchor-first")
-    assert (
-        "(1) The draft runs anchor-first, which is a guess: its config has no sample_from" in said
-    )
-    assert said.endswith("vllm-accel calibrate llama --draft draft")
 
 
 def test_each_method_stores_its_own_result_and_eagle3_where_it_always_did(monkeypatch):

@@ -1,13 +1,14 @@
-"""Runs the commands of docs/operations.md, and checks the alert rules and the dashboard."""
+"""Runs the commands of docs/operations.md, and tests the alert rules."""
 
 import json
+import math
 import os
 import re
-import shutil
 import subprocess
 import sys
 import sysconfig
 from contextlib import redirect_stdout
+from dataclasses import dataclass, field
 from functools import partial
 from io import StringIO
 from pathlib import Path
@@ -16,21 +17,22 @@ import pytest
 import yaml
 
 from tests.package.test_install import SERVE_A_TINY_MODEL
-from tests.runtime.watch.test_watch import chat, samples_of, verdict_in
+from tests.runtime.watch.exported import break_even_in, samples_of, verdict_in
+from tests.runtime.watch.test_served import UNTUNED, chat
 from tests.simulated.cases import platform_name
 from tests.simulated.rocm import on_rocm
 from tests.support import drafts, targets
-from tests.support.cache import built_once
 from tests.support.engines import inspect_models_in_process
 from tests.support.generated import ROOT
 from tests.support.isolated import isolated
+from tests.support.prometheus import path_with_prometheus
 from tests.support.server import serve
 from tests.tools.support import SMOL, SMOL_DRAFT, tiny_flags
 from tests.tools.tune.test_tune import forked
 from vllm_accel.cli.main import main
 from vllm_accel.plan import render
 from vllm_accel.plan.plan import Plan
-from vllm_accel.runtime.watch.metrics import COUNTERS
+from vllm_accel.runtime.watch.verdict import Verdict
 from vllm_accel.tools import processes
 
 pytestmark = pytest.mark.slow
@@ -40,8 +42,7 @@ BLOCKS = "".join(re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)).splitlines()
 # A command that is added to the page stops this line, until it has a test.
 CURL, WHEELS, CHECK, SELFTEST, REPORT, SERVE, PROMTOOL, TUNE, RESULTS, OFF, UNINSTALL = BLOCKS
 [RUN] = re.findall(r"(?m)^RUN (.*)", PAGE)
-DASHBOARD = json.loads((ROOT / "deploy/dashboard.json").read_text())
-QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
+USUAL_PLAN = render.labels(Plan("MI300X", method="eagle3"))
 
 
 def shell(line, *before, cwd=ROOT, **env):
@@ -139,31 +140,31 @@ def served(line, env, flags, then):
 
 
 def test_report_mode_only_says_what_it_would_do(tiny):
-    mode, _ = expanded(REPORT)
-    log = isolated(served, REPORT, *tiny, lambda server: server.log(), env=mode)
+    def look(server):
+        return server.log(), server.get("/metrics")
+
+    log, metrics = isolated(served, REPORT, *tiny, look, env=expanded(REPORT)[0])
     assert "Would" in log
     assert "vllm-accel's plan:" not in log
+    assert samples_of(metrics, "vllm:accel_plan_info")[0].labels["applied"] == "no"
 
 
-def test_a_replica_with_the_right_layers_is_healthy_and_has_every_metric():
+def test_the_right_layers_are_healthy_under_a_light_load_and_never_blamed_under_a_heavy_one():
     def watched(server):
-        chat(server)
-        ours = shell(CURL, SERVER=server.url, no_proxy="127.0.0.1").stdout
-        return ours, server.get("/metrics"), server.log()
+        chat(server, at_once=1, length=36)
+        light = shell(CURL, SERVER=server.url, no_proxy="127.0.0.1").stdout
+        chat(server, at_once=16, length=20)
+        return light, server.get("/metrics"), server.log()
 
     config = {"method": "eagle3", "model": str(SMOL_DRAFT), "num_speculative_tokens": 2}
     env = {"MODEL": SMOL, "SPECULATIVE": json.dumps(config)}
-    untuned = {"VLLM_ACCEL_TUNING_DIR": os.devnull}
     flags = "--max-model-len", "256"
-    ours, metrics, log = isolated(served, SERVE, env, flags, watched, env=untuned)
-    assert (verdict_in(ours), "[watch.py" in log) == (["healthy"], False)
-    [plan] = samples_of(ours, "vllm:accel_plan_info")
+    light, heavy, log = isolated(served, SERVE, env, flags, watched, env=UNTUNED)
+    assert verdict_in(light) == ["healthy"]
+    assert list(break_even_in(heavy)) == ["upper_bound"]
+    assert "Likely causes" not in log
+    [plan] = samples_of(light, "vllm:accel_plan_info")
     assert (plan.labels["method"], plan.labels["target_backend"]) == ("eagle3", "HOST_ATTN")
-    texts = PAGE, (ROOT / "deploy/alerts.yml").read_text(), json.dumps(DASHBOARD)
-    named = set(re.findall(r"vllm:[a-z]+_\w+", "".join(texts))) - {
-        f"{each}_total" for each in COUNTERS
-    }
-    assert {name for name in named if not re.search(rf"(?m)^{name}(_sum)?\{{", metrics)} == set()
 
 
 def test_a_server_would_use_what_was_tuned(tiny, monkeypatch):
@@ -185,61 +186,70 @@ def test_with_the_plugin_off_a_card_has_vllms_own_platform():
     assert on_rocm(platform_name, env=expanded(OFF)[0]).startswith("vllm.platforms.rocm")
 
 
-@pytest.fixture(scope="module")
-def promtool():
-    """PATH, with promtool on it."""
-    if shutil.which("promtool"):
-        return {}
+@dataclass(frozen=True)
+class Replica:
+    """Counters are given by what they gain in a minute."""
 
-    def fetch(folder):
-        folder.mkdir()
-        if shell(
-            "apt-get download prometheus && dpkg -x *.deb . && rm *.deb", cwd=folder
-        ).returncode:
-            pytest.skip("Install promtool, or update apt's lists so that it can be fetched.")
+    verdict: str = "healthy"
+    speed_up: float = 1.5
+    first_tokens: int = 70
+    requests: int = 1
+    steps: tuple = ((3, "inside", 95), (3, "outside", 5))
+    plan: dict = field(default_factory=dict)
 
-    return {"PATH": f"{built_once('promtool', 'Debian', fetch)}/usr/bin:{os.environ['PATH']}"}
+    def series(self):
+        for verdict in Verdict:
+            yield f'accel_draft_verdict{{verdict="{verdict.value}",', verdict.value == self.verdict
+        plan = "".join(f'{name}="{value}",' for name, value in (USUAL_PLAN | self.plan).items())
+        yield f"accel_plan_info{{{plan}", 1
+        yield "accel_speed_up{", self.speed_up
+        yield "num_requests_running{", self.requests
+        drafts = sum(count for length, _, count in self.steps if length)
+        yield "spec_decode_num_drafts_total{", drafts
+        first_tokens = drafts * self.first_tokens / 100
+        yield 'spec_decode_num_accepted_tokens_per_pos_total{position="0",', first_tokens
+        for length, graph, count in self.steps:
+            yield f'accel_decode_steps_total{{draft_length="{length}",graph="{graph}",', count
 
 
-def test_the_rules_and_the_dashboards_queries_are_valid(promtool, tmp_path):
-    assert shell(PROMTOOL, **promtool).returncode == 0
-    rules = [
-        {"record": f"query:{place}", "expr": query.replace("$__rate_interval", "5m")}
-        for place, query in enumerate(QUERIES)
-    ]
-    (tmp_path / "r.yml").write_text(yaml.dump({"groups": [{"name": "a", "rules": rules}]}))
-    assert shell("promtool check rules r.yml", cwd=tmp_path, **promtool).returncode == 0
+UNDRAFTED = (0, "inside", 95), (1, "inside", 5)
+# Each replica, with the alerts that fire for it.
+FLEET = {
+    "usual": (Replica(), ""),
+    "idle": (Replica(requests=0, steps=((0, "inside", 0), (3, "outside", 0))), ""),
+    "eager": (Replica(steps=((3, "unknown", 100), (3, "outside", 0))), ""),
+    "unmeasured": (Replica("unmeasured", math.nan, requests=64), ""),
+    "busy under auto": (Replica(speed_up=1, requests=64, steps=UNDRAFTED), ""),
+    "a little worse": (Replica(first_tokens=62), ""),
+    "another card": (Replica(plan={"device": "MI355X"}), ""),
+    "tuned alone": (Replica(plan={"tuned": "yes"}), "ReplicaHasOddPlan"),
+    "worse": (Replica(first_tokens=55), "ReplicaAcceptsLess"),
+    "collapsed": (Replica("collapsed", first_tokens=2), "DraftCollapsed ReplicaAcceptsLess"),
+    "slower": (Replica("under_break_even", 0.9), "DraftUnderBreakEven"),
+    "far slower": (
+        Replica("under_break_even", 0.7),
+        "DraftUnderBreakEven SpeculationCostsThroughput",
+    ),
+    "undrafted": (Replica(speed_up=1, steps=UNDRAFTED), "DraftUnused"),
+    "no graphs": (Replica(steps=((3, "inside", 80), (3, "outside", 20))), "StepsOutsideGraphs"),
+}
 
 
-def test_each_alert_fires_for_the_odd_replica_alone(promtool, tmp_path):
-    def series(metric, value, instance, **labels):
-        labels |= {"job": "llm", "model_name": "m", "instance": instance}
-        pairs = ",".join(f'{name}="{each}"' for name, each in labels.items())
-        return {"series": f"vllm:accel_{metric}{{{pairs}}}", "values": f"{value}x90"}
-
-    usual = render.labels(Plan("MI300X", method="eagle3"))
-    fleet = {"a": ("healthy", 2.4), "b": ("healthy", 2.3), "c": ("under_break_even", 2.2)}
-    given = [series("plan_info", 1, "e", **usual | {"device": "MI355X"})]
-    for name, (verdict, length) in (fleet | {"d": ("collapsed", 1.0)}).items():
-        given.append(
-            series("plan_info", 1, name, **usual | ({"tuned": "yes"} if name == "b" else {}))
-        )
-        given.append(series("acceptance_length", length, name))
-        verdicts = ("healthy", "under_break_even", "collapsed")
-        given += [series("draft_verdict", int(v == verdict), name, verdict=v) for v in verdicts]
-    firing = {
-        "VllmDraftCollapsed": "d",
-        "VllmDraftUnderBreakEven": "c",
-        "VllmReplicaAcceptsLess": "d",
-        "VllmReplicaHasOddPlan": "b",
-    }
-    samples = [
-        {"labels": f'{{alertname="{a}",instance="{i}"}}', "value": 1} for a, i in firing.items()
-    ]
+def test_each_alert_fires_for_the_replicas_that_deserve_it(tmp_path):
+    path, rules = path_with_prometheus(), ROOT / "deploy/alerts.yml"
+    assert shell(PROMTOOL, PATH=path).returncode == 0
+    given, firing = [], []
+    for name, (replica, alerts) in FLEET.items():
+        labels = f'job="llm",model_name="m",engine="0",instance="{name}"'
+        for start, value in replica.series():
+            values = f"0+{value}x90" if "_total" in start else f"{float(value)} " * 90
+            given.append({"series": f"vllm:{start}{labels}}}", "values": values.strip()})
+        firing += [f'{{alertname="Vllm{alert}",instance="{name}"}}' for alert in alerts.split()]
     query = 'count by (alertname, instance) (ALERTS{alertstate="firing"})'
+    samples = [{"labels": labels, "value": 1} for labels in firing]
     expected = [{"expr": query, "eval_time": "80m", "exp_samples": samples}]
     test = {"interval": "1m", "input_series": given, "promql_expr_test": expected}
-    rules = ROOT / "deploy/alerts.yml"
     (tmp_path / "t.yml").write_text(yaml.dump({"rule_files": [str(rules)], "tests": [test]}))
-    assert shell("promtool test rules t.yml", cwd=tmp_path, **promtool).returncode == 0
-    assert all(label in rules.read_text() for label in usual)
+    assert shell("promtool test rules t.yml", cwd=tmp_path, PATH=path).returncode == 0
+    assert all(alert in str(firing) for alert in re.findall(r"alert: (\w+)", rules.read_text()))
+    assert all(label in rules.read_text() for label in USUAL_PLAN)

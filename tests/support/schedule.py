@@ -67,8 +67,6 @@ IN_CI = {
     "kernels/test_verify_benchmarks.py": ONLY_IN_FULL,
     "kernels/test_verify_compiles.py::test_every_tile_fits": ONLY_IN_FULL,
     "package/test_rollout.py::test_the_image_builds": ONLY_IN_FULL,
-    "runtime/lookup/test_counts.py::test_two_api_servers": ONLY_IN_FULL,
-    "runtime/watch/test_watch.py::test_wrong_layers_that_lose_time": ONLY_IN_FULL,
     "tools/calibrate/test_calibrate.py::test_smollm2s_draft": ONLY_IN_FULL,
     "tools/test_doctor.py::test_a_parser_or_a_worker*host": ONLY_IN_FULL,
 }

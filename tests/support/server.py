@@ -47,22 +47,26 @@ def serve(
 
     With `forked`, the command and its engine are forks of this process, and share its imports.
     """
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [str(Path(sys.executable).with_name("vllm")), "serve", *map(str, arguments)]
     command += ["--host", "127.0.0.1", "--port", str(port)]
     with TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         process = (_fork if forked else _spawn)(command, env or {}, log)
         server = Server(f"http://127.0.0.1:{port}", process.pid, Path(log.name))
         try:
-            _wait_until_healthy(server, process)
+            wait_until_healthy(server, process)
             yield server
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
             print(server.log())  # for failures
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def _spawn(command: list[str], env: dict[str, str], log: TextIO) -> psutil.Process:
@@ -89,11 +93,11 @@ def _fork(command: list[str], env: dict[str, str], log: TextIO) -> psutil.Proces
         os._exit(1)
 
 
-def _wait_until_healthy(server: Server, process: psutil.Process) -> None:
+def wait_until_healthy(server: Server, process: psutil.Process, route: str = "/health") -> None:
     deadline = time.monotonic() + START_SECONDS
     while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
         with suppress(OSError):
-            server.get("/health")
+            server.get(route)
             return
         time.sleep(0.5)
-    raise RuntimeError(f"vllm serve did not start:\n{server.log()[-4000:]}")
+    raise RuntimeError(f"The server did not start:\n{server.log()[-4000:]}")

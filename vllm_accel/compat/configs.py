@@ -237,6 +237,8 @@ class Setup:
     dummy_weights: bool
     full_graphs: bool
     graph_mode: str = "NONE"
+    graph_stats: bool = False
+    """Whether --cudagraph-metrics is on."""
     budget: TokenBudget | None = None
     additional: Fields = field(default_factory=dict)
     """The vendor's settings in --additional-config."""
@@ -287,6 +289,7 @@ class Setup:
             dummy_weights=config.load_config.load_format == "dummy",
             full_graphs=graphs is not None and graphs.has_full_cudagraphs(),
             graph_mode=graphs.name if graphs and not config.model_config.enforce_eager else "NONE",
+            graph_stats=config.observability_config.cudagraph_metrics,
             budget=TokenBudget.from_config(config),
             additional=dict(additional) if isinstance(additional, dict) else {},
             runner_v2=bool(speculation and uses_runner_v2(config)),

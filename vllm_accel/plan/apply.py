@@ -61,6 +61,8 @@ def to_the_engine(plan: Plan, config: "VllmConfig") -> None:
         setattr(config.speculative_config.draft_model_config.hf_config, name, value)
     if plan.draft.cache_dtype:
         config.speculative_config.kv_cache_dtype = plan.draft.cache_dtype
+    if plan.watching.turns_on_graph_stats:
+        config.observability_config.cudagraph_metrics = True
     to_the_flag(plan, config)
 
 

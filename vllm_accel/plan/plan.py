@@ -20,6 +20,13 @@ class Features:
 
 
 @dataclass(frozen=True)
+class Watching:
+    turns_on_graph_stats: bool = False
+    """Whether the model runner is asked to say which graph each step ran in."""
+    counts_lookup: bool = False
+
+
+@dataclass(frozen=True)
 class Plan:
     """A part that does not apply, or that could not be decided, is None or empty."""
 
@@ -36,6 +43,7 @@ class Plan:
     added_graph_size: int | None = None
     """In tokens."""
     features: Features = Features()
+    watching: Watching = Watching()
     length_could_vary: bool = False
     """Whether the draft length is fixed only because the user has not asked for `auto`."""
     patches: tuple[str, ...] = ()

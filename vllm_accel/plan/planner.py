@@ -26,7 +26,7 @@ from vllm_accel.patching.patch import Fix, Patch, PatchState, PatchStatus
 from vllm_accel.plan import backends, lengths, vllm_rules
 from vllm_accel.plan.card import Card
 from vllm_accel.plan.facts import DraftFacts, Facts, TargetSupport
-from vllm_accel.plan.plan import Features, Plan
+from vllm_accel.plan.plan import Features, Plan, Watching
 from vllm_accel.plan.tuned_results import UnusableResult
 from vllm_accel.selection.options import Binding
 
@@ -95,6 +95,7 @@ def plan_engine(facts: Facts) -> Plan:
         features,
         draft_length,
         outside_the_graphs,
+        watching,
         tuning,
         attention_backends,
         patches,
@@ -235,6 +236,16 @@ def draft_length(plan: Plan, facts: Facts) -> Plan:
         return plan.finding(warning("length-fixed", ignored))
     candidates = lengths.candidates(setup.speculation.tokens)
     return replace(plan, features=replace(plan.features, lengths=candidates))
+
+
+def watching(plan: Plan, facts: Facts) -> Plan:
+    """Give the acceptance watch the statistics that vLLM does not keep by default."""
+    setup = facts.setup
+    if not methods.used_by(setup.speculation).proposes or _why_off("acceptance-watch", facts):
+        return plan
+    lacks_graph_stats = setup.graph_mode != "NONE" and not setup.graph_stats
+    counts_lookup = plan.features.lookup and not _why_off("lookup-stats", facts)
+    return replace(plan, watching=Watching(lacks_graph_stats, counts_lookup))
 
 
 def why_no_lookup(setup: Setup) -> str | None:

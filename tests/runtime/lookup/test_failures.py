@@ -26,8 +26,8 @@ STEPS = {
     "lookup.lookup:Lookup.learn": ("draft-lookup", 2),
     "lookup.lookup:Copies.over": ("draft-lookup", 2),
     "lookup.lookup:Lookup.totals": ("lookup-stats", 2),
-    "lookup.counts:CountedStats.__init__": ("lookup-stats", 1),
-    "watch.verdict:Tally.add": ("acceptance-watch", 1),
+    "watch.tally:Tally.add": ("acceptance-watch", 1),
+    "watch.metrics:Metrics._record": ("watch-metrics", 1),
 }
 
 

@@ -1,16 +1,14 @@
-"""Carries lookup's counts from the worker to the scheduler, and on to an API server.
+"""Carries lookup's counts from the worker to the scheduler, where the watch takes them.
 
-vLLM's records have slots, so each is copied into a subclass with room for the counts.
+vLLM's record has slots, so it is copied into a subclass with room for the counts.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Any
 
-import numpy as np
 import wrapt
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
-from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
 from vllm_accel import guard
 
@@ -21,11 +19,6 @@ Call = Callable[..., Any]
 
 class CountedOutput(ModelRunnerOutput):
     accel_totals: Counts
-
-
-@dataclass
-class CountedStats(SpecDecodingStats):
-    accel_counts: Counts | None = None
 
 
 def with_totals(step: Call, totals: Callable[[], Counts]) -> Call:
@@ -40,39 +33,13 @@ def with_totals(step: Call, totals: Callable[[], Counts]) -> Call:
             return pending
         if type(output) is not ModelRunnerOutput:
             return output
-        counted: Any = CountedOutput(**_fields(output))
+        counted: Any = CountedOutput(**{f.name: getattr(output, f.name) for f in fields(output)})
         vars(counted).update(getattr(output, "__dict__", {}), accel_totals=totals())
         return counted
 
     return guard.wrap(PART, add_totals, step)
 
 
-def with_counts(update_from_output: Call) -> Call:
-    """Wrap the scheduler's method, so that its statistics carry what is new in the totals.
-
-    Each step's statistics go to only one of the API servers, so those cannot take differences.
-    """
-    sent: Counts = []
-
-    def add_counts(update: Call, scheduled: Any, output: Any, *args: Any) -> Any:
-        nonlocal sent
-        by_client = update(scheduled, output, *args)
-        if totals := getattr(output, "accel_totals", None):
-            sent = sent or totals  # The first totals are of the worker's warm-up.
-            for stats in (outputs.scheduler_stats for outputs in by_client.values()):
-                if stats and stats.spec_decoding_stats:
-                    unsent, sent = np.subtract(totals, sent).clip(0).tolist(), totals
-                    step = _fields(stats.spec_decoding_stats)
-                    stats.spec_decoding_stats = CountedStats(**step, accel_counts=unsent)
-        return by_client
-
-    return guard.wrap(PART, add_counts, update_from_output)
-
-
 class _Pending(wrapt.ObjectProxy):  # type: ignore[type-arg]
     def get_output(self) -> Any:
         return self._self_get_output()
-
-
-def _fields(record: Any) -> dict[str, Any]:
-    return {field.name: getattr(record, field.name) for field in fields(record)}

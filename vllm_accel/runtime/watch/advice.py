@@ -1,4 +1,4 @@
-"""The warning for a draft that does not pay: the likely causes, and the command to run."""
+"""What to log when speculation may not pay: the likely causes, and the command to run."""
 
 import shlex
 from collections.abc import Iterator
@@ -7,38 +7,63 @@ from vllm_accel import methods, settings
 from vllm_accel.compat.configs import Setup
 from vllm_accel.methods import aux_layers
 from vllm_accel.methods.aux_layers import AuxLayers, Origin
-from vllm_accel.runtime.watch.verdict import Tally, Verdict
+from vllm_accel.plan.plan import Plan
+from vllm_accel.runtime.watch.verdict import Judge, Judgement, Verdict
+
+BASES = {
+    "estimated": "estimated from the models' shapes",
+    "measured": "measured by vllm-accel tune",
+}
 
 
-def advice(
-    verdict: Verdict,
-    tally: Tally,
-    setup: Setup,
-    layers: AuxLayers | None,
-    guessed_layout: str | None = None,
-) -> str:
-    method = methods.used_by(setup.speculation)
-    causes, remedies = list(_causes(setup, layers, guessed_layout)), []
-    if method in methods.WITH_AUX_STATES and layers:
-        remedies.append(f"measure the layers that the draft needs: {_command('calibrate', setup)}")
-    if verdict is Verdict.COLLAPSED:
-        finding = (
-            f"{method.title}'s acceptance has collapsed: {tally.first_token_rate:.1%} of first "
-            "draft tokens are accepted, so this server is probably slower than it is without a "
-            "draft."
+def advice(judgement: Judgement, judge: Judge, setup: Setup, plan: Plan) -> str:
+    """Name the draft's possible faults only if the load and the draft length cannot explain it."""
+    title, tally = judge.method.title, judge.tally
+    load = f"{tally.load} request{'s' * (tally.load != 1)} at once"
+    rate = f"{tally.first_token_rate:.1%} of first draft tokens are accepted"
+    gained = f"its acceptance length is {tally.acceptance_length:.2f}"
+    if judgement.verdict is Verdict.UNMEASURED:
+        return (
+            f"{title} may or may not pay with {load}: {gained}, but the break-even at that load "
+            f"has not been measured. {_choose_a_length(setup, plan)}"
         )
-        remedies = remedies or [f"compare it with other methods: {_command('tune', setup)}"]
-    else:
-        how = "on this machine" if tally.basis == "measured" else "from the models' shapes"
-        finding = (
-            f"{method.title} does not pay at this load: its acceptance length is "
-            f"{tally.acceptance_length:.2f}, under the break-even of {tally.break_even:.2f} "
-            f"that was {tally.basis} {how}."
+    if judgement.verdict is Verdict.COLLAPSED:
+        return (
+            f"{title}'s acceptance has collapsed: {rate}, so this server is probably slower than "
+            f"it is without a draft. {_mend_the_draft(setup, plan)}"
         )
-        causes.insert(1, "num_speculative_tokens is too high for this concurrency.")
-        remedies.append(f"choose a draft length: {_command('tune', setup)}")
-    numbered = " ".join(f"({number}) {cause}" for number, cause in enumerate(causes, 1))
-    return f"{finding} Likely causes: {numbered} To {' ; then, to '.join(remedies)}"
+    finding = f"{title} does not pay with {load}: {gained}"
+    if basis := BASES.get(judgement.basis or ""):
+        finding += f", under the break-even of {judgement.break_even:.2f} that was {basis}"
+    if judge.blames_the_draft:
+        return (
+            f"{finding}. Only {rate}, so the load is not the cause. {_mend_the_draft(setup, plan)}"
+        )
+    if not basis:
+        return (
+            f"{finding}, and a draft costs more than that saves, so none is made. To compare it "
+            f"with other methods, run: {_command('tune', setup)}"
+        )
+    cause = "num_speculative_tokens is too high for it"
+    light = judge.break_even.bounds(tally.draft_length, load=1)
+    if light and light.high <= tally.acceptance_length:
+        cause = f"the cause is the load: with one request, the break-even is {light.high:.2f}"
+    return f"{finding}. The draft works, since {rate}, and {cause}. {_choose_a_length(setup, plan)}"
+
+
+def _choose_a_length(setup: Setup, plan: Plan) -> str:
+    if plan.length_could_vary:
+        return f"Set {settings.DRAFT_LENGTH.name}=auto, so that the draft length follows the load."
+    return f"To measure each draft length at this load, run: {_command('tune', setup)}"
+
+
+def _mend_the_draft(setup: Setup, plan: Plan) -> str:
+    layout = plan.draft.layout if plan.draft.layout_guessed else None
+    causes = enumerate(_causes(setup, plan.aux_layers, layout), 1)
+    remedy = f"compare it with other methods: {_command('tune', setup)}"
+    if methods.used_by(setup.speculation) in methods.WITH_AUX_STATES and plan.aux_layers:
+        remedy = f"measure the layers that the draft needs: {_command('calibrate', setup)}"
+    return f"Likely causes: {' '.join(f'({n}) {cause}' for n, cause in causes)} To {remedy}"
 
 
 def _causes(setup: Setup, layers: AuxLayers | None, guessed_layout: str | None) -> Iterator[str]:
