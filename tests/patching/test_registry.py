@@ -1,5 +1,6 @@
 """The mechanism, on a small module that stands for upstream."""
 
+import functools
 import importlib
 import itertools
 import logging
@@ -229,6 +230,9 @@ def test_a_patch_that_someone_has_only_wrapped_is_still_applied(name):
 
     module.Model.inherited = lambda model: helper(model) * 10
     assert (registry.status(patch).state, module.Model().inherited()) == (PatchState.APPLIED, 20)
+    module.kept = ours  # vllm-ascend keeps the function that it wraps in a global.
+    module.Model.inherited = functools.wraps(ours)(lambda model: module.kept(model))
+    assert registry.status(patch).state is PatchState.APPLIED
     module.Model.inherited = lambda model: 10
     assert registry.status(patch).state is PatchState.DISPLACED
 

@@ -121,7 +121,7 @@ def _forward(*args: Any, _callee: Callable[..., Any], **kwargs: Any) -> Any:
 def _encloses(outer: Any, inner: Any, depth: int) -> bool:
     if outer is inner or not (depth and isinstance(outer, FunctionType)):
         return outer is inner
-    held = inspect.getclosurevars(outer).nonlocals.values()
+    held = *inspect.getclosurevars(outer).nonlocals.values(), getattr(outer, "__wrapped__", None)
     return any(_encloses(value, inner, depth - 1) for value in held)
 
 

@@ -1,42 +1,54 @@
-"""The count of decode steps outside the graphs, against what a simulated MI300X replayed."""
+"""The count of decode steps outside the graphs, against what a simulated card replayed."""
 
 import pytest
 
-from tests.platforms.rocm.deployments import AITER, DRAFT_TOKENS, Deployment
+from tests.methods.pairs import LENGTH, pair
+from tests.patches.configs import patch_states
+from tests.platforms.ascend import serving as ascend_serving
+from tests.platforms.rocm.deployments import AITER
 from tests.runtime.watch.exported import total
-from tests.simulated.any_card import graphs
-from tests.simulated.rocm_card.engine import FULL_GRAPHS, SMALL, on_card
+from tests.simulated import ascend
+from tests.simulated.rocm_card import engine as rocm
 from tests.support import engines
 
 
-def with_a_graph_for_one_request(target, config):
+def with_a_graph_for_one_request(start, flags, tiny):
     from prometheus_client import generate_latest
 
-    sizes = {"cudagraph_capture_sizes": [1 + DRAFT_TOKENS]}
-    compilation = {"compilation_config": FULL_GRAPHS["compilation_config"] | sizes}
-    llm = engines.start(
-        target, config, disable_log_stats=False, **SMALL | FULL_GRAPHS | compilation
-    )
+    from tests.simulated.any_card.graphs import COUNTS
+
+    compilation = flags["compilation_config"] | {"cudagraph_capture_sizes": [1 + LENGTH]}
+    flags = flags | {"compilation_config": compilation, "disable_log_stats": False}
+    llm = start(tiny, tiny.speculative_config("mtp"), **flags)
     for requests in (1, 2):
         engines.greedy(llm, [[5, 6, 7, 8, 9, 10]] * requests, 6)
-    decodes = [step for step in graphs.COUNTS.steps if set(step.tokens) == {1 + DRAFT_TOKENS}]
+    decodes = [step for step in COUNTS.steps if set(step.tokens) == {1 + LENGTH}]
     replayed = sum(bool(step.target_replays) for step in decodes)
-    logged = llm.llm_engine.logger_manager.stat_loggers[0].per_engine_stat_loggers[0]
-    return (
-        generate_latest().decode(),
-        [replayed, len(decodes) - replayed],
-        logged.cudagraph_logging.stats,
-    )
+    logger = llm.llm_engine.logger_manager.stat_loggers[0].per_engine_stat_loggers[0]
+    assert not logger.cudagraph_logging.stats, "vLLM would log a table that nobody asked for."
+    return generate_latest().decode(), [replayed, len(decodes) - replayed], patch_states()
+
+
+def on_rocm():
+    flags, tiny = rocm.SMALL | rocm.FULL_GRAPHS, pair("mtp on GLM")
+    return rocm.on_card(with_a_graph_for_one_request, engines.start, flags, tiny, env=AITER)
+
+
+def on_ascend():
+    def start(*args, **engine_args):
+        return ascend_serving.start(*args, **engine_args)[0]
+
+    flags, tiny = ascend_serving.FULL_GRAPHS, pair("mtp")
+    return ascend.on_card(with_a_graph_for_one_request, start, flags, tiny)
 
 
 @pytest.mark.slow
+@pytest.mark.every_line
 @pytest.mark.survey
-def test_steps_are_counted_as_the_card_ran_them():
-    target, draft = Deployment("dense").checkpoints
-    config = draft.speculative_config(DRAFT_TOKENS)
-    env = AITER | {"VLLM_LOGGING_LEVEL": "INFO"}
-    metrics, ran, for_the_log = on_card(with_a_graph_for_one_request, target, config, env=env)
+@pytest.mark.parametrize("card", [on_rocm, on_ascend])
+def test_steps_are_counted_as_the_card_ran_them(card):
+    metrics, ran, patches = card()
     counted = [total(metrics, "accel_decode_steps_total", graph=g) for g in ("inside", "outside")]
     assert counted == ran
     assert min(ran) > 0
-    assert for_the_log == []
+    assert (patches["acceptance-watch"], patches["watch-metrics"]) == ("applied", "applied")
