@@ -9,12 +9,10 @@ from tests.support.line import LINE
 # vllm-ascend 0.18 ignores the cache's size in bytes.
 ENGINE = {"enforce_eager": True, "num_gpu_blocks_override": 32}
 # Before 0.35, vllm-ascend has graphs only in the compiling mode. The card leaves out the compiler.
+COMPILATION_MODE = 0 if LINE == "0.35" else 3
 FULL_GRAPHS = {
     "enforce_eager": False,
-    "compilation_config": {
-        "mode": 0 if LINE == "0.35" else 3,
-        "cudagraph_mode": "FULL_DECODE_ONLY",
-    },
+    "compilation_config": {"mode": COMPILATION_MODE, "cudagraph_mode": "FULL_DECODE_ONLY"},
 }
 
 
@@ -40,12 +38,16 @@ class Served:
     rounds: list = field(default_factory=list)
 
 
-def start(target, speculative_config=None, **engine_args):
-    """The engine and its runner. Call this through `on_card`."""
+def prepare_the_card(dtype="float32"):
     from tests.simulated.ascend_card import device, operators
 
     operators.install()
-    device.NpuIsCpu.keeps_float32 = engine_args.get("dtype", "float32") == "float32"
+    device.NpuIsCpu.keeps_float32 = dtype == "float32"
+
+
+def start(target, speculative_config=None, **engine_args):
+    """The engine and its runner. Call this through `on_card`."""
+    prepare_the_card(engine_args.get("dtype", "float32"))
     llm = engines.start(target, speculative_config, **ENGINE | engine_args)
     (runner,) = llm.collective_rpc(lambda worker: worker.model_runner)
     engines.route_in_float32(runner.get_model())

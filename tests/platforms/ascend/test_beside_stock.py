@@ -3,6 +3,7 @@
 import pytest
 
 from tests.platforms.ascend import models
+from tests.platforms.ascend.serving import FULL_GRAPHS
 from tests.platforms.ascend.starting import allocating, answering
 from tests.simulated.ascend import on_card
 from tests.support import drafts
@@ -103,8 +104,8 @@ newer = pytest.mark.skipif(LINE not in NEWER, reason="0.18 is refused.")
 @newer
 @pytest.mark.parametrize("stock", STOCK)
 def test_a_window_is_as_wide_as_in_transformers_which_stocks_is_not(tmp_path, stock):
-    is_right = answers(tmp_path, "windows", "llama", stock) == models.target("windows").answers
-    assert is_right != stock
+    served = answers(tmp_path, "windows", "llama", stock, **FULL_GRAPHS)
+    assert (served == models.target("windows").answers) != stock
 
 
 @newer

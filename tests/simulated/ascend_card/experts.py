@@ -25,19 +25,23 @@ def init_routing(
     x, ids, *, active_num, expert_num, expert_tokens_num_type, expert_tokens_num_flag,
     active_expert_range, quant_mode=-1,
 ):  # fmt: skip
-    """The rows in the experts' order, where each went, and how many each expert has."""
-    assert (active_num, list(active_expert_range)) == (ids.numel(), [0, expert_num])
+    """The rows in this rank's experts' order, where each went or -1, and each expert's count."""
+    assert active_num == ids.numel()
     assert (expert_tokens_num_type, expert_tokens_num_flag, quant_mode) == (COUNTS, True, -1)
-    order = ids.flatten().argsort(stable=True)
-    counts = ids.flatten().bincount(minlength=expert_num)
-    return x[order // ids.shape[1]], order.argsort().int(), counts, torch.empty(0)
+    (first, end), chosen = active_expert_range, ids.flatten()
+    elsewhere = (chosen < first) | (chosen >= end)
+    order = chosen.masked_fill(elsewhere, expert_num).argsort(stable=True)
+    places = order.argsort().int().masked_fill(elsewhere, -1)
+    counts = chosen.bincount(minlength=expert_num)[first:end]
+    return x[order // ids.shape[1]], places, counts, torch.empty(0)
 
 
 def grouped_matmul(x, weight, *, group_list, split_item, group_type, group_list_type):
     assert (split_item, group_type, group_list_type) == (2, 0, COUNTS)
     (rows,), (matrices,) = x, weight
-    pairs = zip(rows.split(group_list.tolist()), matrices, strict=True)
-    return [torch.cat([part @ matrix for part, matrix in pairs])]
+    *parts, unused = rows.tensor_split(group_list.cumsum(0).tolist())
+    products = [part @ matrix for part, matrix in zip(parts, matrices, strict=True)]
+    return [torch.cat([*products, unused.new_zeros(len(unused), matrices.shape[-1])])]
 
 
 def token_unpermute(rows, places, probs):

@@ -64,7 +64,7 @@ _ROUTER = {"norm_topk_prob": True, "topk_method": "noaux_tc", "scoring_func": "s
 _GLM = _LLAMA | {
     "architectures": ["Glm4MoeForCausalLM"],
     "model_type": "glm4_moe",
-    "partial_rotary_factor": 0.5,
+    "partial_rotary_factor": 1.0,  # vllm-ascend misses any other under the newest transformers.
     "num_hidden_layers": DEPTH,
     "num_nextn_predict_layers": 1,
 }
