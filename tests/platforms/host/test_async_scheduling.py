@@ -1,5 +1,7 @@
 """The host schedules asynchronously when it is asked to, and gives the same tokens."""
 
+import math
+
 import pytest
 
 from tests.methods.pairs import pair
@@ -12,6 +14,7 @@ from tests.support.line import LINE
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
 in_each_runner = pytest.mark.parametrize("env", RUNNERS.values(), ids=RUNNERS)
+STOPS, MIN_TOKENS = [0, 3, 7, few_tokens.SIZE - 1], 7
 
 
 @pytest.fixture(scope="module")
@@ -33,15 +36,22 @@ def crowded(models, config):
     prompts = [(PROMPTS[n % 2] * 3)[n : 12 + 4 * n] for n in range(6)]
     texts = few_tokens.generate(llm, len(prompts), prompts, temperature=0)
     [preemptions] = (each for each in llm.get_metrics() if each.name == "vllm:num_preemptions")
-    return texts, preemptions.value, few_tokens.accepted_tokens()
+    stopping = {"temperature": 0, "stop_token_ids": STOPS, "min_tokens": MIN_TOKENS}
+    stopped = few_tokens.generate(llm, len(prompts), prompts, **stopping)
+    return texts, stopped, preemptions.value, few_tokens.accepted_tokens()
 
 
 @in_each_runner
 def test_a_draft_and_lookup_give_transformers_tokens(models, env):
-    texts, preemptions, accepted = isolated(crowded, models, models.eagle3(), env=env | LOOKUP)
+    served = isolated(crowded, models, models.eagle3(), env=env | LOOKUP)
+    texts, stopped, preemptions, accepted = served
     for prompt, answer in texts:
         assert answer == models.logits(prompt, answer).argmax(1).tolist()
     assert min(preemptions, accepted["copied"], accepted["drafted"]) > 0
+    for prompt, answer in stopped:  # Rejected draft tokens must not count towards min_tokens.
+        logits = models.logits(prompt, answer)
+        logits[:MIN_TOKENS, STOPS] = -math.inf
+        assert answer == logits.argmax(1).tolist()
 
 
 @pytest.mark.survey
