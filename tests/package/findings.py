@@ -52,6 +52,7 @@ MEANINGS = {
     "mtp-head-unchecked": "The target's MTP head could not be inspected.",
     "mtp-head-unquantised": "The MTP head is not quantised, but the config says that it is.",
     "no-backend": "No attention backend can serve this model correctly.",
+    "nodes-may-differ": "Nodes that exchange KV caches all need a setting, to agree with this one.",
     "patch-declined": "A patch that this engine needs does not fit this vLLM.",
     "patch-disabled": "A patch that this engine needs is turned off.",
     "patch-displaced": "Something else has overwritten a patch that this engine needs.",

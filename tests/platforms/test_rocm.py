@@ -320,7 +320,8 @@ def test_choice(arch, name, backends):
     assert (outcome.error, outcome.backends) == (None, backends)
     # That recipe asks for a draft on one rank, which no runner of vLLM's gives it.
     expected = ["draft_tensor_parallel_size is 1"] if name == "MiniMax recipe" else []
-    assert [each.split(": ")[1].split(",")[0] for each in outcome.warnings] == expected
+    warnings = [each for each in outcome.warnings if "shares its KV cache" not in each]
+    assert [each.split(": ")[1].split(",")[0] for each in warnings] == expected
 
 
 @pytest.mark.parametrize(

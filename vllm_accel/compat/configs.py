@@ -7,7 +7,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from vllm_accel.compat import lengths
+from vllm_accel.compat import connectors, lengths
 from vllm_accel.compat.version import vllm_release
 
 _SLOTS = "max_num_new_slots_for_drafting"
@@ -236,6 +236,10 @@ class Setup:
     """Whether windowed layers keep only their window."""
     dummy_weights: bool
     full_graphs: bool
+    shares_cache: bool = False
+    """Whether its KV cache may pass between nodes, which must then agree on what it holds."""
+    heeds_draft_backend: bool = True
+    """Whether this model runner, by itself, heeds `attention_backend` in the speculative config."""
     graph_mode: str = "NONE"
     graph_stats: bool = False
     """Whether --cudagraph-metrics is on."""
@@ -270,8 +274,6 @@ class Setup:
     def from_config(cls, config: Any) -> "Setup":
         speculation = Speculation.from_config(config.speculative_config)
         cache, transfer = config.cache_config, config.kv_transfer_config
-        connector = transfer is not None and transfer.is_kv_transfer_instance
-        uniform = config.scheduler_config.disable_hybrid_kv_cache_manager
         graphs = chosen(config.compilation_config.cudagraph_mode)
         backend, additional = name_of(config.attention_config.backend), config.additional_config
         return cls(
@@ -283,9 +285,10 @@ class Setup:
             draft_inherits_backend=bool(speculation and _draft_inherits(config)),
             cache_dtype=str(cache.cache_dtype),
             block_size=cache.block_size if cache.user_specified_block_size else None,
-            kv_connector=connector,
-            # Until vLLM has settled it, a connector is what switches it off.
-            hybrid_cache=not (connector if uniform is None else uniform),
+            kv_connector=transfer is not None and transfer.is_kv_transfer_instance,
+            hybrid_cache=connectors.has_hybrid_cache(config),
+            shares_cache=connectors.shares_cache(config),
+            heeds_draft_backend=bool(speculation and _heeds_draft_backend(config)),
             dummy_weights=config.load_config.load_format == "dummy",
             full_graphs=graphs is not None and graphs.has_full_cudagraphs(),
             graph_mode=graphs.name if graphs and not config.model_config.enforce_eager else "NONE",
@@ -406,6 +409,13 @@ def _has_specialised_decode(config: Any) -> bool:
 def _draft_inherits(config: Any) -> bool:
     """Model runner V1 withholds the flag from a draft that could have named its own."""
     return not hasattr(config.speculative_config, "attention_backend") or uses_runner_v2(config)
+
+
+def _heeds_draft_backend(config: Any) -> bool:
+    """Model runner V2 learnt to, well after V1."""
+    return hasattr(config.speculative_config, "apply_draft_overrides") or not _draft_inherits(
+        config
+    )
 
 
 def uses_runner_v2(config: Any) -> bool:

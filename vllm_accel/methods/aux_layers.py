@@ -35,6 +35,8 @@ class AuxLayers:
     reason: str = "from the draft's config"
     """Where the ids come from. It is shown in brackets after them."""
     guessed: bool = False
+    left_to_vllm: bool = False
+    """Whether the draft's config stays as it is, since vLLM arrives at these ids by itself."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from vllm_accel import methods, settings
 from vllm_accel.compat.attention import Layer, Role
 from vllm_accel.findings import Finding, refusal
+from vllm_accel.plan import nodes
 from vllm_accel.plan.facts import Facts, Offer
 from vllm_accel.plan.plan import Plan
 from vllm_accel.plan.tuned_results import Winner
@@ -30,12 +31,15 @@ def choose(offer: Offer, facts: Facts, plan: Plan) -> Choice:
             )
         elif target := plan.backends.get("target"):
             partners = options(facts.offers["target"], facts, None).named(target.backend)
-    choice = ranking.choose(ranking.beside(options(offer, facts, plan.winner), partners))
+    judged, setup = ranking.beside(options(offer, facts, plan.winner), partners), facts.setup
+    heeded = (FLAG, DRAFT_FLAG) if setup.heeds_draft_backend else (FLAG,)
+    flags = [request.name for request in judged.requested if request.source in heeded]
+    if setup.shares_cache:
+        choice = nodes.backend_in_agreement(judged, flags, setup)
+    else:
+        choice = ranking.choose(judged)
     # vLLM heeds its own flags without us, so its default does not matter then.
-    by_vllms_flags = {
-        one.name for one in requested(layer, facts) if one.source in (FLAG, DRAFT_FLAG)
-    }
-    return replace(choice, default_is_wrong=False) if choice.backend in by_vllms_flags else choice
+    return replace(choice, default_is_wrong=False) if choice.backend in flags else choice
 
 
 def without_their_fixes(built: Collection[tuple[str, Layer]], facts: Facts) -> Iterator[Finding]:

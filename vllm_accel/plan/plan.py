@@ -60,7 +60,7 @@ class Plan:
         """What is added to the draft's config. Default ids are not: a model may have its own."""
         layers = self.aux_layers
         chosen = layers and layers.ids and layers.origin is not Origin.DEFAULT
-        return {IDS_KEY: list(layers.ids)} if layers and chosen else {}
+        return {IDS_KEY: list(layers.ids)} if layers and chosen and not layers.left_to_vllm else {}
 
     def finding(self, *findings: Finding) -> "Plan":
         """Return this plan with those findings too, each once."""

@@ -23,7 +23,7 @@ from vllm_accel.methods.aux_layers import AuxLayerError, ascending, name_layers
 from vllm_accel.methods.draft import Draft
 from vllm_accel.methods.eagle.fields import is_mla
 from vllm_accel.patching.patch import Fix, Patch, PatchState, PatchStatus
-from vllm_accel.plan import backends, lengths, vllm_rules
+from vllm_accel.plan import backends, lengths, nodes, vllm_rules
 from vllm_accel.plan.card import Card
 from vllm_accel.plan.facts import DraftFacts, Facts, TargetSupport
 from vllm_accel.plan.plan import Features, Plan, Watching
@@ -92,6 +92,7 @@ def plan_engine(facts: Facts) -> Plan:
     for step in (
         pairing,
         aux_layers,
+        nodes.draft_in_agreement,
         features,
         draft_length,
         outside_the_graphs,
