@@ -6,7 +6,6 @@ import socket
 import struct
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,7 +13,7 @@ import cloudpickle
 import psutil
 import pytest
 
-from tests.support.cache import built_once
+from tests.support.cache import installed
 from tests.support.isolated import TIME_LIMIT_SECONDS, forget_host_platform
 
 PINS = Path(__file__).with_name("ray.txt")
@@ -35,7 +34,7 @@ def with_ray(function, *args, **kwargs):
         subprocess.run([*UNSHARE, "true"], check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError):
         pytest.skip("Ray runs only in a network namespace, and `unshare` cannot make one here.")
-    paths = os.pathsep.join(map(str, [_overlay(), Path(__file__).parents[2]]))
+    paths = os.pathsep.join(map(str, [installed("ray", PINS), Path(__file__).parents[2]]))
     with TemporaryDirectory() as folder:
         Path(folder, "call").write_bytes(cloudpickle.dumps((function, args, kwargs)))
         subprocess.run(
@@ -45,16 +44,6 @@ def with_ray(function, *args, **kwargs):
             timeout=TIME_LIMIT_SECONDS,
         )
         return cloudpickle.loads(Path(folder, "result").read_bytes())
-
-
-def _overlay():
-    """Ray stays out of the environment, where every vLLM process would import it."""
-
-    def install(folder):
-        flags = ["--quiet", "--no-deps", "--python", sys.executable, "--target", folder]
-        subprocess.run(["uv", "pip", "install", *flags, "--requirements", PINS], check=True)
-
-    return built_once("ray", [PINS.read_text(), sysconfig.get_config_var("SOABI")], install)
 
 
 def _bring_up_loopback():

@@ -2,6 +2,9 @@
 
 import hashlib
 import os
+import subprocess
+import sys
+import sysconfig
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -25,3 +28,13 @@ def built_once(name, recipe, build):
                 build(Path(scratch, name))
                 Path(scratch, name).rename(folder)
     return folder
+
+
+def installed(name, pins):
+    """A folder that holds the packages in the file `pins`, which stay out of the environment."""
+
+    def install(folder):
+        flags = ["--quiet", "--no-deps", "--python", sys.executable, "--target", folder]
+        subprocess.run(["uv", "pip", "install", *flags, "--requirements", pins], check=True)
+
+    return built_once(name, [pins.read_text(), sysconfig.get_config_var("SOABI")], install)

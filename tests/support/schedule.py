@@ -36,6 +36,7 @@ IN_CI = {
     "tools/test_serve_command.py": (HOME, "0.18"),
     # 0.23 stands for both: it has both model runners, and more methods.
     "methods/test_planned.py": (HOME, "0.23"),
+    "platforms/host/test_async_scheduling.py": (HOME, "0.23"),
     "platforms/test_graph_sizes.py": (HOME, "0.23"),
     "runtime/lookup/test_failures.py": (HOME, "0.23"),
     # Each chip costs a process. The old lines keep those that have rules of their own.

@@ -104,6 +104,11 @@ class HostPlatform(AccelPlatform, Platform):
         return torch.get_num_threads()
 
     @classmethod
+    def discover_numa_topology(cls) -> list[list[int]]:
+        """Name no cores, since NIXL's connector would confine the whole worker to a few of them."""
+        return []
+
+    @classmethod
     def set_device(cls, device: torch.device) -> None:
         """There is only one."""
 
