@@ -13,6 +13,8 @@ from vllm_accel.plan.plan import Plan
 from vllm_accel.selection.options import BlockSizes, Candidate
 
 if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
     from vllm_accel.kernels.lookup.search import Search
 
 
@@ -139,6 +141,9 @@ class Card:
 
     def unshard_tokens(self, additional_config: dict[str, object]) -> None:
         """Switch off whatever keeps the target from returning the rows of all its tokens."""
+
+    def imitate_graph_settings(self, config: "VllmConfig") -> None:
+        """For `check`: set what an absent vendor would change about the graphs of this config."""
 
     def tuning_name(self) -> str:
         """The same in every process, and found without initialising the device."""

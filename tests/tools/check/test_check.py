@@ -121,11 +121,13 @@ def test_wrong_usage_is_one_line(everyday):
         assert cause in everyday[case].err.splitlines()[-1]
 
 
-def described(folder, config, kind):
+def described(folder, config, kind=None):
     """As ModelScope leaves an Ascend checkpoint of which only the JSON files were fetched."""
     snapshot = folder / "snapshots" / "0"
     published.write(snapshot, config)
-    (snapshot / "quant_model_description.json").write_text(json.dumps({"a": kind, "b": "FLOAT"}))
+    if kind:
+        kinds = json.dumps({"a": kind, "b": "FLOAT"})
+        (snapshot / "quant_model_description.json").write_text(kinds)
     return snapshot
 
 
@@ -181,7 +183,7 @@ def larger_cases(root):
         "kimi, one node": check(*kimi),
         "kimi, two nodes": check(*kimi, "--data-parallel-size", "2", *second_node, *at_the_head),
         "kimi on mi300x": check(
-            kimi[0],
+            described(root / "kimi-fp8", KIMI_K2 | fp8),
             described(root / "mla-draft", draft_for(KIMI_K2, **MLA_DRAFT), "FLOAT"),
             *(*MI300X, "-tp", "8", "--block-size=1"),
             env={"VLLM_ROCM_USE_AITER": "1"},

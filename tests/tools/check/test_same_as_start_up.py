@@ -54,13 +54,14 @@ class Started:
 
 def start_up(vendor, root, all_configurations):
     from vllm import AsyncEngineArgs
+    from vllm.platforms import current_platform
     from vllm.usage.usage_lib import UsageContext
 
     from vllm_accel.causes import one_line
     from vllm_accel.compat.configs import Setup
     from vllm_accel.findings import Refused
     from vllm_accel.plan.apply import plan_of
-    from vllm_accel.platforms.catalog import current_card
+    from vllm_accel.platforms.catalog import current_card, find
     from vllm_accel.tools import serve_command
     from vllm_accel.tools.check.report import Report
 
@@ -92,6 +93,9 @@ def start_up(vendor, root, all_configurations):
 
     if vendor == "ascend":  # It sets the level of some 600 loggers for each config, slowly.
         logging.Logger.setLevel = lambda *_: None
+    else:  # The default batch size goes by this, which the old lines ask of torch.
+        memory = find(current_card().device.arch).memory_gib << 30
+        type(current_platform).get_device_total_memory = lambda *_: memory
     cases.inspect_models_in_process()
     return [attempt(each) for each in all_configurations], current_card().device.name
 

@@ -3,21 +3,27 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from packaging.version import Version
 
 from vllm_accel.causes import one_line
 from vllm_accel.compat.attention import Layer
 from vllm_accel.compat.configs import Model, Setup
+from vllm_accel.compat.graphs import ChosenSizes
 from vllm_accel.compat.version import Span, installed_version, vllm_release
 from vllm_accel.findings import Finding, note
 from vllm_accel.plan.card import Card
 from vllm_accel.plan.device import Device
 from vllm_accel.plan.plan import Plan
+from vllm_accel.plan.planner import LARGEST_GRAPH
 from vllm_accel.plan.rules import findings
 from vllm_accel.platforms.ascend import chips, quarot, rules
 from vllm_accel.platforms.recorded import RecordedBackends
 from vllm_accel.selection.options import Candidate
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 
 def _read_release() -> Version | None:
@@ -143,6 +149,18 @@ class AscendCard(Card):
             os.environ.pop(name, None)
         switches = additional_config.keys() & {"enable_flashcomm1", "enable_shared_expert_dp"}
         additional_config.update(dict.fromkeys(switches, False))
+
+    def imitate_graph_settings(self, config: "VllmConfig") -> None:
+        """Under the vendor's own ceiling, vLLM does not fit the sizes to whole requests."""
+        from vllm.config import CUDAGraphMode
+
+        compilation = config.compilation_config
+        tokens = config.scheduler_config.max_num_seqs * (1 + config.num_speculative_tokens)
+        if tokens > LARGEST_GRAPH and not ChosenSizes.from_config(config).settings:
+            compilation.max_cudagraph_capture_size = LARGEST_GRAPH
+        by_default = compilation.cudagraph_mode in (None, CUDAGraphMode.FULL_AND_PIECEWISE)
+        if by_default and vllm_release() in Span(fixed="0.19"):
+            compilation.cudagraph_mode = CUDAGraphMode.PIECEWISE
 
     def tuning_name(self) -> str:
         """Name the chip as stored results do. Asking vllm-ascend would initialise the device."""

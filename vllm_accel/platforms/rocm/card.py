@@ -15,7 +15,7 @@ from vllm_accel.checkpoint import CheckpointError, json_files
 from vllm_accel.checkpoint.sources import Folder
 from vllm_accel.compat.attention import Kind, Layer
 from vllm_accel.compat.configs import Setup
-from vllm_accel.compat.version import Span
+from vllm_accel.compat.version import Span, vllm_release
 from vllm_accel.findings import Finding, note
 from vllm_accel.methods.eagle.reader import MODELSLIM
 from vllm_accel.plan.card import Card
@@ -28,6 +28,8 @@ from vllm_accel.platforms.rocm import rules
 from vllm_accel.selection.options import Candidate
 
 if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
     from vllm_accel.kernels.lookup.search import Search
 
 UNIFIED_SWITCH = "VLLM_ROCM_USE_AITER_UNIFIED_ATTENTION"
@@ -107,6 +109,15 @@ class RocmCard(Card):
         from vllm_accel.kernels.lookup.programs import search
 
         return search
+
+    def imitate_graph_settings(self, config: "VllmConfig") -> None:
+        from vllm.config import CUDAGraphMode
+
+        compilation, parallel = config.compilation_config, config.parallel_config
+        if parallel.decode_context_parallel_size > 1 and vllm_release() in Span(fixed="0.24"):
+            mode = compilation.cudagraph_mode
+            if mode is None or mode.has_full_cudagraphs():
+                compilation.cudagraph_mode = CUDAGraphMode.PIECEWISE
 
     def tuning_switches(self) -> dict[str, object]:
         from vllm import envs
