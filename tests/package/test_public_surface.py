@@ -41,7 +41,7 @@ PATCHES = """acceptance-watch ascend-aux-layers ascend-draft-head ascend-draft-r
 VARIABLES = """VLLM_ACCEL_MODE VLLM_ACCEL_PLATFORM VLLM_ACCEL_ATTENTION_BACKEND
     VLLM_ACCEL_DRAFT_ATTENTION_BACKEND VLLM_ATTENTION_BACKEND VLLM_ACCEL_AUX_LAYERS
     VLLM_ACCEL_DISABLE_PATCHES VLLM_ACCEL_TUNING_DIR VLLM_ACCEL_DRAFT_LOOKUP
-    VLLM_ACCEL_DRAFT_WINDOW"""
+    VLLM_ACCEL_DRAFT_WINDOW VLLM_ACCEL_DRAFT_LENGTH"""
 METRICS = """draft_verdict acceptance_length break_even plan_info proposals proposed_tokens
     accepted_first_tokens accepted_tokens speed_up decode_steps"""
 

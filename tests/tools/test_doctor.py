@@ -172,7 +172,7 @@ def test_it_works_where_vllm_is_missing(tmp_path):
 @pytest.mark.slow
 @pytest.mark.every_line
 def test_each_patch_is_applied_or_retired_on_this_line():
-    status, report = run_doctor(VLLM_ACCEL_DRAFT_LOOKUP="on", VLLM_ACCEL_DRAFT_LENGTH="auto")
+    status, report = run_doctor(VLLM_ACCEL_DRAFT_LOOKUP="on")
     line = releases.line_of(version("vllm"))
     assert (report["problems"], report["notes"]) == ([], [])
     assert (status, report["pinned_set"]) == (0, f"host-{line}")

@@ -77,3 +77,7 @@ def _print_summary(runs: dict[str, Fields]) -> None:
         print(f"{RUNS[name][0]:<17}{figures['tokens_per_second']:.1f} tokens/s{shares and gain}")
     same = len({figures["text"] for figures in runs.values()}) == 1
     print(f"Answers          {'identical' if same else 'different, which rounding can cause'}")
+    print(
+        "These draft lengths suit one request at a time. For a server, whose load changes, set "
+        f"{settings.DRAFT_LENGTH.name}=auto."
+    )

@@ -9,13 +9,13 @@ from vllm_accel.compat.version import vllm_release
 
 
 class ForAutoLength:
-    """Goes before `Feature`. With a fixed length, nothing of vLLM's is touched."""
+    """Goes before `Feature`. Its wrappers act only on a config that carries our lengths."""
 
     releases = lengths.RELEASES
-    why_not_needed = f"{settings.DRAFT_LENGTH.name} is fixed, or this vLLM cannot vary the length"
+    why_not_needed = "this vLLM cannot vary the draft length"
 
     def needed(self, module: ModuleType) -> bool:
-        return settings.DRAFT_LENGTH.value() == "auto" and vllm_release() in self.releases
+        return vllm_release() in self.releases
 
     def required_by(self, speculation: Speculation) -> bool:
         return settings.DRAFT_LENGTH.value() == "auto"

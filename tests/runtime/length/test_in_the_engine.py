@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.methods.pairs import LENGTH, pair
-from tests.runtime.length.serving import AUTO, scheduler_of, serve
+from tests.runtime.length.serving import AUTO, restless, scheduler_of, serve
 from tests.support import engines
 from tests.support.isolated import isolated
 from tests.support.line import LINE
@@ -107,3 +107,23 @@ def test_the_engine_learns_from_its_steps_and_keeps_the_ceiling_if_that_fails(br
     assert answers == target.reference["answers"] * 2
     assert Counter(lengths[32:]).most_common(1)[0][0] == (LENGTH if broken else 0)
     assert failures == ["draft-length"] * broken
+
+
+def sample_with_a_seed(target, config):
+    from vllm import SamplingParams
+
+    llm = engines.start(target, config)
+    length = scheduler_of(llm).accel_length
+    length.controller.choose = restless(length.controller.lengths)
+    prompt = {"prompt_token_ids": target.reference["prompts"][0]}
+    seeded = SamplingParams(temperature=1, seed=7, max_tokens=24, detokenize=False)
+    answers = [llm.generate(prompt, seeded, use_tqdm=False)[0].outputs[0] for _ in range(3)]
+    engines.greedy(llm, [prompt["prompt_token_ids"]], 2)
+    return {tuple(answer.token_ids) for answer in answers}, {length.best() for _ in range(20)}
+
+
+def test_a_seed_gives_the_same_answer_again():
+    target = pair("draft_model")
+    config = target.speculative_config("draft_model")
+    answers, lengths_afterwards = isolated(sample_with_a_seed, target, config, env=AUTO)
+    assert (len(answers), lengths_afterwards) == (1, {0, 1, 2, 3})

@@ -24,16 +24,18 @@ ARCH = {
 }
 ONLY_CHECK_KNOWS = ("memory-short", "cache-pages-differ")
 PACKED_WITH_A_FLAG = ("--kv-cache-dtype", *PACKED, "--attention-backend", "TRITON_ATTN")
+AUTO = {"VLLM_ACCEL_DRAFT_LENGTH": "auto"}
 BY_NAME = {
     "rocm": {
         "README": Configuration(
-            "kimi-k2", "kimi-k2", ("-tp", "8"), env={"VLLM_ROCM_USE_AITER": "1"}
+            "kimi-k2", "kimi-k2", ("-tp", "8"), env={"VLLM_ROCM_USE_AITER": "1", **AUTO}
         ),
         "sleep": Configuration("llama", "plain", ("--enable-sleep-mode",)),
         "EPLB": Configuration("mla", "plain", EXPERT_BALANCE),
         **({"packed": Configuration("llama", "plain", PACKED_WITH_A_FLAG)} if PACKED else {}),
     },
     "ascend": {
+        "auto": Configuration("llama", "plain", env=AUTO),
         "mxfp4": Configuration("mxfp4", "plain"),
         "nvfp4": Configuration("nvfp4", "plain"),
         "RoPE": Configuration("mla", "mla, own RoPE"),
@@ -126,7 +128,7 @@ def differences(started, checked, device):
         yield from [] if problems else [f"check passes what upstream refuses: {started.error}"]
     else:
         said = vars(checked) | {"findings": findings}
-        for key in ("dialect", "aux_layers", "backends", "patches", "findings"):
+        for key in ("dialect", "aux_layers", "backends", "patches", "findings", "draft_lengths"):
             if plain(started.plan[key]) != plain(said[key]):
                 yield f"{key}: start-up has {started.plan[key]}, and check {said[key]}"
         yield from (f"start-up goes on past: {each}" for each in problems)

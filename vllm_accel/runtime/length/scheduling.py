@@ -40,6 +40,7 @@ class DraftLength:
         self.load, self.busiest_rank = Load(1, 1), 0
         """`busiest_rank` counts the requests of the rank that the others wait for."""
         self._held: int | None = None
+        self._seeded: set[str] = set()
         self._scheduler = scheduler
         self._in_flight: deque[_Step] = deque()
         self._last_output: float | None = None
@@ -65,7 +66,10 @@ class DraftLength:
         self._held = length
 
     def best(self) -> int:
-        return self.controller.choose(self.load) if self._held is None else self._held
+        if self._held is not None:
+            return self._held
+        # A sampled token depends on what was drafted, and a seed must give the same answer again.
+        return self.ceiling if self._seeded else self.controller.choose(self.load)
 
     def report(self) -> Report:
         return self.controller.report(self.load)
@@ -86,6 +90,8 @@ class DraftLength:
 
     def _choose(self, update: Call, output: Any) -> None:
         """Set the step's draft length, before the async scheduler makes room for the drafts."""
+        self._seeded -= output.finished_req_ids
+        self._seeded.update(new.req_id for new in output.scheduled_new_reqs if _is_seeded(new))
         if tokens := list(output.num_scheduled_tokens.values()):
             contexts = output.scheduled_cached_reqs.num_computed_tokens
             context = sum(contexts) // len(contexts) if contexts else self.load.context
@@ -116,6 +122,11 @@ class DraftLength:
         outputs = update(output, result, *args)
         self._last_output = now if self._scheduler.running else None
         return outputs
+
+
+def _is_seeded(request: Any) -> bool:
+    sampling = request.sampling_params
+    return bool(sampling and sampling.temperature and sampling.seed is not None)
 
 
 def _accepted(step: _Step, result: Any) -> Counter[int]:

@@ -117,6 +117,7 @@ class Report:
                 role: {"name": c.backend, "reason": c.reason, "passed_over": dict(c.passed_over)}
                 for role, c in plan.backends.items()
             },
+            "draft_lengths": plan.features.lengths,
             "lookup": plan.features.lookup,
             "draft_window": plan.features.window,
             "patches": plan.patches,
