@@ -55,7 +55,7 @@ class HostMoEMethod(UnquantizedFusedMoEMethod):
         super().create_weights(layer, *args, **kwargs)
 
     def maybe_make_prepare_finalize(self, *_: Any, **__: Any) -> None:
-        """No tokens travel between ranks."""
+        """Leave the tokens of data-parallel ranks to the communicator."""
 
     def apply(
         self,

@@ -88,6 +88,10 @@ class HostPlatform(AccelPlatform, Platform):
         return CARD
 
     @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm_accel.platforms.host.communicator.HostCommunicator"
+
+    @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
         return f"{platform.machine()} CPU"
 

@@ -64,7 +64,9 @@ class HostWorker(Worker):
         for model in models:
             linear.use_native_products(model)
         compiled = self.vllm_config.compilation_config.mode != CompilationMode.NONE
-        if compat.has_kernel_registry() and not self.model_config.enforce_eager and not compiled:
+        # A rank records a graph when it first needs one, and the others' experts would not join in.
+        eager = self.model_config.enforce_eager or self.parallel_config.data_parallel_size > 1
+        if compat.has_kernel_registry() and not eager and not compiled:
             from vllm_accel.platforms.host import drafter
             from vllm_accel.platforms.host.graphs.replay import with_graphs
 
