@@ -1,4 +1,4 @@
-"""Sets the choice of `vllm-accel tune` against an exhaustive run on the host.
+"""Sets the fixed length that `vllm-accel tune` chooses against an exhaustive run on the host.
 
     python -m benchmarks.tuning.tune [--runs N]
 
@@ -24,12 +24,10 @@ from benchmarks.remote import remote
 from benchmarks.tuning.closed_loop import ClosedLoop
 from benchmarks.tuning.models import DRAFT, vllm_accel_json
 from vllm_accel import settings
-from vllm_accel.tools.engines import SCHEDULE_KEY
-from vllm_accel.tools.tune.records import Setting
 
 LENGTHS, ROUNDS = range(6), 5
-# For each concurrency, the answers to wait for, and its batch sizes in a table of lengths.
-REQUESTS, BATCH_SIZES = {1: 3, 4: 8, 16: 20}, {1: (1, 2), 4: (3, 8), 16: (9, 256)}
+# For each concurrency, the answers to wait for.
+REQUESTS = {1: 3, 4: 8, 16: 20}
 
 Config = dict[str, Any] | None
 
@@ -40,21 +38,17 @@ def main(folder: Path) -> None:
     runs = parser.parse_args().runs
     os.environ[settings.ATTENTION_BACKEND.name] = "HOST_ATTN"
     os.environ[settings.DRAFT_LOOKUP.name] = "off"  # The exhaustive run has none.
+    os.environ[settings.DRAFT_LENGTH.name] = "fixed"
     os.environ[settings.TUNING_DIR.name] = str(folder)
     choices = [_tune() for _ in range(runs)]
 
     os.environ[settings.TUNING_DIR.name] = os.devnull
     fixed = [_config(length) for length in LENGTHS]
     rates = _race(fixed)
-    lengths = {n: max(LENGTHS, key=lambda k: rates[_name(fixed[k])][n]) for n in REQUESTS}
     best_fixed = max(fixed, key=lambda each: _score(rates[_name(each)]))
-    table = [[*BATCH_SIZES[n], length] for n, length in lengths.items()]
-    best_table = _config(max(lengths.values()), table)
 
     # Measured anew, since whatever won above was partly lucky.
-    scores = {
-        name: _score(each) for name, each in _race([best_fixed, best_table, *choices]).items()
-    }
+    scores = {name: _score(each) for name, each in _race([best_fixed, *choices]).items()}
     best = max(scores, key=scores.__getitem__)
     for name in map(_name, choices):
         print(f"tune chose {name}: {scores[name] / scores[best]:.1%} of the best, {best}")
@@ -93,16 +87,13 @@ def _score(rates: dict[int, float]) -> float:
     return statistics.geometric_mean(rates.values())
 
 
-def _config(length: int, table: list[list[int]] | None = None) -> Config:
+def _config(length: int) -> Config:
     config = {"method": "eagle3", "model": str(DRAFT), "num_speculative_tokens": length}
-    return config | ({SCHEDULE_KEY: table} if table else {}) if length else None
+    return config if length else None
 
 
 def _name(config: Config) -> str:
-    if config is None:
-        return "no draft"
-    setting = Setting(None, config["num_speculative_tokens"], None, config.get(SCHEDULE_KEY, ()))
-    return f"draft lengths {'/'.join(str(setting.length_at(n)) for n in REQUESTS)}"
+    return f"draft length {config['num_speculative_tokens']}" if config else "no draft"
 
 
 if __name__ == "__main__":

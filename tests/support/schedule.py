@@ -63,6 +63,8 @@ IN_CI = {
     "tools/calibrate/": ONLY_HOME,
     "tools/check/test_hubs.py": ONLY_HOME,
     "tools/check/test_same_as_start_up.py": ONLY_HOME,
+    "tools/test_data_parallel.py": ONLY_HOME,
+    "tools/test_data_parallel.py::*[experts": (HOME, "0.23"),
     "tools/tune/": ONLY_HOME,
     # About half a minute or more each, and none is about a server's output.
     "kernels/test_verify_benchmarks.py": ONLY_IN_FULL,

@@ -45,8 +45,9 @@ def run(arguments: argparse.Namespace) -> int:
 def _lines(listed: "Listed") -> Iterator[str]:
     yield f"{listed.file}, written {listed.written}"
     if result := listed.result:
-        setup = result.key.fields() | result.key.versions
+        setup = result.key.fields() | result.key.versions | {"data_parallel": None}
         yield f"  Models:   {result.about or 'not recorded'}"
+        yield f"  Verdict:  {result.conclusion or 'not recorded'}"
         yield f"  Setup:    {', '.join(f'{k} {value}' for k, value in setup.items() if value)}"
         for winner in result.winners:
             target, draft = winner.backend or "the default", winner.draft_backend or "the default"

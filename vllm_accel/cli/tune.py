@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--draft", action="append", default=[], help="a folder or a hub name; repeat it to compare")
     add("--methods", type=_names, help="those that need no draft, such as mtp,ngram, or none")
     add("--draft-lengths", type=_numbers, help="speculative tokens to try (default: 1,2,3,5)")
-    add("--concurrency", type=_numbers, help="requests at once (default: 1,4,16,64; CPU: 1,4,16)")
+    add("--concurrency", type=_numbers, help="requests a rank (default: 1,4,16,64; CPU: 1,4,16)")
     add("--input-len", type=number, help="tokens of context to time at (default: 2048; CPU: 128)")
     add("--temperature", type=_temperature, help="to sample at (default: each prompt's own, or 0)")
     add("--turns", type=number, default=8, help="most turns of a chat to answer (default: 8)")
@@ -31,15 +31,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @measuring.needs_vllm
 def run(arguments: argparse.Namespace) -> int:
     from vllm_accel.cli import tune_report
+    from vllm_accel.tools.tune import ranking
     from vllm_accel.tools.tune.records import Task
     from vllm_accel.tools.tune.session import Tuning
 
     exported, chats = variables.of_this_machine(os.environ), measuring.prompts(arguments.prompts)
     server = serve_command.read(arguments.vllm_flags)
     server = replace(server, variables=exported | server.variables)
-    if arguments.temperature is not None:
-        chats = tuple(replace(chat, temperature=arguments.temperature) for chat in chats)
-    chats = tuple(replace(chat, later=chat.later[: arguments.turns - 1]) for chat in chats)
+    given = {} if arguments.temperature is None else {"temperature": arguments.temperature}
+    chats = tuple(replace(chat, later=chat.later[: arguments.turns - 1], **given) for chat in chats)
     drafts = tuple(dict.fromkeys(arguments.draft))
     sizes = arguments.draft_lengths, arguments.concurrency, arguments.input_len
     task = Task(str(server.target), drafts, server.flags, chats, *sizes, arguments.methods)
@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
         return measuring.fail("Interrupted. Run the same command to resume from this trial.", 130)
     (tune_report.print_json if arguments.json else tune_report.print_text)(tuning, methods, server)
     # Without one working trial of the draft, "do not speculate" is no measurement.
-    return 0 if methods[0].leader else 1
+    return 0 if any(ranking.leader(rows, method) for method, rows in methods.items()) else 1
 
 
 def _names(text: str) -> tuple[str, ...]:

@@ -35,7 +35,7 @@ def key(setup: Setup, card: Card) -> Key:
         "pipeline_parallel": parallel.pipeline,
         "decode_context_parallel": parallel.decode_context,
         "expert_parallel": parallel.expert,
-        "data_parallel": 1,  # `tune` measures one replica, and speaks for all of them.
+        "data_parallel": 1,  # A result counts one rank's requests, and is for any number of ranks.
         "cache_dtype": setup.cache_dtype.removesuffix("_ds_mla"),  # sparse MLA's name for fp8
         "aiter": card.tuning_switches(),
     }

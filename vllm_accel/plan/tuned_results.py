@@ -51,7 +51,7 @@ class Winner:
     backend: str | None
     draft_backend: str | None
     break_even: Annotated[tuple[tuple[int, _Length], ...], Field(min_length=1)]
-    """By concurrency, the acceptance length at which speculation starts to pay."""
+    """By one rank's concurrency, the acceptance length at which speculation starts to pay."""
 
     def backend_of(self, role: str) -> str | None:
         return self.backend if role == "target" else self.draft_backend
@@ -71,6 +71,7 @@ class Measured:
     kernels: int = KERNELS
     every_answer_right: bool = True
     """False if it is from a `tune` that let a backend win with a tenth of its answers wrong."""
+    conclusion: str = ""
 
     @property
     def backends(self) -> set[str]:

@@ -1,7 +1,7 @@
 """Files that earlier versions of `vllm-accel tune` wrote must open for ever. Never edit them.
 
-stored/first is from commit 509ceaa and stored/second from 7ab481f. Each version's own `tune` wrote
-them, for vLLM 0.35 on the simulated gfx942, with a model of a card in place of the timings.
+stored/first is from commit 509ceaa, second from 7ab481f and third from e757156. Each version's own
+`tune` wrote them, for vLLM 0.35 on the simulated gfx942, with a model of a card for the timings.
 """
 
 import json
@@ -47,7 +47,13 @@ def test_a_result_opens_whole(file):
     assert json.loads(result.to_json()).items() >= stored.items()
 
 
-@pytest.mark.parametrize("file", RESULTS, ids=lambda file: f"{file.parent.name}/{file.name}")
+def test_a_strictly_checked_result_gives_its_backends_too():
+    result = tuned_results.read(RESULTS[-1])
+    plan = planner.tuning(Plan(tokens=3), SimpleNamespace(measured=result, other_results=None))
+    assert (plan.winner.backend, plan.findings, result.conclusion) == ("ROCM_AITER_FA", (), "")
+
+
+@pytest.mark.parametrize("file", RESULTS[:-1], ids=lambda file: f"{file.parent.name}/{file.name}")
 def test_it_gives_its_break_evens_but_not_the_backends_that_it_checked_leniently(file):
     result, [*_, winner] = tuned_results.read(file), json.loads(file.read_text())["winners"]
     assert winner["backend"]
@@ -76,7 +82,7 @@ def test_todays_key_finds_each_result():
     keys = on_rocm(keys_of_the_engines)
     if LINE in FILE_NAMES:
         assert [key.file_name for key in keys.values()][:2] == FILE_NAMES[LINE]
-    assert len(RESULTS) == 4
+    assert len(RESULTS) == 5
     for file in RESULTS:
         stored, key = tuned_results.read(file), keys[file.name]
         on_that_line = replace(key, setup=key.setup | {"aiter": stored.key.setup["aiter"]})

@@ -103,6 +103,7 @@ CASES = {
     "longer": Case(tokens=6),
     "named": Case(env={"VLLM_ACCEL_ATTENTION_BACKEND": "TRITON_ATTN"}),
     "replicas": Case(args={"data_parallel_size": 2}),
+    "auto": Case(env={"VLLM_ACCEL_DRAFT_LENGTH": "auto"}),
     "no draft": Case(draft=None),
     "other shape": Case(shape={"num_hidden_layers": 40}),
     "other cache": Case(args={"kv_cache_dtype": "fp8"}),
@@ -149,10 +150,10 @@ def test_on_rocm_selection_prefers_the_winner_to_the_rules():
     assert "vllm-accel tune measured it fastest here" in found["same"].log[0]
     assert found["longer"].backends == ("RocmAttentionBackend", "AccelVerifyBackend")
     assert found["named"].target == "TritonAttentionBackend"
-    for name in [*list(CASES)[4:], "stale"]:
+    for name in [*list(CASES)[5:], "stale"]:
         assert found[name].target not in (None, "AccelVerifyBackend"), name
         assert len(found[name].warnings) == (name == "stale"), name
-    assert found["replicas"].backends == found["same"].backends
+    assert found["replicas"].backends == found["auto"].backends == found["same"].backends
     missed = [name for name in CASES if "No result of" in found[name].log[0]]
-    assert missed == list(CASES)[5:]
+    assert missed == list(CASES)[6:]
     assert "is stale (vllm was 0.1" in found["stale"].warnings[0]

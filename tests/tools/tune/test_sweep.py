@@ -16,12 +16,15 @@ SPACE = SearchSpace(
     folder="",
     contenders={length: dict.fromkeys(BACKENDS, BACKENDS) for length in (0, *LENGTHS)},
     speculative={"method": "eagle3", "model": "draft"},
-    takes_schedule=True,
-    max_num_seqs=256,
     concurrencies=CONCURRENCIES,
     input_len=2048,
     answer_len=128,
 )
+AUTO, METHOD = replace(SPACE, auto=True), "eagle3 with draft"
+
+
+def tried(backend, length=0, draft_backend=None, **options):
+    return Setting(backend, length, draft_backend, METHOD if length else "", **options)
 
 
 def card(rate=0.7, per_token=0.0, draft_costs=None):
@@ -29,32 +32,35 @@ def card(rate=0.7, per_token=0.0, draft_costs=None):
 
     def run(setting, *_):
         def seconds(concurrency):
-            length = setting.length_at(concurrency)
+            length = setting.timed_length
             drafting = length * (draft_costs or {}).get(setting.draft_backend, 0.1)
             fixed = 0.8 if setting.backend == "FAST" else 1
             return fixed + drafting + per_token * concurrency * (length + 1)
 
-        accepted = sum(rate**place for place in range(setting.draft_length + 1))
+        accepted = sum(rate**place for place in range(setting.timed_length + 1))
         steps = {each: seconds(each) for each in CONCURRENCIES}
         return Measurement(None, False, 1.0, steps, accepted, RIGHT, LOGPROBS)
 
     return run
 
 
-def swept(run, candidates=SPACE, unless=None):
+def swept(run, candidates=SPACE, unless=None, started=None):
     """`unless` gives, for some settings, what to change in their outcomes."""
 
-    def changed(setting, *_):
-        return replace(run(setting), **((unless and unless(setting)) or {}))
+    def changed(place, setting, usual):
+        if started is not None:
+            started.append(setting)
+        parts = [replace(run(s), **((unless and unless(s)) or {})) for s in setting.parts]
+        return parts[:1] if parts[0].failure else parts
 
-    rows = sweep.sweep(candidates, changed)
+    rows = sweep.sweep(candidates if type(candidates) is dict else {METHOD: candidates}, changed)
     return {row.setting: row for row in rows}, ranking.best(rows)
 
 
 def test_every_backend_is_timed_at_every_length():
     rows, best = swept(card())
-    assert {Setting(name, length) for name in BACKENDS for length in (0, *LENGTHS)} < set(rows)
-    assert best.setting == Setting("FAST", 3)
+    assert {tried(name, length) for name in BACKENDS for length in (0, *LENGTHS)} < set(rows)
+    assert best.setting == tried("FAST", 3)
     assert best.tokens_per_second[8] == pytest.approx(8 * 2.533 / 1.1)
     assert best.speed_up[8] == pytest.approx(2.533 * 0.8 / 1.1)
     assert best.break_even[8] == pytest.approx(1.1 / 0.8)
@@ -62,7 +68,7 @@ def test_every_backend_is_timed_at_every_length():
 
 def test_do_not_speculate_is_an_answer():
     rows, best = swept(card(rate=0.05))
-    assert (best.setting, best.score) == (Setting("FAST"), 1)
+    assert (best.setting, best.score) == (tried("FAST"), 1)
     assert SPACE.speculative_config(best.setting) is None
     assert len(sweep.winners(SPACE, list(rows.values()))) == len(LENGTHS)
 
@@ -79,7 +85,7 @@ def test_a_gain_within_the_noise_keeps_the_plainer_setting():
 
 def test_the_draft_gets_its_own_best_backend():
     rows, best = swept(card(draft_costs={"OTHER": 0.05}))
-    assert best.setting == Setting("FAST", 3, "OTHER")
+    assert best.setting == tried("FAST", 3, "OTHER")
     assert SPACE.variables(best.setting) == {
         "VLLM_ACCEL_ATTENTION_BACKEND": "FAST",
         "VLLM_ACCEL_DRAFT_ATTENTION_BACKEND": "OTHER",
@@ -88,37 +94,79 @@ def test_the_draft_gets_its_own_best_backend():
     assert [each.draft_backend for each in stored] == [None, "OTHER", None]
 
 
-def test_a_table_of_lengths_wins_where_speculation_pays_only_at_low_load():
-    _, best = swept(card(per_token=0.06))
-    assert best.setting == Setting("FAST", 3, None, ((1, 2, 3), (3, 22, 1), (23, 256, 0)))
-    assert best.speed_up[64] == pytest.approx(1)
-    table = SPACE.speculative_config(best.setting)["num_speculative_tokens_per_batch_size"]
-    assert table == [(1, 2, 3), (3, 22, 1), (23, 256, 0)]
+def test_auto_takes_the_best_length_at_each_load():
+    rows, best = swept(card(per_token=0.06), AUTO)
+    assert best.setting == tried("FAST", 5, auto=True)
+    assert best.schedule == ((1, 1, 3), (2, 8, 1), (9, 64, 0))
+    assert best.speed_up == {
+        1: rows[tried("FAST", 3)].speed_up[1],
+        8: pytest.approx(1.17, abs=0.01),
+        64: pytest.approx(1),
+    }
+    assert AUTO.variables(best.setting)["VLLM_ACCEL_DRAFT_LENGTH"] == "auto"
+    assert AUTO.speculative_config(best.setting)["num_speculative_tokens"] == 5
 
 
-def test_a_table_has_to_measure_faster():
-    slow = {"step_seconds": dict.fromkeys(CONCURRENCIES, 9.0)}
-    rows, best = swept(card(per_token=0.06), unless=lambda setting: setting.schedule and slow)
-    assert any(setting.schedule for setting in rows)
-    assert not best.setting.schedule
+def test_auto_is_recommended_even_where_one_length_suits_every_load():
+    assert swept(card(), AUTO)[1].setting == tried("FAST", 5, auto=True)
 
 
-def test_a_release_without_tables_gets_none():
-    rows, _ = swept(card(per_token=0.06), replace(SPACE, takes_schedule=False))
-    assert not any(setting.schedule for setting in rows)
+def test_one_engine_for_a_backend_stores_what_an_engine_for_each_length_does():
+    rows, _ = swept(card(per_token=0.002), AUTO, started=(started := []))
+    first_of_each = [s for s in started if s.draft_length and not s.draft_backend]
+    assert first_of_each == [tried(name, 5, auto=True) for name in BACKENDS]
+    stored = sweep.winners(AUTO, list(rows.values()))
+    fixed = sweep.winners(SPACE, list(swept(card(per_token=0.002))[0].values()))
+    assert [winner for winner in stored if winner.draft_length != 2] == list(fixed)
+
+
+def test_a_quick_spell_of_the_machine_cannot_make_a_length_cheaper_than_the_engines_own_zero():
+    def quick(setting):
+        steps = card()(setting).step_seconds
+        return setting.method and {"step_seconds": {n: 0.92 * steps[n] for n in steps}}
+
+    rows, _ = swept(card(), AUTO, quick)
+    assert rows[tried("FAST", 3)].break_even[8] == pytest.approx(1.1 / 0.8)
+
+
+def test_a_length_that_auto_does_not_use_gets_an_engine_of_its_own():
+    space = replace(AUTO, contenders={n: {"FAST": []} for n in (0, 1, 4, 5)})
+    assert list(sweep.planned({METHOD: space})) == [
+        *(tried("FAST"), tried("FAST", 5, auto=True), tried("FAST", 4))
+    ]
+    assert space.variables(tried("FAST", 4)) == {"VLLM_ACCEL_DRAFT_LENGTH": "fixed"}
+
+
+def test_a_wrong_answer_at_one_length_rules_auto_out():
+    rows, best = swept(card(), AUTO, lambda setting: setting == tried("FAST", 2) and ONE_WRONG)
+    assert rows[tried("FAST", 5, auto=True)].wrong
+    assert best.setting == tried("DEFAULT", 5, auto=True)
+
+
+@pytest.mark.parametrize(("gain", "pays"), [(1.08, True), (1.01, False)])
+def test_the_switches_for_sampled_traffic_are_recommended_if_they_pay(gain, pays):
+    def gains(setting):
+        length = card()(setting).acceptance_length
+        return setting.sampled and setting.timed_length and {"acceptance_length": length * gain}
+
+    switches = {"draft_sample_method": "probabilistic", "rejection_sample_method": "block"}
+    space = replace(AUTO, sampling=switches)
+    rows, best = swept(card(), space, gains)
+    assert tried("FAST", 5, auto=True, sampled=True) in rows
+    assert (space.speculative_config(best.setting).items() >= switches.items()) == pays
 
 
 def test_a_crash_costs_one_trial():
-    crashed = Setting("FAST", 3)
+    crashed = tried("FAST", 3)
     rows, best = swept(card(), unless=lambda setting: setting == crashed and {"failure": "crash"})
     assert [row.setting for row in rows.values() if row.dropped] == [crashed]
-    assert best.setting == Setting("FAST", 5)
+    assert best.setting == tried("FAST", 5)
 
 
 def test_a_hopeless_backend_gets_one_trial():
     hopeless = {"failure": "slow", "hopeless": True}
     rows, _ = swept(card(), unless=lambda setting: setting.backend == "OTHER" and hopeless)
-    assert [each for each in rows if "OTHER" in each.backends] == [Setting("OTHER")]
+    assert [each for each in rows if "OTHER" in each.backends] == [tried("OTHER")]
 
 
 WRONG = {"answers": [[1, 9, 9]] * 10, "logprobs": [[{1: 0}, {9: 0}, {9: 0}]] * 10}
@@ -128,30 +176,30 @@ WRONG = {"answers": [[1, 9, 9]] * 10, "logprobs": [[{1: 0}, {9: 0}, {9: 0}]] * 1
 def test_a_wrong_backend_is_dropped_even_if_it_is_the_default(wrong):
     rows, best = swept(card(), unless=lambda setting: setting.backend == wrong and WRONG)
     assert {row.setting: row.dropped for row in rows.values() if row.dropped} == {
-        Setting(wrong): "its output is wrong for 10 of 10 prompts"
+        tried(wrong): "its output is wrong for 10 of 10 prompts"
     }
     assert best.setting.backend != wrong
 
 
 def test_a_backend_that_verifies_wrongly_once_never_speculates():
-    rows, best = swept(card(), unless=lambda setting: setting == Setting("FAST", 5) and WRONG)
-    assert [each.draft_length for each, row in rows.items() if row.dropped] == list(LENGTHS)
+    rows, best = swept(card(), unless=lambda setting: setting == tried("FAST", 5) and WRONG)
+    assert [each.draft_length for each, row in rows.items() if row.dropped] == [0, *LENGTHS]
     assert best.setting.backend == "DEFAULT"
 
 
 ONE_WRONG = {"answers": [[1, 8, 3], *RIGHT[1:]]}
-WITH_OPTIONS = replace(SPACE, may_look_up=True, windows=(256,))
+WITH_OPTIONS = replace(SPACE, may_look_up=True, windows=(256,), sampling={"a": "b"})
 
 
 @pytest.mark.parametrize(
     "is_culprit",
     [
-        lambda setting: setting == Setting("FAST", 1),
-        lambda setting: setting.schedule,
+        lambda setting: setting == tried("FAST", 1),
+        lambda setting: setting.sampled,
         lambda setting: setting.lookup,
         lambda setting: setting.window,
     ],
-    ids=["another length", "a table", "lookup", "a window"],
+    ids=["another length", "sampled drafts", "lookup", "a window"],
 )
 def test_one_wrong_answer_in_any_trial_keeps_a_backend_from_winning(is_culprit):
     def change(setting):
@@ -159,7 +207,6 @@ def test_one_wrong_answer_in_any_trial_keeps_a_backend_from_winning(is_culprit):
         return {"longest_text": 1000} | (ONE_WRONG if wrong else {})
 
     rows = list(swept(card(per_token=0.06), WITH_OPTIONS, change)[0].values())
-    ranking.drop_faulty_backends([rows])
     assert [row.setting for row in rows if row.setting.backend == "FAST" and not row.wrong] == []
     assert ranking.best(rows).setting.backend == "DEFAULT"
     assert {winner.backend for winner in sweep.winners(WITH_OPTIONS, rows)} == {"DEFAULT"}
@@ -169,18 +216,16 @@ def test_a_wrong_draft_backend_is_dropped_alone():
     rows, best = swept(
         card(draft_costs={"OTHER": 0.05}), unless=lambda s: s.draft_backend == "OTHER" and ONE_WRONG
     )
-    assert [setting for setting, row in rows.items() if row.dropped] == [
-        Setting("FAST", 3, "OTHER")
-    ]
-    assert best.setting == Setting("FAST", 3)
+    assert [setting for setting, row in rows.items() if row.dropped] == [tried("FAST", 3, "OTHER")]
+    assert best.setting == tried("FAST", 3)
 
 
 @pytest.mark.parametrize(("wrong", "winner"), [(["FAST"], "DEFAULT"), (BACKENDS, "FAST")])
 def test_a_backend_that_alone_is_wrong_with_one_method_wins_with_no_other(wrong, winner):
-    faulty = swept(card(), unless=lambda s: s.draft_length and s.backend in wrong and ONE_WRONG)
-    methods = [list(rows.values()) for rows, _ in (swept(card()), faulty)]
-    ranking.drop_faulty_backends(methods)
-    assert ranking.best(methods[0]).setting == Setting(winner, 3)
+    def faulty(setting):
+        return setting.method == "mtp" and setting.backend in wrong and ONE_WRONG
+
+    assert swept(card(), {METHOD: SPACE, "mtp": SPACE}, faulty)[1].setting == tried(winner, 3)
 
 
 def test_a_winner_in_the_noise_is_stored_if_it_keeps_a_server_off_a_wrong_default():
@@ -214,7 +259,7 @@ def test_a_target_that_never_runs_ends_the_race():
 
 def test_a_concurrency_that_does_not_fit_is_left_out_for_all():
     small = {"step_seconds": {1: 1.0, 8: 1.0}}
-    rows, _ = swept(card(), unless=lambda setting: setting == Setting("OTHER", 5) and small)
+    rows, _ = swept(card(), unless=lambda setting: setting == tried("OTHER", 5) and small)
     assert {tuple(row.speed_up) for row in rows.values()} == {(1, 8)}
 
 

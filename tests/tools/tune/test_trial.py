@@ -15,6 +15,7 @@ def test_a_wandering_speed_gets_more_rounds_than_a_steady_one(monkeypatch):
         return [seconds, seconds, 50 * seconds] if seconds else []
 
     monkeypatch.setattr(trial, "steps", steps)
-    found = trial._rounds(None, [[0]] * 3, [1, 2, 3], [])
+    monkeypatch.setattr(trial.engines, "ranks", lambda engine: 1)
+    [found] = trial._rounds(None, [[0]] * 3, [1, 2, 3], [], [None])
     assert {n: set(medians) for n, medians in found.items()} == {1: {1}, 2: {1, 3}}
     assert [rounds.count(n) for n in speeds] == [trial.FEWEST_ROUNDS, trial.MOST_ROUNDS, 1]

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shlex
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from dataclasses import replace
 from io import StringIO
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,15 +19,16 @@ from tests.support import drafts, targets
 from tests.support.engines import inspect_models_in_process
 from tests.support.isolated import isolated
 from tests.tools.support import tiny_flags
-from tests.tools.tune.test_sweep import ONE_WRONG, SPACE, card
+from tests.tools.tune.test_sweep import AUTO, METHOD, ONE_WRONG, SPACE, card
+from vllm_accel.cli import results
 from vllm_accel.cli.main import main
 from vllm_accel.plan import tuned_results as tuned
 from vllm_accel.tools import processes
 from vllm_accel.tools.processes import ProcessFailure
 from vllm_accel.tools.prompts import Prompt, Turn
+from vllm_accel.tools.tune import session
 from vllm_accel.tools.tune.candidates import search_spaces
-from vllm_accel.tools.tune.records import Setting, Task
-from vllm_accel.tools.tune.trial import baseline, trial
+from vllm_accel.tools.tune.listing import Listed
 
 COMMAND = ["tune", "my model", "--draft", "draft", "--port", "9000"]
 
@@ -36,20 +39,25 @@ def trials(tmp_path, monkeypatch):
 
     class Trials(list):
         raises, run, slowness = {}, staticmethod(card()), staticmethod(lambda plain: 1.0)
-        candidates = SPACE
+        candidates, repeat_is_next = SPACE, False
 
     def call(function, task, *args, **options):
         if function is search_spaces:
             started.task = task
-            return [replace(started.candidates, folder=str(tmp_path))], {}
-        outcome, slowness = started.run(*args[1:]), started.slowness(not args[1].draft_length)
-        steps = {n: seconds * slowness for n, seconds in outcome.step_seconds.items()}
-        if function is baseline:
-            return steps
-        started.append(args[1])
-        if error := started.raises.pop(len(started), None):
-            raise error
-        return replace(outcome, step_seconds=steps)
+            return {METHOD: replace(started.candidates, folder=str(tmp_path))}, {}
+        setting = args[1]
+        outcomes = list(map(started.run, setting.parts))
+        slowness = started.slowness(not setting.method)
+        is_repeat, started.repeat_is_next = started.repeat_is_next, False
+        if not is_repeat:
+            started.append(setting)
+            if error := started.raises.pop(len(started), None):
+                raise error
+        started.repeat_is_next = bool(setting.method)
+        return [
+            replace(each, step_seconds={n: t * slowness for n, t in each.step_seconds.items()})
+            for each in outcomes
+        ]
 
     started = Trials()
     monkeypatch.setattr(processes, "call", call)
@@ -60,9 +68,9 @@ def test_it_ends_with_the_command(trials, capsys, tmp_path):
     trials.raises[2] = ProcessFailure("[bold]out of memory")
     assert main(COMMAND) == 0
     out, err = capsys.readouterr()
-    assert "[14/14]" in err
+    assert set(re.findall(r"^\[\d+/(\d+)", err, re.MULTILINE)) == {"14"}
     assert "Dropped FAST, draft length none: [bold]out of memory" in out
-    assert "     8  #################|#######################  2.30x" in out
+    assert "     8  2.30x" in out
     assert "pays from an acceptance length of 1.10 at concurrency 1, 1.10 at" in out
     words = shlex.split(out.splitlines()[-1])
     assert "VLLM_ACCEL_ATTENTION_BACKEND=FAST" in words
@@ -71,12 +79,26 @@ def test_it_ends_with_the_command(trials, capsys, tmp_path):
     assert tuned.load(tmp_path, SPACE.key).nearest(3).backend == "FAST"
 
 
-def test_it_says_when_not_to_speculate(trials, capsys):
+def test_progress_has_one_total_and_a_time_left(trials, capsys, monkeypatch):
+    monkeypatch.setattr(session, "time", SimpleNamespace(monotonic=count(step=60).__next__))
+    trials.candidates = replace(AUTO, may_look_up=True)
+    assert main(COMMAND) == 0
+    out, err = capsys.readouterr()
+    lines = [line for line in err.splitlines() if line.startswith("[") and "again" not in line]
+    assert [line.split("]")[0] for line in (lines[0], lines[1], lines[-1])] == [
+        *("[1/9", "[2/9, about 8 min left", "[9/9, about 2 min left")
+    ]
+    assert "VLLM_ACCEL_DRAFT_LENGTH=auto" in shlex.split(out.splitlines()[-1])
+
+
+def test_it_says_when_not_to_speculate(trials, capsys, tmp_path):
     trials.run = card(rate=0.05)
     assert main(COMMAND) == 0
     *_, conclusion, command = capsys.readouterr().out.splitlines()
     assert conclusion == "Do not speculate: at best this draft gives 0.93x the speed."
     assert command.endswith("vllm serve 'my model' --port 9000")
+    listed = Listed("file", True, "This server uses it.", "", tuned.load(tmp_path, SPACE.key))
+    assert f"  Verdict:  {conclusion}" in results._lines(listed)
 
 
 def test_an_earlier_result_goes_once_its_backend_is_seen_to_be_wrong(trials, capsys, tmp_path):
@@ -116,7 +138,8 @@ def test_an_interrupted_run_resumes_and_a_finished_one_measures_anew(trials, cap
     assert main(COMMAND) == 130
     assert not list(tmp_path.glob("*.json"))
     assert main([*COMMAND, "--json"]) == 0
-    assert len(trials) == len(set(trials)) + 2  # The one that hung has not been done.
+    again = {str(setting) for setting in trials if trials.count(setting) > 1}
+    assert again == {"FAST, draft length none", f"{METHOD}, DEFAULT, draft length 5"}
     assert len(json.loads(capsys.readouterr().out)["trials"]) == len(set(trials))
     trials.clear()
     main(COMMAND)
@@ -132,9 +155,10 @@ def test_a_machine_that_speeds_up_does_not_make_a_useless_draft_pay(trials, caps
     assert all(each.break_even_at(1) >= 1 for each in (found.winners if found else ()))
 
 
+@pytest.mark.parametrize("space", [SPACE, AUTO], ids=["fixed", "auto"])
 @pytest.mark.parametrize("seed", range(10))
-def test_noise_neither_recommends_a_useless_draft_nor_is_stored(trials, capsys, tmp_path, seed):
-    noise = random.Random(seed)
+def test_noise_recommends_no_useless_draft_and_is_not_stored(trials, capsys, tmp_path, seed, space):
+    noise, trials.candidates = random.Random(seed), space
     trials.run, trials.slowness = card(rate=0.1), lambda plain: noise.uniform(1, 2)
     main([*COMMAND, "--json"])
     found = json.loads(capsys.readouterr().out)
@@ -175,7 +199,8 @@ def test_the_same_run_twice_at_once_is_refused_and_another_is_left_alone(trials,
 def test_a_config_file_cannot_make_the_plain_command_speculate(trials, capsys, monkeypatch):
     monkeypatch.setattr("vllm_accel.tools.serve_command.with_target", lambda command: command)
     from_file = "--speculative_config", '{"method": "eagle3"}', "--api-key", "from-the-file", "--a"
-    trials.run, trials.candidates = card(rate=0.05), replace(SPACE, from_file=from_file)
+    monkeypatch.setattr("vllm_accel.cli.tune_report.from_config_file", lambda flags: from_file)
+    trials.run = card(rate=0.05)
     assert main([*COMMAND, "--config", "serve.yaml"]) == 0
     assert capsys.readouterr().out.endswith(
         """vllm serve 'my model' --api-key "${API_KEY:?}" --a --port 9000\n"""
@@ -265,15 +290,18 @@ def report(command, capsys, status=0):
 @pytest.mark.slow
 def test_in_the_real_engine(tiny, capsys):
     found = report([*tiny, "--draft-lengths", "3"], capsys)
-    trials = {(each["backend"], each["draft_length"]): each for each in found["trials"][::-1]}
+    fixed = [each for each in found["trials"] if not (each["auto"] or each["lookup"])]
+    trials = {(each["backend"], each["draft_length"]): each for each in fixed[::-1]}
     assert ("ACCEL_VERIFY", 0) in trials
     speculating = trials["HOST_ATTN", 3]
     assert speculating["dropped"] is None
-    assert 1 < speculating["acceptance_length"] < 4
+    one, two, three = (trials["HOST_ATTN", n]["acceptance_length"] for n in (1, 2, 3))
+    assert 1 < one < two <= three < 4
     assert set(speculating["break_even"]) == {"1", "3"}
     assert json.loads(Path(found["stored"]).read_text())["winners"][0]["backend"] == "HOST_ATTN"
-    assert "vllm serve" in found["command"]
-    assert [each["lookup"] for each in found["trials"]].count(True) == 1
+    assert "VLLM_ACCEL_DRAFT_LENGTH=auto" in found["command"]
+    assert [each["lookup"] for each in found["trials"] if each["auto"]].count(True) == 1
+    assert not any(each["sampled"] for each in found["trials"])
 
     def listed(*server):
         with redirect_stdout(StringIO()) as out:
@@ -288,7 +316,8 @@ def test_in_the_real_engine(tiny, capsys):
         file.with_name("z.json").write_text("{")
         return *found_here, listed()
 
-    unnamed, same, other, stale = isolated(of_each_server)
+    unnamed, same, other, stale = isolated(of_each_server, env={"VLLM_ACCEL_DRAFT_LENGTH": "auto"})
+    assert same[1][0]["result"]["conclusion"] == found["conclusion"]
     assert [(status, each["used"]) for status, [each] in (unnamed, same, other)] == [
         *((0, True), (0, True), (1, False))
     ]
@@ -299,6 +328,7 @@ def test_in_the_real_engine(tiny, capsys):
 @pytest.mark.slow
 def test_wrong_output_in_the_real_engine_is_dropped(tiny, capsys, monkeypatch):
     monkeypatch.setenv("VLLM_ACCEL_ATTENTION_BACKEND", "HOST_ATTN")
+    monkeypatch.setenv("VLLM_ACCEL_DRAFT_LENGTH", "fixed")
     saboteur = "--worker-extension-cls", "tests.tools.tune.saboteur.Saboteur"
     found = report([*tiny, "--draft-lengths", "2", *saboteur], capsys, status=1)
     assert [each["dropped"] for each in found["trials"]] == [
@@ -309,24 +339,18 @@ def test_wrong_output_in_the_real_engine_is_dropped(tiny, capsys, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_real_engine_takes_a_table_of_lengths(tmp_path):
-    target = targets.tiny("llama")
-    draft = drafts.draft(tmp_path / "draft", target)
-    prompts = tuple(Prompt(" ".join(map(str, prompt))) for prompt in target.prompts)
-    flags = tuple(tiny_flags(tmp_path / "tokenizer"))
-    task = Task(str(target.path), (str(draft.path),), flags, prompts, (3,), (1, 2, 3), input_len=16)
-
-    def run():
-        inspect_models_in_process()
-        found = replace(search_spaces(task)[0][0], answer_len=targets.NEW_TOKENS)
-        table = (1, 1, 3), (2, 2, 1), (3, found.max_num_seqs, 0)
-        return found.takes_schedule, trial(task, found, Setting(None, 3, None, table), None)
-
-    takes_schedule, outcome = isolated(run)
-    assert takes_schedule
-    assert outcome.answers[:3] == target.answers
-    assert outcome.acceptance_length == 1  # Three requests at once get no draft.
-    assert set(outcome.step_seconds) == {1, 2, 3}
+@pytest.mark.survey
+def test_sampled_traffic_gets_a_trial_of_the_lossless_switches(tiny, capsys, monkeypatch):
+    for role in ("", "DRAFT_"):
+        monkeypatch.setenv(f"VLLM_ACCEL_{role}ATTENTION_BACKEND", "HOST_ATTN")
+    monkeypatch.setenv("VLLM_ACCEL_DRAFT_LOOKUP", "off")
+    found = report([*tiny, "--draft-lengths", "2", "--temperature", "2"], capsys)
+    fixed = [each for each in found["trials"] if each["draft_length"] == 2 and not each["auto"]]
+    greedy, sampled = (each["acceptance_length"] for each in fixed)
+    assert [each["sampled"] for each in fixed] == [False, True]
+    assert sampled > 1.1 * greedy
+    assert '"draft_sample_method": "probabilistic"' in found["command"]
+    assert '"rejection_sample_method": "block"' in found["command"]
 
 
 @pytest.mark.slow

@@ -149,6 +149,8 @@ class AscendCard(Card):
             os.environ.pop(name, None)
         switches = additional_config.keys() & {"enable_flashcomm1", "enable_shared_expert_dp"}
         additional_config.update(dict.fromkeys(switches, False))
+        # A layer that is sharded over data-parallel ranks cannot run on one of them alone.
+        additional_config.pop("finegrained_tp_config", None)
 
     def imitate_graph_settings(self, config: "VllmConfig") -> None:
         """Under the vendor's own ceiling, vLLM does not fit the sizes to whole requests."""

@@ -23,30 +23,30 @@ Sums = list[tuple[float, int]]
 class Probe:
     """A worker extension: vLLM adds these methods to its worker, for `collective_rpc`."""
 
-    model_runner: Any
-
     def accel_begin_pass(self, *job: Any) -> None:
-        runner = self.model_runner
-        proposer = getattr(runner, "drafter", None) or runner.speculator
-        self._accel_pass = _Pass(runner.get_model(), proposer.model, *job)
+        """Replace the last pass, which has kept an idle rank's dummy batches working."""
+        if hasattr(self, "_accel_pass"):
+            self._accel_pass.edits.undo()
+        self._accel_pass: _Pass = _Pass(self, *job)
 
     def accel_end_pass(self) -> Sums | None:
         """Return nothing on a rank that gets no logits, and None if a state was missing."""
-        self._accel_pass.edits.undo()
         return self._accel_pass.sums
 
 
 class _Pass:
     def __init__(
         self,
-        target: Any,
-        draft: Any,
+        worker: Any,
         candidates: Sequence[Sequence[int]],
         text: list[int],
         start: int,
         layout: Fields | None,
     ) -> None:
         """The next request is `text`, with its answer at `start`. A block draft has a layout."""
+        runner = worker.model_runner
+        target = runner.get_model()
+        draft = (getattr(runner, "drafter", None) or runner.speculator).model
         self.sums: Sums | None = []
         self.edits, self._blocks = Edits(), Blocks(text, start, **layout) if layout else None
         self._target, self._draft, self._candidates = target, draft, candidates
@@ -58,20 +58,28 @@ class _Pass:
         _remove_own_hooks(target)
         target.set_aux_hidden_state_layers(tuple(self._ids))
         self._run_target, self._run_draft = target.forward, draft.forward
+        self._run_step, self._has_text = worker.execute_model, False
+        self.edits.replace(worker, "execute_model", self._note_text)
         self.edits.replace(target, "forward", self._keep_states)
         self.edits.replace(draft, "forward", self._try_candidates)
         self.edits.commit()
 
+    def _note_text(self, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
+        """Tell the text from the dummy batches that a data-parallel rank runs around it."""
+        self._has_text = bool(scheduled.scheduled_new_reqs)
+        return self._run_step(scheduled, *args, **kwargs)
+
     def _keep_states(self, *args: Any, **kwargs: Any) -> tuple[Tensor, list[Tensor]]:
         output = self._run_target(*args, **kwargs)
         hidden, states = output if isinstance(output, tuple) else (output, [])
-        if len(states) == len(self._ids):
+        if len(states) != len(self._ids):
+            self.sums = None
+        elif self._has_text:
+            self._has_text = False
             self._states = dict(zip(self._ids, states, strict=True))
             self._wanted = self._target.compute_logits(hidden[self._target_rows])
             if self._blocks:  # Their pass needs nothing of the runner's.
                 self._score({})
-        else:
-            self.sums = None
         # The runner wants as many states as the draft takes. What it drafts from them is unused.
         return hidden, [(states or [hidden])[0]] * len(self._candidates[0])
 

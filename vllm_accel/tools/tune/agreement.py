@@ -27,12 +27,13 @@ def wrong_settings(trials: Mapping[Setting, Measurement]) -> dict[Setting, str]:
         for setting, trial in trials.items()
         if (count := wrong_answers(trial, reference))
     }
-    # A server uses a stored backend with any draft length, table of lengths, window or lookup.
+    # A server uses a stored backend with any draft length, window or lookup.
     suspects = {
         setting: f"its output is wrong with draft length {culprit.drafting}"
         for culprit in wrong
         for setting in trials
         if setting.draft_length and setting.backend == culprit.backend
+        if culprit.method in ("", setting.method)
         if culprit.draft_backend in (None, setting.draft_backend)
     }
     return suspects | wrong

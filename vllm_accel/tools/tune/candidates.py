@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from vllm_accel import methods, settings
 from vllm_accel.causes import one_line
+from vllm_accel.compat import lengths
 from vllm_accel.compat.configs import Fields, Model, Setup
 from vllm_accel.findings import Refused
 from vllm_accel.plan import backends, layers, planner, tuned
@@ -14,8 +15,8 @@ from vllm_accel.platforms.catalog import current_card
 from vllm_accel.selection import ranking
 from vllm_accel.selection.options import Candidate, Options
 from vllm_accel.tools import engines, speculative
-from vllm_accel.tools.serve_command import UsageError, from_config_file
-from vllm_accel.tools.tune.records import SearchSpace, Task, label_of
+from vllm_accel.tools.serve_command import UsageError
+from vllm_accel.tools.tune.records import SearchSpace, Task
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -26,16 +27,17 @@ ON_THE_HOST = (1, 4, 16), 128, 64
 LENGTHS = (1, 2, 3, 5)
 
 
-def search_spaces(task: Task) -> tuple[list[SearchSpace], dict[str, str]]:
+def search_spaces(task: Task) -> tuple[dict[str, SearchSpace], dict[str, str]]:
     """Return what to time of each method, and why the others cannot be configured."""
-    spaces, unfit = [], {}
-    for config, lengths in _methods(task):
+    spaces, unfit = {}, {}
+    for config, usual_lengths in _methods(task):
+        name = " with ".join(filter(None, (config.get("method"), config.get("model"))))
         try:
-            spaces.append(_search_space(task, config, task.draft_lengths or lengths))
+            spaces[name] = _search_space(task, config, usual_lengths)
         except UsageError:
             raise
         except Exception as error:  # vLLM's validators raise many kinds.
-            unfit[label_of(config)] = one_line(error)
+            unfit[name] = one_line(error)
     if unfit and not spaces:
         raise ValueError(" ".join(f"{name}: {why}" for name, why in unfit.items()))
     if not spaces:
@@ -59,8 +61,8 @@ def _methods(task: Task) -> Iterator[tuple[Fields, tuple[int, ...]]]:
         config, trained = speculative.completed(arguments, draft)
         # One pass drafts a whole block, so only verifying makes a shorter one cheaper.
         of_a_block = tuple(sorted({min(3, trained), min(7, trained), trained}))
-        lengths = of_a_block if methods.named(config["method"]) in methods.BLOCK else LENGTHS
-        yield engines.speculative(arguments, draft, config["method"]), lengths
+        usual = of_a_block if methods.named(config["method"]) in methods.BLOCK else LENGTHS
+        yield engines.speculative(arguments, draft, config["method"]), usual
     others = task.methods
     if others is None and "method" in given:
         others = () if drafts else (given["method"],)
@@ -71,11 +73,12 @@ def _methods(task: Task) -> Iterator[tuple[Fields, tuple[int, ...]]]:
     yield from ((engines.speculative(arguments, None, name), LENGTHS) for name in others)
 
 
-def _search_space(task: Task, method: Fields, draft_lengths: tuple[int, ...]) -> SearchSpace:
+def _search_space(task: Task, method: Fields, usual_lengths: tuple[int, ...]) -> SearchSpace:
     from vllm.platforms import current_platform
 
     arguments = engines.arguments(task.target, task.flags)
-    arguments.speculative_config = method | {"num_speculative_tokens": draft_lengths[0]}
+    longest = max(task.draft_lengths or usual_lengths)
+    arguments.speculative_config = method | {"num_speculative_tokens": longest}
     config, card = engines.config(arguments), current_card()
     setup, on_the_host = Setup.from_config(config), current_platform.device_type == "cpu"
     concurrencies, input_len, answer_len = ON_THE_HOST if on_the_host else ON_A_CARD
@@ -85,6 +88,8 @@ def _search_space(task: Task, method: Fields, draft_lengths: tuple[int, ...]) ->
         raise UsageError(f"Lower --concurrency to {most}, or raise --max-num-seqs.")
     if (task.input_len or 0) > room - answer_len:
         raise UsageError(f"Lower --input-len to {room - answer_len}, or raise --max-model-len.")
+    automatic = lengths.in_config(config)[1:]
+    draft_lengths = task.draft_lengths or automatic or usual_lengths
     by_length = {length: contenders(config, length) for length in (0, *draft_lengths)}
     pairs = (pair for targets in by_length.values() for pair in targets.items())
     shapes = []
@@ -93,19 +98,20 @@ def _search_space(task: Task, method: Fields, draft_lengths: tuple[int, ...]) ->
 
         shapes = list(tiles.shapes_of(setup))
     windowless = settings.DRAFT_WINDOW.text() or planner.why_no_window(setup, card)
+    is_sampled = any(prompt.temperature for prompt in task.prompts)
     return SearchSpace(
         key=tuned.key(setup, card),
         folder=str(tuned.folder().absolute()),
         contenders=by_length,
         speculative=method,
-        takes_schedule=hasattr(config.speculative_config, engines.SCHEDULE_KEY),
-        max_num_seqs=most,
         concurrencies=task.concurrencies or tuple(sorted({min(n, most) for n in concurrencies})),
         input_len=task.input_len or min(input_len, room // 2),
         answer_len=answer_len,
+        ranks=config.parallel_config.data_parallel_size,
+        auto=bool(automatic),
+        sampling=planner.sampling_switches(setup, card) if is_sampled else {},
         may_look_up=not (settings.DRAFT_LOOKUP.text() or planner.why_no_lookup(setup)),
         windows=() if windowless else planner.SUGGESTED_WINDOWS,
-        from_file=tuple(from_config_file(task.flags)),
         kernel_shapes=tuple(shapes),
     )
 

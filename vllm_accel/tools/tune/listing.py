@@ -9,8 +9,7 @@ from vllm_accel.plan import tuned, tuned_results
 from vllm_accel.plan.tuned_results import Key, Measured, UnusableResult
 from vllm_accel.platforms.catalog import current_card
 from vllm_accel.tools import serve_command, speculative
-from vllm_accel.tools.pasted import Command
-from vllm_accel.tools.serve_command import UsageError
+from vllm_accel.tools.serve_command import Command, UsageError
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """Ranks the trials: speed-ups, break-evens and the setting to serve with."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
-from statistics import fmean, geometric_mean
+from statistics import fmean, geometric_mean, stdev
 
 from vllm_accel.tools.tune import agreement
 from vllm_accel.tools.tune.records import Measurement, Setting
@@ -31,6 +32,9 @@ class Row:
     break_even: dict[int, float] = field(default_factory=dict)
     margin: float = 0.0
     step_margin: float = 0.0
+    is_baseline: bool = False
+    schedule: tuple[tuple[int, int, int], ...] = ()
+    """For `auto`: from this concurrency, to that one, the best length is so many tokens."""
 
     def stands_out(self, margin: float) -> bool:
         return abs(math.log(self.score)) > math.log1p(margin)
@@ -39,79 +43,91 @@ class Row:
     def score(self) -> float:
         return geometric_mean(self.speed_up.values())
 
+    @property
+    def gain(self) -> str:
+        return f"{self.score:.2f}x" + f" +/- {self.score * self.margin:.2f}" * bool(self.margin)
 
-def rank(trials: Mapping[Setting, Measurement]) -> list[Row]:
-    """Make a row of each trial, in their order. If plain decoding never ran, only of failures."""
+
+def rank(trials: Mapping[Setting, Measurement], repeats: Sequence[Measurement]) -> list[Row]:
+    """Make a row of each trial, in their order. `repeats` are later timings of the baseline."""
     rows = {setting: Row(setting, t.failure) for setting, t in trials.items() if t.failure}
-    finished = {setting: trial for setting, trial in trials.items() if setting not in rows}
-    if all(setting.draft_length for setting in finished):
+    if not (finished := {setting: t for setting, t in trials.items() if not t.failure}):
         return list(rows.values())
     rows |= {s: Row(s, why, wrong=True) for s, why in agreement.wrong_settings(finished).items()}
     sound = {setting: trial for setting, trial in trials.items() if setting not in rows}
-    loads = sorted(set.intersection(*(set(trial.step_seconds) for trial in sound.values())))
     plain = {setting: t.step_seconds for setting, t in sound.items() if not setting.draft_length}
-    speeds = {setting: 1 / geometric_mean(plain[setting][n] for n in loads) for setting in plain}
-    baseline = _first_near_the_top(speeds)
+    common = set.intersection(*map(set, plain.values()))
+    slowness = {setting: geometric_mean(plain[setting][n] for n in common) for setting in plain}
+    baseline = next(s for s in plain if slowness[s] <= NOISE * min(slowness.values()))
+    timings = [plain[baseline], *(trial.step_seconds for trial in repeats if not trial.failure)]
+    loads = sorted(common.intersection(*timings, *(t.step_seconds for t in sound.values())))
+    engine_of = {part: setting for setting in reversed(sound) for part in setting.parts}
 
-    def error(trial: Measurement, load: int) -> float:
-        drift = max(_drift(load, sound.values()), sound[baseline].step_errors.get(load, 0))
-        return STANDARD_ERRORS * math.hypot(trial.step_errors.get(load, 0), drift)
+    def error(setting: Setting, load: int) -> float:
+        drift = max(_drift([t[load] for t in timings]), sound[baseline].step_errors.get(load, 0))
+        return STANDARD_ERRORS * math.hypot(sound[setting].step_errors.get(load, 0), drift)
+
+    def timed(setting: Setting, load: int) -> float:
+        """Measure a step in steps of the baseline. The other plain backends ran near its first."""
+        beside = timings if setting.draft_length else timings[:1]
+        return sound[setting].step_seconds[load] / geometric_mean(steps[load] for steps in beside)
 
     def cost(setting: Setting, load: int) -> float:
-        """Measure a step in steps of plain decoding, as timed around this trial."""
-        around = [steps[load] for steps in sound[setting].baselines if load in steps]
-        return sound[setting].step_seconds[load] / geometric_mean(around or [plain[baseline][load]])
+        # Lookup may spare a step its later draft passes, more often here than on real text.
+        without = replace(setting, lookup=False)
+        steps = max(timed(each, load) for each in (setting, without) if each in sound)
+        # No length is quicker than plain decoding, so an engine that was had a quicker machine.
+        pace = min(timed(engine_of[setting], load), 1)
+        return steps / pace if setting.draft_length else steps
 
-    def row(setting: Setting, trial: Measurement) -> Row:
-        costs = {n: cost(setting, n) for n in loads}
-        if setting.draft_length:
-            if any(costs[n] * (NOISE + error(trial, n)) < 1 for n in loads):
-                why = "its steps beat plain decoding's, so something else loaded the machine"
-                return Row(setting, why)
-            # Lookup may spare a step its later draft passes, more often here than on real text.
-            without = Setting(setting.backend, setting.draft_length)
-            floor = without if setting.lookup and without in sound else setting
-            costs = {n: max(costs[n], cost(floor, n), 1) for n in loads}
-        accepted = {n: _accepted(setting, n, trials) for n in loads}
-        timing = 0 if setting == baseline else fmean(error(trial, n) for n in loads)
-        fixed = setting.draft_length and not setting.schedule
+    def speed_up(setting: Setting, load: int) -> float:
+        return sound[setting].acceptance_length / cost(setting, load)
+
+    def row(setting: Setting) -> Row:
+        """For `auto`, take the figures of its best length at each concurrency."""
+        parts = [part for part in setting.parts if part in sound]
+        fixed = [part for part in parts if part.draft_length and not part.auto]
+        if any(timed(part, n) * (NOISE + error(part, n)) < 1 for part in fixed for n in loads):
+            why = "its steps beat plain decoding's, so something else loaded the machine"
+            return Row(setting, why)
+        used = {n: max(parts, key=partial(speed_up, load=n)) for n in loads}
+        seconds = {n: sound[used[n]].step_seconds[n] for n in loads}
+        timing = 0 if setting == baseline else fmean(error(used[n], n) for n in loads)
+        chance = STANDARD_ERRORS * fmean(sound[used[n]].acceptance_error for n in loads)
+        spans = ((low + 1, n, used[n].timed_length) for low, n in pairwise([0, *loads]))
         return Row(
             setting,
-            acceptance_length=trial.acceptance_length if fixed else None,
-            tokens_per_second={n: accepted[n] * n / trial.step_seconds[n] for n in loads},
-            speed_up={n: accepted[n] / costs[n] for n in loads},
-            break_even=costs if fixed else {},
-            margin=math.hypot(timing, STANDARD_ERRORS * trial.acceptance_error),
+            acceptance_length=sound[setting].acceptance_length if setting in fixed else None,
+            tokens_per_second={n: sound[used[n]].acceptance_length * n / seconds[n] for n in loads},
+            speed_up={n: speed_up(used[n], n) for n in loads},
+            break_even={n: cost(setting, n) for n in loads if setting in fixed},
+            margin=math.hypot(timing, chance),
             step_margin=timing,
+            is_baseline=setting == baseline,
+            schedule=tuple(spans) if setting.auto else (),
         )
 
-    return [rows.get(setting) or row(setting, trial) for setting, trial in trials.items()]
+    return [rows.get(setting) or row(setting) for setting in trials]
 
 
-def _drift(load: int, trials: Iterable[Measurement]) -> float:
-    """Estimate the standard error of a trial against its two baselines, from how those differ.
-
-    With a spread s for any one timing, two differ by s * sqrt(2), and a third differs from their
-    mean by s * sqrt(1.5). Few pairs may agree by chance, so they are trusted less.
-    """
-    pairs = ([steps[load] for steps in trial.baselines if load in steps] for trial in trials)
-    squares = [math.log(pair[0] / pair[1]) ** 2 for pair in pairs if len(pair) == 2]
-    return math.sqrt(0.75 * fmean(squares)) * (1 + 1 / len(squares)) if squares else 0
+def _drift(seconds: list[float]) -> float:
+    """Estimate how far a trial's timing strays. Few may agree by chance, so they count for less."""
+    return stdev(map(math.log, seconds)) * (1 + 2 / len(seconds)) if seconds[1:] else 0
 
 
-def drop_faulty_backends(methods: list[list[Row]]) -> None:
-    """Drop a backend from every method's rows, if it was wrong where another backend was right."""
-    wrong = [row.setting for rows in methods if leader(rows) for row in rows if row.wrong]
+def without_faulty_backends(rows: list[Row]) -> list[Row]:
+    """Drop a backend for every method, if it was wrong where another backend was right."""
+    wrong = [row.setting for row in rows if row.wrong and leader(rows, row.setting.method)]
     faulty = {setting.backend for setting in wrong if not setting.draft_backend}
-    for rows in methods:
-        for place, row in enumerate(rows):
-            if row.setting.backend in faulty and not row.dropped:
-                rows[place] = Row(row.setting, "its output is wrong in another trial", wrong=True)
+    dropped = partial(Row, dropped="its output is wrong in another trial", wrong=True)
+    return [r if r.dropped or r.setting.backend not in faulty else dropped(r.setting) for r in rows]
 
 
 def best(rows: Iterable[Row]) -> Row | None:
     """Choose the first row that no other clearly beats. Give the plainest first."""
     sound = [row for row in rows if not row.dropped]
+    held = {part for row in sound for part in row.setting.parts[1:]}  # `auto` does as well.
+    sound = [row for row in sound if row.setting not in held]
 
     def beats(one: Row, other: Row) -> bool:
         # Two that speculate answered the same prompts, so chance in those favours neither.
@@ -123,34 +139,18 @@ def best(rows: Iterable[Row]) -> Row | None:
     return next((row for row in sound if not any(beats(other, row) for other in sound)), None)
 
 
-def leader(rows: Iterable[Row]) -> Row | None:
-    """Choose the best row that speculates, whether or not it beats plain decoding."""
-    return best(row for row in rows if row.setting.draft_length)
+def leader(rows: Iterable[Row], method: str) -> Row | None:
+    """Choose a method's best row, whether or not it beats plain decoding."""
+    return best(row for row in rows if row.setting.method == method)
 
 
-def scheduled(like: Setting, rows: Iterable[Row], max_num_seqs: int) -> list[Setting]:
-    """Give these backends a table of each concurrency's best length, unless one suits them all."""
-    peers = [row for row in rows if not row.dropped and row.setting.backend == like.backend]
-    peers = [row for row in peers if row.setting.draft_backend in (None, like.draft_backend)]
-    loads = list(peers[0].speed_up)
-    winners = [_first_near_the_top({row.setting: row.speed_up[n] for row in peers}) for n in loads]
-    ends = [*(math.isqrt(low * high) for low, high in pairwise(loads)), max_num_seqs]
-    lengths = [winner.draft_length for winner in winners]
-    table: list[tuple[int, int, int]] = []
-    for length, end, following in zip(lengths, ends, [*lengths[1:], None], strict=True):
-        if length != following:
-            table.append((table[-1][1] + 1 if table else 1, end, length))
-    return [replace(like, draft_length=max(lengths), schedule=tuple(table))] if table[1:] else []
-
-
-def _accepted(setting: Setting, load: int, trials: Mapping[Setting, Measurement]) -> float:
-    """Return the acceptance length. A table has that of the trial with its length for this load."""
-    if setting.schedule:
-        fixed = replace(setting, draft_length=setting.length_at(load), schedule=())
-        setting = fixed if fixed in trials else replace(fixed, draft_backend=None)
-    return trials[setting].acceptance_length
-
-
-def _first_near_the_top(scores: Mapping[Setting, float]) -> Setting:
-    top = max(scores.values())
-    return next(setting for setting, score in scores.items() if score * NOISE >= top)
+def conclusion(rows: list[Row], method: str) -> str:
+    if not (chosen := best(rows)):
+        return "The target did not run correctly with any backend."
+    if chosen.setting.draft_length:
+        return f"Speculate with {chosen.setting}: that gives {chosen.gain} the speed."
+    if not (top := leader(rows, method)):
+        return "No trial with speculation worked. `vllm-accel check` may say why."
+    doubt = " That is within the noise: a quieter machine or more prompts may tell."
+    verdict = f"Do not speculate: at best this draft gives {top.gain} the speed."
+    return verdict if top.stands_out(top.margin) else verdict + doubt

@@ -1,12 +1,12 @@
 """What passes between tune and the processes that it starts."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from vllm_accel import settings
 from vllm_accel.compat.configs import Fields
+from vllm_accel.plan.lengths import candidates
 from vllm_accel.plan.tuned_results import Key
-from vllm_accel.tools.engines import SCHEDULE_KEY
 from vllm_accel.tools.prompts import Prompt
 
 if TYPE_CHECKING:
@@ -34,21 +34,30 @@ class Setting:
     backend: str | None
     draft_length: int = 0
     draft_backend: str | None = None
-    schedule: tuple[tuple[int, int, int], ...] = ()
-    """vLLM's table: from this batch size, to that one, so many speculative tokens."""
+    method: str = ""
+    """The method and its draft, which name a search space."""
+    auto: bool = False
+    """Whether the engine chooses its draft length, up to `draft_length`."""
+    sampled: bool = False
     lookup: bool = False
     window: int | None = None
 
-    def length_at(self, concurrency: int) -> int:
-        spans = (length for low, high, length in self.schedule if low <= concurrency <= high)
-        return next(spans, self.draft_length)
+    @property
+    def parts(self) -> list["Setting"]:
+        """List this setting, and for `auto` the fixed lengths that it chooses among."""
+        lengths = candidates(self.draft_length)[1:] if self.auto else ()
+        return [self, *(replace(self, draft_length=n, auto=False) for n in lengths)]
+
+    @property
+    def timed_length(self) -> int:
+        """Time `auto` at length 0, which is not quite plain decoding. Its parts have the rest."""
+        return 0 if self.auto else self.draft_length
 
     @property
     def drafting(self) -> str:
-        table = "/".join(str(length) for *_, length in self.schedule)
-        parts = [f"{table} by load" if table else str(self.draft_length or "none")]
-        parts += ["lookup"] * self.lookup + [f"window {self.window}"] * bool(self.window)
-        return ", ".join(parts)
+        parts = ["auto up to " * self.auto + str(self.draft_length or "none")]
+        parts += ["sampled drafts"] * self.sampled + ["lookup"] * self.lookup
+        return ", ".join(parts + [f"window {self.window}"] * bool(self.window))
 
     @property
     def backends(self) -> str:
@@ -56,11 +65,7 @@ class Setting:
         return f"{target} + {self.draft_backend}" if self.draft_backend else target
 
     def __str__(self) -> str:
-        return f"{self.backends}, draft length {self.drafting}"
-
-
-def label_of(speculative: Fields) -> str:
-    return " with ".join(filter(None, (speculative.get("method"), speculative.get("model"))))
+        return f"{self.method}, {self.backends}, draft length {self.drafting}".removeprefix(", ")
 
 
 @dataclass(frozen=True)
@@ -72,35 +77,37 @@ class SearchSpace:
     contenders: dict[int, dict[str | None, list[str]]]
     """By draft length, the target's backends and the draft's beside each. Defaults come first."""
     speculative: Fields
-    takes_schedule: bool
-    max_num_seqs: int
     concurrencies: tuple[int, ...]
     input_len: int
     answer_len: int
+    ranks: int = 1
+    auto: bool = False
+    sampling: Fields = field(default_factory=dict)
+    """What to add to the speculative config for sampled traffic."""
     may_look_up: bool = False
     windows: tuple[int, ...] = ()
-    from_file: tuple[str, ...] = ()
-    """The flags that the --config file stands for."""
     kernel_shapes: tuple["Shape", ...] = ()
 
     @property
-    def label(self) -> str:
-        return label_of(self.speculative)
+    def backends(self) -> list[str | None]:
+        return list(dict.fromkeys(name for names in self.contenders.values() for name in names))
 
     def speculative_config(self, setting: Setting) -> Fields | None:
         if not setting.draft_length:
             return None
-        config = self.speculative | {"num_speculative_tokens": setting.draft_length}
-        return config | {SCHEDULE_KEY: list(setting.schedule)} if setting.schedule else config
+        switches = self.sampling if setting.sampled else {}
+        return self.speculative | {"num_speculative_tokens": setting.draft_length} | switches
 
     def contested(self, setting: Setting) -> str | None:
         """Return the setting's backend, unless it has no rival and so need not be named."""
-        return setting.backend if len(self.contenders[setting.draft_length]) > 1 else None
+        return setting.backend if len(self.backends) > 1 else None
 
     def variables(self, setting: Setting) -> dict[str, str]:
+        length = "auto" if setting.auto else "fixed"
         chosen = {
             settings.ATTENTION_BACKEND.name: self.contested(setting),
             settings.DRAFT_ATTENTION_BACKEND.name: setting.draft_backend,
+            settings.DRAFT_LENGTH.name: length if self.auto and setting.draft_length else None,
             settings.DRAFT_LOOKUP.name: "on" if setting.lookup else None,
             settings.DRAFT_WINDOW.name: str(setting.window or ""),
         }
@@ -109,7 +116,7 @@ class SearchSpace:
 
 @dataclass(frozen=True)
 class Measurement:
-    """The result of one trial. Its errors are standard errors, each as a share of its figure."""
+    """The result for one setting. Its errors are standard errors, each as a share of its figure."""
 
     failure: str | None = None
     hopeless: bool = False
@@ -125,5 +132,3 @@ class Measurement:
     step_errors: dict[int, float] = field(default_factory=dict)
     acceptance_error: float = 0.0
     longest_text: int = 0
-    baselines: list[dict[int, float]] = field(default_factory=list)
-    """The steps of plain decoding, timed just before this trial and just after it."""

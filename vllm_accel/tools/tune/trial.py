@@ -1,12 +1,12 @@
-"""One trial: starts an engine with one setting, records its answers and times its steps.
+"""One trial: starts an engine, and records its answers and step times at each of its lengths.
 
 Throughput is acceptance length x concurrency / step time. Measured apart, each is steady: the
 first over every prompt, and the second from the steps of a full batch.
 """
 
 import time
-from collections.abc import Sequence
-from itertools import chain, cycle, islice
+from collections.abc import Iterator, Sequence
+from itertools import chain, cycle, islice, product
 from statistics import fmean, median
 
 from vllm_accel.tools import engines, workload
@@ -22,66 +22,62 @@ FEWEST_STEPS, MOST_STEPS, ENOUGH_SECONDS = 3, 32, 0.7
 LONG_PROMPTS, LONG_ANSWER_LEN = 3, 16
 LOGPROBS = 20
 UNQUANTISED = ("auto", "float16", "bfloat16")
+Rounds = dict[int, list[float]]
 
 
-def trial(task: Task, space: SearchSpace, setting: Setting, usual_step: float) -> Measurement:
-    """Measure one setting. `usual_step` is the first trial's `lone_step_seconds`, or 0."""
-    engine, prompts, contexts = _start(task, space, setting)
+def trial(task: Task, space: SearchSpace, setting: Setting, usual_step: float) -> list[Measurement]:
+    """Measure a setting's parts. `usual_step` is the first trial's `lone_step_seconds`, or 0."""
+    arguments = engines.arguments(task.target, task.flags)
+    arguments.speculative_config = space.speculative_config(setting)
+    arguments.max_logprobs = LOGPROBS
+    engine = engines.start(arguments)
+    room = engine.model_config.max_model_len - space.answer_len
+    prompts = workload.tokenize(task.prompts, engine.get_tokenizer(), room)
+    count = max(*space.concurrencies, LONG_PROMPTS) * engines.ranks(engine)
+    contexts = list(_contexts(list(chain.from_iterable(prompts)), count, space.input_len))
     # The quickest, because a first step may compile a kernel.
     lone_step = min(steps(engine, [prompts[0][:4]], most=2))
     # The draft is a small part of a step, and the step yields at most one token more than it.
     limit = 2 * (setting.draft_length + 1) if setting.draft_backend else HOPELESS
     if usual_step and lone_step > limit * usual_step:
-        return Measurement(f"a step takes {lone_step / usual_step:,.0f} times as long", True)
+        return [Measurement(f"a step takes {lone_step / usual_step:,.0f} times as long", True)]
 
-    logprobs = None if setting.draft_length else LOGPROBS
-    answers = engines.complete(engine, prompts, space.answer_len, logprobs=logprobs)
-    length, error, longest = 1.0, 0.0, 0
-    if setting.draft_length:
-        length, error, longest = acceptance(engine, task.prompts, space.answer_len, answers)
-    # Kernels split a long context, and a small batch, in ways that the prompts would never show.
-    long_len = min(LONG_ANSWER_LEN, space.answer_len)
-    answers += engines.complete(engine, contexts[:LONG_PROMPTS], long_len, logprobs=logprobs)
-    if not (rounds := _rounds(engine, contexts, space.concurrencies, task.prompts)):
-        return Measurement("the KV cache cannot hold so many requests: lower --concurrency")
+    parts, logprobs = setting.parts, None if setting.draft_length else LOGPROBS
+    held = [part.timed_length for part in parts] if setting.auto else [None]
+    if not all(timings := _rounds(engine, contexts, space.concurrencies, task.prompts, held)):
+        return [Measurement("the KV cache cannot hold so many requests: lower --concurrency")]
     model, cache = engine.model_config, engine.vllm_config.cache_config.cache_dtype
-    return Measurement(
-        lone_step_seconds=lone_step,
-        step_seconds={load: fmean(medians) for load, medians in rounds.items()},
-        step_errors={load: _error(medians) for load, medians in rounds.items()},
-        acceptance_length=length,
-        acceptance_error=error / length,
-        longest_text=longest,
-        answers=[answer.tokens for answer in answers],
-        logprobs=[answer.logprobs for answer in answers],
-        coarse=bool(model.is_moe or model.quantization or cache not in UNQUANTISED),
-    )
+
+    def measure(part: Setting, rounds: Rounds) -> Measurement:
+        if setting.auto:  # Its own answers are those of an engine that chooses.
+            engines.hold(engine, part.timed_length or None)
+        answers = engines.complete(engine, prompts, space.answer_len, logprobs=logprobs)
+        length, error, longest = 1.0, 0.0, 0
+        if part.timed_length:
+            length, error, longest = acceptance(engine, task.prompts, space.answer_len, answers)
+        # Kernels split a long context, and a small batch, in ways that the prompts would not show.
+        long_len = min(LONG_ANSWER_LEN, space.answer_len)
+        answers += engines.complete(engine, contexts[:LONG_PROMPTS], long_len, logprobs=logprobs)
+        return Measurement(
+            lone_step_seconds=lone_step,
+            step_seconds={load: fmean(medians) for load, medians in rounds.items()},
+            step_errors={load: _error(medians) for load, medians in rounds.items()},
+            acceptance_length=length,
+            acceptance_error=error / length,
+            longest_text=longest,
+            answers=[answer.tokens for answer in answers],
+            logprobs=[answer.logprobs for answer in answers],
+            coarse=bool(model.is_moe or model.quantization or cache not in UNQUANTISED),
+        )
+
+    return list(map(measure, parts, timings))
 
 
-def baseline(task: Task, space: SearchSpace, setting: Setting) -> dict[int, float]:
-    """Time only the steps of a setting that has had its trial."""
-    engine, _, contexts = _start(task, space, setting)
-    rounds = _rounds(engine, contexts, space.concurrencies, task.prompts)
-    return {load: fmean(medians) for load, medians in rounds.items()}
-
-
-def _start(
-    task: Task, space: SearchSpace, setting: Setting
-) -> tuple[Engine, list[list[int]], list[list[int]]]:
-    """Return the engine, the first turns as tokens, and the contexts on which steps are timed."""
-    arguments = engines.arguments(task.target, task.flags)
-    arguments.speculative_config = space.speculative_config(setting)
-    arguments.max_logprobs = LOGPROBS
-    engine = engines.start(arguments)
-    longest = engine.model_config.max_model_len - space.answer_len
-    prompts = workload.tokenize(task.prompts, engine.get_tokenizer(), longest)
-    # Real text, each from a different start, so that no two share a cached prefix.
-    text, count = list(chain.from_iterable(prompts)), max(*space.concurrencies, LONG_PROMPTS)
-    contexts = []
+def _contexts(text: list[int], count: int, length: int) -> Iterator[list[int]]:
+    """Cut real text, each from a different start, so that no two share a cached prefix."""
     for place in range(count):
         start, first = len(text) * place // count, text[place // len(text) % len(text)]
-        contexts.append([first, *islice(cycle(text), start, start + space.input_len - 1)])
-    return engine, prompts, contexts
+        yield [first, *islice(cycle(text), start, start + length - 1)]
 
 
 def acceptance(
@@ -115,20 +111,30 @@ def acceptance(
 
 
 def _rounds(
-    engine: Engine, contexts: list[list[int]], loads: Sequence[int], prompts: Sequence[Prompt]
-) -> dict[int, list[float]]:
-    """Collect the median step of each round. A machine whose speed drifts gets more rounds."""
-    medians: dict[int, list[float]] = {load: [] for load in loads}
-    for _ in range(MOST_ROUNDS):
+    engine: Engine,
+    contexts: list[list[int]],
+    loads: Sequence[int],
+    prompts: Sequence[Prompt],
+    held: Sequence[int | None],
+) -> list[Rounds]:
+    """Collect each round's median step, for each length that is held and each rank's concurrency.
+
+    The lengths take turns, and a machine whose speed drifts gets more rounds.
+    """
+    timings: list[Rounds] = [{load: [] for load in loads} for _ in held]
+    for _, (length, medians) in product(range(MOST_ROUNDS), zip(held, timings, strict=True)):
         for load, earlier in list(medians.items()):
             if len(earlier) >= FEWEST_ROUNDS and _error(earlier) <= PRECISION:
                 continue
-            seconds = steps(engine, contexts[:load], MOST_STEPS, [p.temperature for p in prompts])
+            if length is not None:
+                engines.hold(engine, length)
+            batch = contexts[: load * engines.ranks(engine)]
+            seconds = steps(engine, batch, MOST_STEPS, [p.temperature for p in prompts])
             if len(seconds) >= FEWEST_STEPS:
                 earlier.append(median(seconds))
             elif not earlier:
                 del medians[load]
-    return medians
+    return timings
 
 
 def _error(medians: list[float]) -> float:
