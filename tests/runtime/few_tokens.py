@@ -126,11 +126,11 @@ def start(models, speculative_config=None, **engine_args):
 
 
 def generate(llm, count, prompts=PROMPTS, first_seed=0, **parameters):
-    """Return `count` pairs of a prompt and its seeded answer."""
+    """Return `count` pairs of a prompt and its answer, which is seeded unless told not to be."""
     from vllm import SamplingParams
 
     parameters = {"max_tokens": 24, "ignore_eos": True} | parameters
-    seeded = [SamplingParams(seed=first_seed + n, **parameters) for n in range(count)]
+    seeded = [SamplingParams(**{"seed": first_seed + n} | parameters) for n in range(count)]
     requests = [{"prompt_token_ids": prompts[n % len(prompts)]} for n in range(count)]
     outputs = llm.generate(requests, seeded, use_tqdm=False)
     return [(output.prompt_token_ids, list(output.outputs[0].token_ids)) for output in outputs]

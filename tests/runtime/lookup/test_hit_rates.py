@@ -1,6 +1,7 @@
 """Lookup's choice between a copy and the draft, on made-up texts whose drafts are known."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -84,6 +85,15 @@ def test_the_choice_is_for_the_length_of_this_step():
     lookup, texts = new_lookup(), texts_of(faithful=0.9)
     assert serve(lookup, texts, right_for=1) > 2.5
     assert serve(lookup, texts, right_for=1, length=1) > 1.99
+
+
+def test_other_traffic_does_not_change_what_a_seeded_request_is_proposed():
+    lookup = new_lookup()
+    serve(lookup, texts_of(faithful=0.7), right_for=LENGTH)
+    for row, (seed, temperature) in enumerate([(0, 1.0), (None, 1.0), (0, 0.0)]):
+        sampling = SimpleNamespace(seed=seed, temperature=temperature)
+        lookup.admit(row, [1, 2, 3, 4, 1, 2], sampling)
+    assert lookup.find(torch.arange(3), LENGTH).chosen[:, 0].tolist() == [True, False, False]
 
 
 def test_a_copys_confidence_is_the_chance_that_it_goes_on():

@@ -1,5 +1,6 @@
 """The search, the history and the counts, against plain Python."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -82,10 +83,11 @@ def test_a_token_beyond_a_probabilistic_drafts_vocabulary_is_never_proposed():
 
 def test_a_preempted_request_gives_its_row_away_and_comes_back_whole():
     history = History(1, 16, CPU)
-    table = RowTable(1, history.admit)
-    requests = {n: SimpleNamespace(prompt_token_ids=[len(n)], output_token_ids=[]) for n in "a"}
+    table = RowTable(1, Lookup(search.search, history, LENGTH, VOCABULARY).admit)
+    request = partial(SimpleNamespace, sampling_params=None)
+    requests = {"a": request(prompt_token_ids=[1], output_token_ids=[])}
     table.rows_of(["a"], requests)
-    requests["b"] = SimpleNamespace(prompt_token_ids=[4, 4], output_token_ids=[])
+    requests["b"] = request(prompt_token_ids=[4, 4], output_token_ids=[])
     table.rows_of(["b"], requests)
     requests["a"].output_token_ids += [5, 6]
     [row] = table.rows_of(["a"], requests)

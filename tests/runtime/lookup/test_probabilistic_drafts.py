@@ -35,6 +35,20 @@ def test_sampling_stays_exact_because_a_copy_counts_as_certain(models, runner):
     assert models.departure(texts) < 3.5 < models.departure(uncertain)
 
 
+def seeded_before_and_after_other_traffic(models, config):
+    llm = few_tokens.start(models, config)
+    before = few_tokens.generate(llm, 6)
+    few_tokens.generate(llm, 16, temperature=0, max_tokens=60)
+    return before, few_tokens.generate(llm, 6)
+
+
+@pytest.mark.skipif(LINE < "0.35", reason="Its sampler is slow, or ignores a draft's seed.")
+def test_what_lookup_has_learnt_does_not_change_a_seeded_answer(models):
+    config = models.eagle3(**PROBABILISTIC)
+    before, after = isolated(seeded_before_and_after_other_traffic, models, config, env=LOOKUP)
+    assert before == after
+
+
 def before_and_after_copies(models, config):
     """Return the tokens that the draft gives a chance, after a prompt that has no match."""
     llm = few_tokens.start(models, config, max_num_seqs=1)

@@ -34,7 +34,7 @@ def serve_at_changing_lengths(models, config):
     llm = few_tokens.start(models, config)
     llm.llm_engine.engine_core.engine_core.scheduler.dynamic_sd_lookup = EveryChange()
     greedy = [text for n in (1, 2) for text in few_tokens.generate(llm, n, temperature=0)]
-    sampled = few_tokens.generate(llm, 40, temperature=0.8)
+    sampled = few_tokens.generate(llm, 40, temperature=0.8, seed=None)
     counts = Counter()
     for sample in (each for family in REGISTRY.collect() for each in family.samples):
         counts[sample.name.removeprefix("vllm:")] += sample.value

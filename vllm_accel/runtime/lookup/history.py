@@ -53,12 +53,13 @@ class History:
 class CachedRequest(Protocol):
     prompt_token_ids: list[int] | None
     output_token_ids: list[int]
+    sampling_params: object
 
 
 class RowTable:
     """Gives each request a lasting row of the history, since model runner V1 reorders its own."""
 
-    def __init__(self, rows: int, admit: Callable[[int, Sequence[int]], None]) -> None:
+    def __init__(self, rows: int, admit: Callable[[int, Sequence[int], object], None]) -> None:
         self._admit = admit
         self._holders: dict[str, tuple[CachedRequest, int]] = {}
         self._free = list(range(rows))
@@ -74,7 +75,7 @@ class RowTable:
                     self._release(next(holder for holder in self._holders if holder not in batch))
                 request, row = self._holders[name] = requests[name], self._free.pop()
                 prompt = request.prompt_token_ids or []
-                self._admit(row, [*prompt, *request.output_token_ids])
+                self._admit(row, [*prompt, *request.output_token_ids], request.sampling_params)
         return [self._holders[name][1] for name in batch]
 
     def _release(self, name: str) -> None:

@@ -6,6 +6,7 @@ draft's tokens: a choice that depended on a sampled token would skew the target'
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,9 @@ from vllm_accel.kernels.lookup.search import Search, match_of
 from vllm_accel.runtime.lookup.history import History
 from vllm_accel.runtime.lookup.hit_rates import UNKNOWN, HitRates
 
+# A sampled answer depends on what was proposed. So a request with a seed copies after any match of
+# this length, and what other requests have taught cannot change its answer.
+SEEDED_MATCH = 2
 # As a logit, it leaves no probability. Older releases' rejection kernels take no -inf.
 _IMPOSSIBLE = -3e4
 
@@ -63,13 +67,16 @@ class Lookup:
         rows, device = len(history.lengths), history.lengths.device
         self._steps = torch.arange(length, dtype=torch.int32, device=device)
         self._chosen = torch.zeros(rows, 1, dtype=torch.bool, device=device)
+        self._seeded = torch.zeros_like(self._chosen)
         self._tokens = torch.zeros(rows, length, dtype=torch.int64, device=device)
         self._sizes = torch.zeros(rows, dtype=torch.int64, device=device)
         self._totals = torch.zeros(2, 4, dtype=torch.int64, device=device)
         self._host_totals = torch.zeros(2, 4, dtype=torch.int64, pin_memory=device.type != "cpu")
 
-    def admit(self, row: int, tokens: Sequence[int]) -> None:
-        """Give a row to a new request."""
+    def admit(self, row: int, tokens: Sequence[int], sampling: Any = None) -> None:
+        """Give a row to a new request, which has those SamplingParams."""
+        seeded = sampling is not None and sampling.seed is not None and sampling.temperature > 0
+        self._seeded[row : row + 1].fill_(seeded)
         self.history.admit(row, tokens)
         self.hit_rates.forget(row)
 
@@ -101,7 +108,8 @@ class Lookup:
         valid = ((tokens >= 0) & (tokens < vocabulary)).all(dim=1, keepdim=True) & (size > 0)
         sizes = (size * valid).long()
         draft, copy = (rates[:, :length].sum(dim=1) for rates in self.hit_rates.rates())
-        copies = Copies(rows, (copy >= draft)[sizes] & valid, tokens * valid, sizes[:, 0])
+        chosen = torch.where(self._seeded[rows], sizes >= SEEDED_MATCH, (copy >= draft)[sizes])
+        copies = Copies(rows, chosen & valid, tokens * valid, sizes[:, 0])
         self._chosen[rows], self._tokens[rows] = copies.chosen, copies.tokens
         self._sizes[rows] = copies.sizes
         return copies

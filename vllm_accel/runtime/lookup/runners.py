@@ -71,7 +71,7 @@ class _InRunnerV2:
         add_requests(scheduler_output)
         for request in scheduler_output.scheduled_new_reqs:
             row = self._states.req_id_to_index[request.req_id]
-            self._lookup.admit(row, request.prefill_token_ids)
+            self._lookup.admit(row, request.prefill_token_ids, request.sampling_params)
 
     def _sample(self, sample: Call, *args: Any, **kwargs: Any) -> Any:
         if not self._off:
@@ -107,9 +107,9 @@ class _InRunnerV2:
         if skip := bool(copies and self._may_skip and LENGTH in kwargs and copies.chosen.all()):
             kwargs[LENGTH] = 0  # The first pass still fills the draft's cache.
         drafted = propose(*args, **kwargs)
-        proposal = copies and guard.attempt(
-            PART, partial(self._overwrite, copies, drafted, length, skip)
-        )
+        proposal = None
+        if copies:
+            proposal = guard.attempt(PART, partial(self._overwrite, copies, drafted, length, skip))
         if proposal is None:
             proposal = torch.zeros_like(drafted) if skip else drafted
         if getattr(self._speculator, "draft_logits", None) is not None:
