@@ -62,6 +62,7 @@ MEANINGS = {
     "quantization-unknown": "The quantised size is unknown, so the weights count as unquantised.",
     "quantization-unsupported": "This card does not have the checkpoint's quantisation method.",
     "rocm-aiter-off": "An MLA target runs without AITER, which AMD's recipes switch on.",
+    "sampling-suggested": "From `check` only: sampled requests may gain from two settings.",
     "target-pipeline": "The target's aux states cannot cross pipeline stages.",
     "target-tensors-unread": "The target's tensor headers could not be read.",
     "target-unreadable": "The target's config could not be read.",

@@ -48,3 +48,18 @@ def test_by_the_card():
     rocm = RocmCard(CARD.device)
     engines = [(llama, a2), (deepseek, a2), (llama, rocm), (llama, small), (deepseek, rocm)]
     assert [bool(planner.sampling_switches(*each)) for each in engines] == [True] * 3 + [False] * 2
+
+
+def advice(cache_gib, **changes):
+    setup = made_up.setup(made_up.speculation(**changes))
+    cache_bytes = cache_gib and cache_gib * 2**30
+    return [note.message for note in planner.sampling_advice(setup, CARD, 256, cache_bytes)]
+
+
+def test_the_advice_names_its_memory_and_is_withheld_where_that_is_short():
+    [roomy] = advice(cache_gib=40)
+    assert '"draft_sample_method": "probabilistic", "rejection_sample_method": "block"' in roomy
+    assert "188 MiB" in roomy  # 256 requests, 3 tokens, 128,256 logits and 2 bytes
+    assert (advice(cache_gib=None), advice(cache_gib=2)) == ([roomy], [])
+    [free] = advice(cache_gib=2, samples_drafts=True)
+    assert "MiB" not in free

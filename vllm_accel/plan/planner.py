@@ -9,6 +9,7 @@ log and raise nothing. What is particular to a method, they ask of its record in
 what is particular to a vendor, of its card's rules.
 """
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -39,6 +40,8 @@ LOSSY_VERIFICATION = {
     "synthetic": "accepts draft tokens by chance, which is only for measuring speed",
     "fly": "accepts some draft tokens that the target rejects",
 }
+# The most of the KV cache's room that a probabilistic draft's logits are worth.
+LOGITS_SHARE = 0.05
 LENGTH_PATCHES = (
     "draft-length",
     "draft-length-config",
@@ -284,6 +287,30 @@ def sampling_switches(setup: Setup, card: Card) -> dict[str, str]:
     if speculation.verification != "block" and speculation.tokens > 1 and not speculation.adaptive:
         switches["rejection_sample_method"] = "block"
     return switches
+
+
+def sampling_advice(
+    setup: Setup, card: Card, requests: int, cache_bytes: float | None
+) -> Iterator[Finding]:
+    """Suggest those settings, unless they would take much of the room for the KV cache.
+
+    Only `check` asks for this, since a server's log would repeat it at every start.
+    """
+    if not (setup.speculation and (switches := sampling_switches(setup, card))):
+        return
+    if card.device.vendor == "host":  # There, sampling took more time than the tokens saved.
+        return
+    rows = 0 if setup.speculation.samples_drafts else requests * setup.speculation.tokens
+    cost = rows * setup.target.vocab_size * (4 if setup.target.dtype == "float32" else 2)
+    if cache_bytes is not None and cost > LOGITS_SHARE * cache_bytes:
+        return
+    memory = f" The draft's logits then take {cost / 2**20:,.0f} MiB on each device." * bool(cost)
+    yield note(
+        "sampling-suggested",
+        "If requests have a temperature, more draft tokens may be accepted with "
+        f"{json.dumps(switches)[1:-1]} in the speculative config. The output's distribution stays "
+        f"the same.{memory} To measure whether that pays, run vllm-accel tune.",
+    )
 
 
 def why_no_window(setup: Setup, card: Card) -> str | None:

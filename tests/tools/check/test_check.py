@@ -79,6 +79,16 @@ def test_a_card_that_is_absent(everyday):
 
 @slow
 @every_line
+def test_sampled_drafts_are_suggested_where_vllm_has_them(everyday):
+    notes = [note for note in everyday["mi300x"].notes if "draft_sample_method" in note]
+    assert len(notes) == (LINE >= "0.35")
+    assert not any("draft_sample_method" in note for note in everyday["here"].notes)
+    # 1,024 requests, 5 tokens, 128,256 logits and 2 bytes.
+    assert all('"block" in the' in note and "1,252 MiB" in note for note in notes)
+
+
+@slow
+@every_line
 def test_the_command_keeps_flags_and_variables_through_a_shell(everyday, tmp_path):
     command = everyday["mi300x"].command
     stand_in = tmp_path / "vllm"

@@ -22,7 +22,7 @@ ARCH = {
     "rocm": {"0.35": "gfx942", "0.23": "gfx950", "0.18": "gfx90a"},
     "ascend": {"0.35": "A2", "0.23": "A3", "0.18": "A2"},
 }
-ONLY_CHECK_KNOWS = ("memory-short", "cache-pages-differ")
+ONLY_CHECK_KNOWS = ("sampling-suggested", "memory-short", "cache-pages-differ")
 PACKED_WITH_A_FLAG = ("--kv-cache-dtype", *PACKED, "--attention-backend", "TRITON_ATTN")
 AUTO = {"VLLM_ACCEL_DRAFT_LENGTH": "auto"}
 BY_NAME = {

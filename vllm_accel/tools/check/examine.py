@@ -15,13 +15,13 @@ from vllm_accel.checkpoint import CheckpointError, Uninspectable, json_files, te
 from vllm_accel.checkpoint.hubs import locate
 from vllm_accel.checkpoint.sources import Source
 from vllm_accel.compat.attention import offer_to_flag
-from vllm_accel.compat.configs import DraftArguments
+from vllm_accel.compat.configs import DraftArguments, Setup
 from vllm_accel.compat.version import vllm_version
 from vllm_accel.findings import Finding, Severity, note, warning
 from vllm_accel.methods.base import Pairing
 from vllm_accel.methods.draft import unread
 from vllm_accel.methods.reader import PLAIN_LOAD_FORMATS
-from vllm_accel.plan import reading
+from vllm_accel.plan import planner, reading
 from vllm_accel.plan.card import Card
 from vllm_accel.plan.device import Device
 from vllm_accel.plan.plan import Plan
@@ -131,9 +131,13 @@ def _examined(arguments: Namespace, question: Question, absent: Card | None) -> 
         offers = tuple(usable.survey(arguments, config, absent, has_head))
         report = replace(report, methods=offers, mtp_head=has_head)
     limit = footprint.budget(config, question.device, absent is None, question.memory_gib)
-    return footprint.with_estimate(
+    report = footprint.with_estimate(
         report, config, source, headers, limit, question.request_len, arguments.quantization
     )
+    sums, card = report.memory, absent or catalog.current_card()
+    room = (limit - (sums.weights_gib + sums.reserve_gib) * 2**30) if limit and sums else None
+    requests, setup = config.scheduler_config.max_num_seqs, Setup.from_config(config)
+    return report.finding(*planner.sampling_advice(setup, card, requests, room))
 
 
 def _started(arguments: Namespace, absent: Card | None) -> dry_run.Outcome:
