@@ -7,8 +7,8 @@ from vllm_accel.platforms.catalog import current_card
 
 
 class DraftLookup(Feature):
-    """Lets a request copy from its context where it can, and use the draft elsewhere. vLLM and
-    vllm-ascend offer one or the other.
+    """Lets a request copy from its context, where that beats the draft. vLLM and vllm-ascend
+    offer one or the other.
 
     Each vendor's worker has its own `load_model`, so the worker that was built is wrapped.
     """

@@ -121,7 +121,7 @@ DRAFT_LENGTH = OneOf(
 )
 DRAFT_LOOKUP = OneOf(
     "VLLM_ACCEL_DRAFT_LOOKUP",
-    "`on` copies proposals from a request's own context, where it can.",
+    "`on` copies proposals from a request's own context, where that beats the draft.",
     ("off", "on"),
 )
 DRAFT_WINDOW = Tokens(

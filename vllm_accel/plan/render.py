@@ -32,7 +32,7 @@ def lines(plan: Plan) -> Iterator[str]:
         auto = f"{settings.DRAFT_LENGTH.name}=auto"
         yield f"Length:      fixed; set {auto} to draft as many tokens as pay at each load"
     if plan.features.lookup:
-        yield "Lookup:      on, so a request copies from its context where it can"
+        yield "Lookup:      on, so a request copies from its context where that beats the draft"
     if window := plan.features.window:
         yield f"Window:      the draft attends to its last {window:,} tokens"
     heading = "Backends:"
