@@ -19,9 +19,9 @@ def close(found, expected):
     return bool((found - expected).abs().max() <= TOLERANCE * expected.abs().max())
 
 
-def computed_by(model, tokens):
+def computed_by(model, tokens, depth=DEPTH):
     """transformers' logits, and its state at each boundary."""
-    depth, last = DEPTH, []
+    last = []
     lists = (each for each in model.modules() if isinstance(each, nn.ModuleList))
     layers = next(each for each in lists if len(each) == depth)  # Towers have one layer.
 

@@ -4,11 +4,12 @@ import textwrap
 from collections import Counter, defaultdict
 
 from tests.support.generated import markdown_table
-from tests.support_matrix import methods
+from tests.support_matrix import methods, rocm
 from vllm_accel.methods.support_matrix import Status, releases
 from vllm_accel.releases import LINES
 
 RAN = (Status.VERIFIED, Status.RUNS)
+NOT_ON_ROCM = "Verified, except in the class for ROCm"
 
 
 def text_records(line):
@@ -37,12 +38,10 @@ def served():
     names = defaultdict(list)
     for name, record in _newest_records().items():
         if not (record.kind == "multimodal" and record.status is Status.UNTRIED):
-            names[record.status].append(name + ("✚" if record.stock else ""))
-    return "\n".join(
-        _paragraph(status.value.capitalize(), names[status])
-        for status in Status
-        if status is not Status.REFUSED and names[status]
-    )
+            title = NOT_ON_ROCM if name in rocm.UNVERIFIED else record.status.value.capitalize()
+            names[title].append(name + ("✚" if record.stock else ""))
+    titles = ("Verified", NOT_ON_ROCM, "Runs", "Upstream", "Untried")
+    return "\n".join(_paragraph(title, names[title]) for title in titles if names[title])
 
 
 def refused():

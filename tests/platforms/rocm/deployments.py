@@ -21,6 +21,7 @@ DRAFT_TOKENS = 3
 NEAR_TIE = 5e-3  # Of the draft's logits, which the engine computes in float16.
 # vLLM would round MLA's weights to fp8 for AITER, and then give other tokens than transformers.
 AITER = {"VLLM_ROCM_USE_AITER": "1", "VLLM_ROCM_USE_AITER_FP8BMM": "0"}
+AITER |= {"VLLM_ROCM_USE_AITER_MOE": "0", "VLLM_ROCM_USE_AITER_CUSTOM_AR": "0"}  # No stand-ins.
 # 0.23's first runner gives the draft a wrong token where a chunk ends: see the engine's tests.
 UNCHUNKED_ON_0_23 = {"max_num_batched_tokens": 32} if LINE == "0.23" else {}
 

@@ -11,6 +11,7 @@ from tests.simulated.rocm import AMD, NO_DEVICES, PINNED_AITER, install
 from tests.support import engines
 from tests.support.cache import built_once
 
+FORKED_RANKS = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 FULL_GRAPHS = {
     "enforce_eager": False,
     "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},

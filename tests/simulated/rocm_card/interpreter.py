@@ -34,7 +34,7 @@ def _widen_tiles(fused_moe):
     """The interpreter takes as long over a small tile of weights as over a large one."""
 
     def widened(default_config, _, args, kwargs):
-        return default_config(*args, **kwargs) | {"BLOCK_SIZE_N": 256, "BLOCK_SIZE_K": 256}
+        return default_config(*args, **kwargs) | {"BLOCK_SIZE_N": 256, "BLOCK_SIZE_K": 128}
 
     wrapt.wrap_function_wrapper(fused_moe, "get_default_config", widened)
 

@@ -104,6 +104,10 @@ class Layers:
         gate, up = x.float().chunk(2, -1)
         result.copy_(functional.silu(gate) * up)
 
+    def silu_and_mul_with_clamp(result, x, limit, alpha=1, beta=0):
+        gate, up = x.float().clamp(max=limit).chunk(2, -1)
+        result.copy_(gate * (alpha * gate).sigmoid() * (up.clamp(min=-limit) + beta))
+
     def relu_squared(result, x):
         result.copy_(x.relu().square())
 

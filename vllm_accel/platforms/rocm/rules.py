@@ -26,6 +26,8 @@ AITER_FA = ("ROCM_AITER_FA",)
 AITER_UNIFIED = ("ROCM_AITER_UNIFIED_ATTN",)
 AITER_MLA = ("ROCM_AITER_MLA", "ROCM_AITER_TRITON_MLA")  # They share their decode kernels.
 WITH_AN_INDEXER = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
+# The starts of the names of the architectures whose class for ROCm keeps its aux states to itself.
+WITHOUT_A_RELAY = ("DeepseekV4", "KimiK3", "KimiLinear")
 SHUFFLED = "VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT=1"
 
 
@@ -151,6 +153,21 @@ RULES: tuple[Rule[Attention], ...] = (
             certain=True,
         )
         for arch, releases in (("gfx942", EVERY_RELEASE), ("gfx950", Span(fixed="0.26")))
+    ),
+    Rule(
+        "vLLM's class for this target on ROCm cannot pass aux hidden states between pipeline "
+        "stages.",
+        CRASH,
+        lambda case: (
+            case.setup.parallel.pipeline > 1
+            and case.setup.target.architecture.startswith(WITHOUT_A_RELAY)
+            and case.setup.speculation
+            and methods.uses_aux_states(case.setup.speculation)
+        ),
+        f"{VLLM}/tree/v0.36.0/vllm/models",
+        "Use --pipeline-parallel-size 1.",
+        id="rocm-target-pipeline",
+        vllm=Span(began="0.35"),
     ),
     Rule(
         "The target was quantised by ModelSlim, whose format only vllm-ascend can read.",

@@ -12,16 +12,25 @@ from torch import Tensor
 from vllm_accel.methods import support_matrix
 from vllm_accel.patching.probes import call_fingerprint
 
-# Layers whose forward a vendor replaces. The support matrix is taken on the host, and misses them.
-REPLACED = {"vllm.model_executor.models.step3p5.Step3p5DecoderLayer@76d46a901c81": "whole"}
+# Layers that a vendor replaces or has for itself. The support matrix is taken on the host, and
+# misses them.
+REPLACED = {
+    "vllm.model_executor.models.step3p5.Step3p5DecoderLayer@76d46a901c81": "whole",
+    "vllm.models.deepseek_v32.amd.model.DeepseekV32DecoderLayer@b48ccfdd8b77": "partial",
+}
 
 
 def read_stream(convention: str, output: Tensor | Sequence[Tensor]) -> Tensor:
     """Return the residual stream as a new tensor, since fused norms overwrite their inputs.
 
     A layer returns it `whole`, `added` as the first of a tuple, or in two `separate` parts.
-    `blended` is `separate` in Solar's loop, which then mixes earlier states in.
+    `blended` is `separate` in Solar's loop, which then mixes earlier states in. `partial` is
+    `separate` with a first part that the next layer has yet to sum over the ranks.
     """
+    if convention == "partial":
+        from vllm.distributed import tensor_model_parallel_all_reduce
+
+        return tensor_model_parallel_all_reduce(output[0]) + output[1]
     if convention in ("separate", "blended"):
         return output[0] + output[1]
     return (output if isinstance(output, Tensor) else output[0]).clone()

@@ -43,6 +43,10 @@ class Decoder:
         return any(getattr(layer, name, False) for layer in self.layers for name in shares)
 
     @property
+    def hands_on_partial_sums(self) -> bool:
+        return any(convention_of(type(self.layers[at])) == "partial" for at in self.local)
+
+    @property
     def capturing_loop(self) -> Callable[..., Any] | None:
         """The forward that captures aux states. MiMo inherits one, and overrides it."""
         for base in type(self.module).__mro__:

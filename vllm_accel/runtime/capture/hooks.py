@@ -53,6 +53,8 @@ class Hooks:
 def _hook(layers: Any, boundary: int) -> tuple[Any, Any]:
     """Return the layer that records this boundary, and its hook."""
     convention = convention_of(type(layers[boundary - 1])) if boundary else "whole"
+    if boundary and getattr(layers[boundary - 1], "mlp_output_is_partial", False):
+        convention = "partial"  # Qwen3.5's layers for ROCm, with AITER's all-reduce
     assert convention is not None
     if boundary and (convention != "blended" or boundary == len(layers)):
         return layers[boundary - 1], layers[boundary - 1].register_forward_hook(

@@ -45,7 +45,8 @@ def own_capture(model: Any) -> Setter | None:
             "Use --pipeline-parallel-size 1."
         )
     if decoder and can_hook:
-        return declared if decoder.capturing_loop else None
+        # DeepSeek-V3.2's loop for ROCm takes one rank's share for the whole.
+        return declared if decoder.capturing_loop and not decoder.hands_on_partial_sums else None
     if setter := declared or inner_setter(model, decoder):
         return setter
     raise AuxLayerError(
