@@ -136,6 +136,13 @@ def full(session: nox.Session) -> None:
 
 
 @nox.session
+def vendors(session: nox.Session) -> None:
+    """Run graphs and two ranks on both simulated cards: ./dev vendors [LINE] [pytest's flags]"""
+    # An engine on two ranks keeps both cores busy.
+    _test_lines(session, "--share=full", "--numprocesses=0", "-k=in_traffic or model_classes")
+
+
+@nox.session
 def pythons(session: nox.Session) -> None:
     """Run the quick tests on the Pythons of the vendors' images: ./dev pythons [VERSION...]"""
     for version in session.posargs or VENDORS_PYTHONS:
@@ -287,7 +294,7 @@ def _run_tests(line: str, share: str, flags: Sequence[str]) -> Part:
     return part
 
 
-def _test_lines(session: nox.Session, share: str) -> None:
+def _test_lines(session: nox.Session, share: str, *chosen: str) -> None:
     """Test one line after the other, while lint and the later installs run in the background."""
     lines, flags = LINES, session.posargs
     if flags and flags[0] in LINES:
@@ -305,7 +312,7 @@ def _test_lines(session: nox.Session, share: str) -> None:
             parts.append(install.result())
             if install.result().passed and line in lines:
                 session.log(f"Testing on vLLM {line}")
-                parts.append(_run_tests(line, share, flags))
+                parts.append(_run_tests(line, share, [*chosen, *flags]))
         parts.append(linting.result())
     _report(session, parts, time.monotonic() - started)
 

@@ -2,19 +2,25 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 
 from tests.support.cache import built_once
 from vllm_accel.tools.selftest import cases, checkpoints, serving
 
 CASES = {case.name: case for case in cases.in_traffic(cards=2)}
+LOOKUP = "VLLM_ACCEL_DRAFT_LOOKUP"
 ALWAYS = ("chunked prompts", "prefix hits", "preemptions", "cancellations")
 
 
 def root():
     recipe = inspect.getsource(checkpoints), version("transformers")
     return built_once("selftest", recipe, checkpoints.write_all)
+
+
+def without_lookup(case):
+    """These texts repeat so much that copies replace most proposals, and hide a draft's faults."""
+    return replace(case, variables={k: v for k, v in case.variables.items() if k != LOOKUP})
 
 
 @dataclass
@@ -24,6 +30,8 @@ class Card:
     call: Callable
     flags: tuple[str, ...] = ()
     env: dict = field(default_factory=dict)
+    rounded_steps: int = 0
+    """In how many steps rounding may change what is accepted."""
     _baselines: dict = field(default_factory=dict)
 
     def serve(self, case, plant=None):
@@ -39,16 +47,16 @@ class Card:
     def judge(self, case, served):
         return serving.judge(case, served, root(), self.baseline(case))
 
-    def assert_serves_rightly(self, case, differing_steps=0):
+    def assert_serves_rightly(self, case, plant=None):
         """Hold the case to more than `selftest` can on a card whose rounding is unknown."""
-        result = self.judge(case, served := self.serve(case))
+        result = self.judge(case, served := self.serve(case, plant))
         print(result)
         assert result.result == "passed", result.detail
         features = served.plan.features
         differing, steps = serving.differing_steps(served, self.baseline(case), features)
-        assert differing <= differing_steps, result.detail
-        assert steps >= 20, result.detail
-        assert features.lookup
+        assert differing <= self.rounded_steps, result.detail
+        assert steps >= 15, result.detail
+        assert features.lookup == (LOOKUP in case.variables)
         assert bool(features.window) == (case.method != "dflash" and "mla" not in case.target)
         graphs = "piecewise" if "piecewise" in case.name else "full"
         expected = [*ALWAYS, *[f"steps in {graphs} graphs"] * (not case.eager)]

@@ -12,6 +12,8 @@ from tests.support.engines import inspect_models_in_process
 from tests.support.isolated import IsolatedError, isolated
 from vllm_accel.cli.main import main
 from vllm_accel.tools import processes
+from vllm_accel.tools.selftest import cases as all_cases
+from vllm_accel.tools.selftest import serving
 from vllm_accel.tools.selftest.report import CaseResult, markdown
 
 slow, survey, every_line = pytest.mark.slow, pytest.mark.survey, pytest.mark.every_line
@@ -21,13 +23,13 @@ def prepare_ascend():
     from tests.simulated.ascend_card import device, operators
 
     operators.install()
+    all_cases.in_traffic = lambda _: ()  # Each card has its own tests of those.
     device.NpuIsCpu.keeps_float32 = False
 
 
 def shorten(replace=setattr):
     """The simulated AMD card runs its kernels in Triton's interpreter."""
-    from vllm_accel.tools.selftest import serving
-
+    replace(all_cases, "in_traffic", lambda _: ())
     replace(serving, "PROMPT_LENGTHS", (9, 9))
     replace(serving, "NEW_TOKENS", 10)
 
@@ -77,6 +79,7 @@ def selftest(tmp_path, monkeypatch, capsys):
     ("machine", "only"),
     [
         ("host", ("eagle3 on HOST_ATTN", "mtp on HOST_MLA, eager", "kernel: window")),
+        ("host", ("eagle3 on dense in traffic, full graphs",)),
         ("ascend", ("eagle3 on",)),
         ("rocm", ("kernel: lookup", "kernel: non-causal")),
     ],

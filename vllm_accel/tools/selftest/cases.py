@@ -57,7 +57,8 @@ class Case:
     def baseline(self) -> "Case | None":
         """The eager engine on one card whose draft must accept as much as this one's."""
         if not self.in_traffic:
-            return None
+            twin = replace(self, name=self.name.replace(", graphs", ", eager"), eager=True)
+            return twin if twin.name != self.name else None
         window = {k: v for k, v in self.variables.items() if k == settings.DRAFT_WINDOW.name}
         name = f"{self.method} on {self.target} in traffic, baseline"
         return Case(name, self.method, True, window, target=self.target, in_traffic=True)

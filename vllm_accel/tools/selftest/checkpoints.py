@@ -58,9 +58,18 @@ _DEEPSEEK = _COMMON | {
     "torch_dtype": "bfloat16",  # AITER's MLA has no float16.
 }
 # Each token goes to every expert, or rounding could change a route, and with it the logits.
-_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}
-_EXPERTS |= {"moe_intermediate_size": WIDTH, "n_shared_experts": 1, "routed_scaling_factor": 1.0}
-_ROUTER = {"norm_topk_prob": True, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+_EXPERTS: Fields = {
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 4,
+    "n_shared_experts": 1,
+    "moe_intermediate_size": HEAD,
+    "n_group": 1,
+    "topk_group": 1,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.0,
+}
 _GLM = _LLAMA | {
     "architectures": ["Glm4MoeForCausalLM"],
     "model_type": "glm4_moe",
@@ -70,9 +79,9 @@ _GLM = _LLAMA | {
 }
 _TARGETS: dict[str, Fields] = {
     "dense": _LLAMA | {"num_hidden_layers": DEPTH},
-    "moe": _GLM | _EXPERTS | _ROUTER | {"first_k_dense_replace": DEPTH - 1},
+    "moe": _GLM | _EXPERTS | {"first_k_dense_replace": DEPTH - 1},
     "mla": _DEEPSEEK,
-    "mla-moe": _DEEPSEEK | _EXPERTS | _ROUTER | {"first_k_dense_replace": MLA_DEPTH - 1},
+    "mla-moe": _DEEPSEEK | _EXPERTS | {"first_k_dense_replace": MLA_DEPTH - 1},
 }
 _TABLES = {"embed_tokens": (VOCABULARY, WIDTH), "norm": (WIDTH,)}
 
@@ -117,12 +126,14 @@ def cached_values(target: str) -> int:
 
 
 def _decoder(config: Fields) -> Shapes:
-    depth, dense = config["num_hidden_layers"], _layer(config)
+    depth: int = config["num_hidden_layers"]
+    dense = _layer(config)
     sparse = {name: shape for name, shape in dense.items() if not name.startswith("mlp.")}
     count = config.get("n_routed_experts", 0)
     sparse |= {"mlp.gate": (count, WIDTH), "mlp.gate.e_score_correction_bias": (count,)}
     for expert in ("shared_experts", *(f"experts.{n}" for n in range(count))):
-        sparse |= {f"mlp.{expert}.{x}_proj": (WIDTH, WIDTH) for x in ("gate", "up", "down")}
+        mlp = {"gate_proj": (HEAD, WIDTH), "up_proj": (HEAD, WIDTH), "down_proj": (WIDTH, HEAD)}
+        sparse |= _under(f"mlp.{expert}", mlp)
     shapes: dict[str, tuple[int, ...]] = {}
     for n in range(depth + config.get("num_nextn_predict_layers", 0)):
         is_dense = n < config.get("first_k_dense_replace", depth)

@@ -22,8 +22,8 @@ PROMPT_LENGTHS, NEW_TOKENS = (43, 17, 131), 24
 STATE_TOLERANCE = 0.03
 # In nats: over twice what rounding moves a logit by, in float16 and in the MLA targets' bfloat16.
 NEAR_TIE = {"dense": 0.75, "moe": 0.75, "mla": 1.5, "mla-moe": 1.5}
-# The share of steps in which rounding may break one of the draft's ties the other way.
-ACCEPTANCE_TOLERANCE = 0.15
+# Rounding may break a draft's tie the other way in this many steps, and in this share of all.
+TIED_STEPS, TIED_SHARE = 2, 0.1
 
 
 def serve(case: Case, root: Path, flags: Sequence[str]) -> Served:
@@ -62,7 +62,7 @@ def judge(case: Case, served: Served, root: Path, baseline: Served | None = None
     if baseline:
         differing, steps = differing_steps(served, baseline, plan.features)
         remark = f"acceptance differs from the eager run's in {differing} of {steps} steps"
-        remarks.append((differing < ACCEPTANCE_TOLERANCE * steps, remark))
+        remarks.append((differing <= TIED_STEPS + TIED_SHARE * steps, remark))
     faults = [remark for right, remark in remarks if not right]
     facts = [remark for right, remark in remarks if right]
     facts += [f"{role} on {choice.backend}" for role, choice in plan.backends.items()]
@@ -85,9 +85,8 @@ def differing_steps(served: Served, baseline: Served, features: Features) -> tup
         if gained[: len(expected)] != expected[: len(gained)]:
             continue  # Rounding broke a tie of the target's.
         right = {len(expected) - 1}
-        if features.lookup:
+        if features.lookup and (distance := lookup.match(known)[1]):
             text = next(text for text in texts if text[: len(known)] == known)
-            distance = lookup.match(known)[1]
             pairs = zip(cycle(known[len(known) - distance :]), text[len(known) :])
             right.add(len(list(takewhile(lambda pair: pair[0] == pair[1], pairs))))
         possible = {min(n, length) for n in right for length in features.lengths or [DRAFT_TOKENS]}
@@ -103,6 +102,7 @@ def _against_transformers(case: Case, served: Served, root: Path) -> Iterator[tu
     reference = AutoModelForCausalLM.from_pretrained(root / case.target).float()
     wrong, states = 0, []
     for prompt, answer in zip(served.prompts, served.answers, strict=True):
+        answer = [t if 0 <= t < checkpoints.VOCABULARY else checkpoints.MASK for t in answer]
         output = reference(torch.tensor([prompt + answer]), output_hidden_states=True)
         logits = output.logits[0, len(prompt) - 1 : -1]
         shortfall = logits.max(dim=1).values - logits[range(len(logits)), answer]

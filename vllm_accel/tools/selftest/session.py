@@ -18,7 +18,7 @@ from vllm_accel.tools.serve_command import UsageError
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 # These are about the user's own models.
-_OF_A_MODEL = settings.AUX_LAYERS, settings.DRAFT_LOOKUP, settings.DRAFT_WINDOW, *settings.BACKENDS
+_OF_A_MODEL = settings.AUX_LAYERS, settings.DRAFT_LENGTH, *settings.PROPOSALS, *settings.BACKENDS
 
 
 def selftest(
@@ -49,9 +49,8 @@ def selftest(
             return CaseResult(case.name, "skipped", case.skipped)
         try:
             if case.kernel is None:
-                return serving.judge(
-                    case, served(case), root, case.baseline and served(case.baseline)
-                )
+                baseline = served(case.baseline) if case.baseline else None
+                return serving.judge(case, served(case), root, baseline)
             job = (lookup.check,) if case.kernel == "lookup" else (kernels.check, case.kernel)
             right, detail = call(case, *job)
         except ProcessFailure as failure:
