@@ -29,13 +29,14 @@ def main() -> None:
     from vllm.v1.core.sched.scheduler import Scheduler
 
     own_updates: list[float] = []
+    calls: list[float] = []
     Scheduler.update_from_output = timed(Scheduler.update_from_output, own_updates)
     engine = engines.start(arguments)
     prompts = workload.tokenize(workload.BUILT_IN, engine.get_tokenizer(), 256)
     engines.complete(engine, prompts[:1], 16)
 
     scheduler = engine.engine_core.engine_core.scheduler
-    metrics, calls = engine.logger_manager.stat_loggers[-1], []
+    metrics = engine.logger_manager.stat_loggers[-1]
     assert type(metrics).__name__ == "Metrics"
     metrics.record = timed(metrics.record, calls)
     scheduler.update_from_output = timed(scheduler.update_from_output, calls)

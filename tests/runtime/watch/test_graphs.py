@@ -5,21 +5,21 @@ import pytest
 from tests.methods.pairs import LENGTH, pair
 from tests.patches.configs import patch_states
 from tests.platforms.ascend import serving as ascend_serving
-from tests.platforms.rocm.deployments import AITER
+from tests.platforms.rocm.deployments import AITER, Deployment
 from tests.runtime.watch.exported import total
 from tests.simulated import ascend
 from tests.simulated.rocm_card import engine as rocm
 from tests.support import engines
 
 
-def with_a_graph_for_one_request(start, flags, tiny):
+def with_a_graph_for_one_request(start, flags, target, config):
     from prometheus_client import generate_latest
 
     from tests.simulated.any_card.graphs import COUNTS
 
     compilation = flags["compilation_config"] | {"cudagraph_capture_sizes": [1 + LENGTH]}
     flags = flags | {"compilation_config": compilation, "disable_log_stats": False}
-    llm = start(tiny, tiny.speculative_config("mtp"), **flags)
+    llm = start(target, config, **flags)
     for requests in (1, 2):
         engines.greedy(llm, [[5, 6, 7, 8, 9, 10]] * requests, 6)
     decodes = [step for step in COUNTS.steps if set(step.tokens) == {1 + LENGTH}]
@@ -30,16 +30,18 @@ def with_a_graph_for_one_request(start, flags, tiny):
 
 
 def on_rocm():
-    flags, tiny = rocm.SMALL | rocm.FULL_GRAPHS, pair("mtp on GLM")
-    return rocm.on_card(with_a_graph_for_one_request, engines.start, flags, tiny, env=AITER)
+    target, draft = Deployment("dense").checkpoints
+    given = rocm.SMALL | rocm.FULL_GRAPHS, target, draft.speculative_config(LENGTH)
+    return rocm.on_card(with_a_graph_for_one_request, engines.start, *given, env=AITER)
 
 
 def on_ascend():
     def start(*args, **engine_args):
         return ascend_serving.start(*args, **engine_args)[0]
 
-    flags, tiny = ascend_serving.FULL_GRAPHS, pair("mtp")
-    return ascend.on_card(with_a_graph_for_one_request, start, flags, tiny)
+    tiny = pair("mtp")
+    given = ascend_serving.FULL_GRAPHS, tiny, tiny.speculative_config("mtp")
+    return ascend.on_card(with_a_graph_for_one_request, start, *given)
 
 
 @pytest.mark.slow
