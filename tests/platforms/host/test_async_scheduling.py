@@ -89,9 +89,15 @@ def test_it_is_off_unless_it_is_asked_for_or_a_pipeline_needs_it(models):
     def defaults():
         from vllm import EngineArgs
 
+        from vllm_accel.plan import policy
+        from vllm_accel.platforms import catalog
+
         piped = {"speculative_config": models.eagle3(), "pipeline_parallel_size": 2}
         for arguments in [{}, {"speculative_config": models.eagle3()}, *[piped] * (LINE >= "0.35")]:
             config = EngineArgs(str(models.path), **arguments).create_engine_config()
             yield config.scheduler_config.async_scheduling
+        with policy.dry_running(catalog.absent_card(catalog.find("mi300x"))):
+            config = EngineArgs(str(models.path)).create_engine_config()
+        assert config.scheduler_config.async_scheduling, "`check` keeps another card's default."
 
     assert isolated(lambda: list(defaults())) == [False, False, *[True] * (LINE >= "0.35")]

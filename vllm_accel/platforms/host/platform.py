@@ -147,13 +147,13 @@ def _default_to_sync_scheduling() -> None:
 
     vLLM fills in its own default before it calls the platform, so this wraps an earlier step.
     """
-    from vllm_accel.platforms.catalog import current_card
+    from vllm_accel.plan import policy
 
     def first(step: Callable[..., None], config: "VllmConfig", args: Any, kwargs: Any) -> None:
         # The other scheduler sends a pipeline its drafts before the token that they follow.
         needed = config.speculative_config and config.parallel_config.pipeline_parallel_size > 1
-        unset = config.scheduler_config.async_scheduling is None
-        if unset and not needed and current_card().present:  # `check` may answer for another card.
+        for_another_card = (check := policy.dry_run()) and check.absent
+        if config.scheduler_config.async_scheduling is None and not (needed or for_another_card):
             config.scheduler_config.async_scheduling = False
         step(*args, **kwargs)
 
