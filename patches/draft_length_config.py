@@ -21,26 +21,36 @@ class DraftLengthConfig(ForAutoLength, Feature):
             return requests
         return {widest - candidates[-1] + length: requests[widest] for length in candidates}
 
-    @wraps("VllmConfig._split_cudagraph_capture_sizes", "legacy_sizes", "target_query_lens")
-    def _with_few_sizes(
-        self, split: Original, config: Any, legacy_sizes: bool, query_lens: dict[int, int]
-    ) -> None:
+    @wraps("VllmConfig._set_cudagraph_sizes")
+    def _with_few_sizes(self, set_sizes: Original, config: Any) -> None:
         """vLLM would divide each size by each length, and capture every result at every length."""
-        graphs = config.compilation_config
-        if lengths.in_config(config) and not (
-            graphs.decode_cudagraph_capture_request_sizes is not None
+        graphs, candidates = config.compilation_config, lengths.in_config(config)
+        if (
+            not candidates
+            or graphs.decode_cudagraph_capture_request_sizes is not None
             or graphs.max_decode_cudagraph_capture_requests is not None
         ):
-            if legacy_sizes:  # The user's sizes are for the ceiling, and give the request counts.
-                split(config, True, dict([max(query_lens.items())]))
-            else:  # Shorter lengths cover more requests, in graphs of no more tokens.
-                tokens = (
-                    graphs.max_decode_cudagraph_capture_tokens or graphs.max_cudagraph_capture_size
-                )
-                graphs.max_decode_cudagraph_capture_tokens = tokens
-                graphs.max_decode_cudagraph_capture_requests = tokens
-            legacy_sizes = False
-        split(config, legacy_sizes, query_lens)
+            return set_sizes(config)
+        # vllm-ascend comes again with a list of its own, and leaves the budget that is set below.
+        budget = graphs.max_decode_cudagraph_capture_tokens
+        listed = graphs.cudagraph_capture_sizes is not None and budget is None
+        setattr(config.speculative_config, lengths.TABLE, None)
+        try:
+            set_sizes(config)
+        finally:
+            setattr(config.speculative_config, lengths.TABLE, lengths.table_for(candidates))
+        if not graphs.cudagraph_capture_sizes:
+            return None
+        if not listed:  # Shorter lengths cover more requests, in graphs of no more tokens.
+            tokens = max(
+                graphs.max_cudagraph_capture_size, graphs.max_prefill_cudagraph_capture_tokens
+            )
+            graphs.decode_cudagraph_capture_request_sizes = None
+            graphs.max_decode_cudagraph_capture_requests = tokens
+            graphs.max_decode_cudagraph_capture_tokens = budget or tokens
+        query_lens = config.get_decode_cudagraph_query_lens(config.uniform_decode_query_len)
+        config._split_cudagraph_capture_sizes(False, query_lens)
+        return graphs.post_init_cudagraph_sizes()
 
     @wraps("VllmConfig._maybe_disable_dynamic_sd_for_data_parallel")
     def _unless_ranks_agree(self, disable: Original, config: Any) -> None:

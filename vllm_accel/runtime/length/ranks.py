@@ -97,7 +97,8 @@ class Ranks:
 def _shape_dummy_batches(worker: Any, verified: int, drafted: int) -> None:
     """In a worker: make a dummy batch verify and draft as many tokens as the busy ranks do."""
     runner = worker.model_runner
-    execute = vars(runner).setdefault("accel_execute_model", runner.execute_model)
+    originals = runner.execute_model, runner.speculator.propose
+    execute, propose = vars(runner).setdefault("accel_originals", originals)
 
     def execute_model(output: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("dummy_run") and output.total_num_scheduled_tokens == runner.decode_query_len:
@@ -107,3 +108,5 @@ def _shape_dummy_batches(worker: Any, verified: int, drafted: int) -> None:
         return execute(output, *args, **kwargs)
 
     runner.execute_model = execute_model
+    # Only a dummy batch of vLLM 0.35 leaves this out, and would get the ceiling.
+    runner.speculator.propose = partial(propose, num_speculative_tokens=drafted)
