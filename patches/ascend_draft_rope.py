@@ -64,7 +64,7 @@ def _build(angles: dict[int, Any], build: Original, *args: Any, **kwargs: Any) -
     batch = next(arg for arg in (*args, *kwargs.values()) if hasattr(arg, "slot_mapping"))
     own, metadata = angles.get(batch.slot_mapping.data_ptr()), build(*args, **kwargs)
     step = getattr(metadata, "decode", metadata)  # Sparse MLA has no part for decoding.
-    if own is not None and hasattr(step, "cos"):
+    if own is not None and step is not None and hasattr(step, "cos"):
         cos, sin = own[:, : len(step.cos)]
         step.cos, step.sin = cos.copy_(step.cos), sin.copy_(step.sin)
     return metadata

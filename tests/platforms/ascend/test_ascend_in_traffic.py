@@ -22,7 +22,9 @@ def on_the_prepared_card(function, *args, env):
 FLAGS = ("--dtype=float32", f"-cc.mode={COMPILATION_MODE}")
 # The card has no compiler, and so its piecewise graphs are the breakable ones, which 0.23 lacks.
 ENV = {"VLLM_USE_BREAKABLE_CUDAGRAPH": str(int(LINE == "0.35"))}
-CARD = traffic.Card(on_the_prepared_card, FLAGS, ENV | {"VLLM_WORKER_MULTIPROC_METHOD": "fork"})
+ENV["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+# A draft's later steps also read rejected tokens, which depend on how requests were batched.
+CARD = traffic.Card(on_the_prepared_card, FLAGS, ENV, rounded_steps=2)
 IN_CI = {"0.35": "mtp on mla-moe in traffic, DP=2", "0.23": "eagle3 on dense in traffic, TP=2"}
 
 
@@ -33,6 +35,4 @@ def marked(name):
 
 @pytest.mark.parametrize("name", [marked(name) for name in traffic.CASES])
 def test_tokens_are_transformers_and_acceptance_is_the_eager_engines(name):
-    case = traffic.CASES[name]
-    # A draft's later steps also read rejected tokens, which depend on how requests were batched.
-    CARD.assert_serves_rightly(case, differing_steps=0 if case.method == "dflash" else 2)
+    CARD.assert_serves_rightly(traffic.CASES[name])

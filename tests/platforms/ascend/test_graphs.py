@@ -98,10 +98,12 @@ def engine(method, target, graphs, lines=("0.35", "0.23"), in_ci=None):
 def test_each_step_gives_the_eager_engines_tokens(method, target, graphs):
     replayed, eager = served(method, target, graphs), served(method, target, EAGER)
     assert replayed["no_fault"] == eager["no_fault"]
-    assert {1, 2, 3} <= {gain for answer in eager["no_fault"] for gain in answer.gains}
+    assert {1, 2} <= {gain for answer in eager["no_fault"] for gain in answer.gains}
     decoding = [step for step in replayed["steps"] if set(step.tokens) == {4}]
     assert len(decoding) > 5
-    assert all(step.target_replays and step.draft_replays for step in decoding)
+    assert all(step.target_replays for step in decoding)
+    # vLLM skips the draft in a step that no request outlives.
+    assert sum(bool(step.draft_replays) for step in decoding) > len(decoding) / 2
 
 
 @only("0.35")

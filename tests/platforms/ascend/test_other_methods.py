@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -31,11 +32,12 @@ def changed(name, folder, change):
 def start(*args, **engine_args):
     llm, runner = serving.start(*args, **engine_args)
     if LINE != "0.35" and runner.model_config.use_mla:
-        runner.drafter.model.register_forward_pre_hook(check_the_angles, with_kwargs=True)
+        draft = runner.drafter.model  # vLLM calls its `forward` directly, past any hook.
+        draft.forward = partial(with_its_angles_checked, draft.forward)
     return llm
 
 
-def check_the_angles(_, args, inputs):
+def with_its_angles_checked(forward, **inputs):
     """A draft that has learnt its answers by heart gives them with wrong angles too."""
     from vllm.forward_context import get_forward_context
     from vllm_ascend.ops.rotary_embedding import get_cos_and_sin_mla
@@ -43,6 +45,7 @@ def check_the_angles(_, args, inputs):
     if step := next(iter(get_forward_context().attn_metadata.values())).decode:
         cos, _ = get_cos_and_sin_mla(inputs["positions"][: len(step.cos)])
         assert step.cos.equal(cos), "another step's angles"
+    return forward(**inputs)
 
 
 def share_of_plain_proposals(tiny, method, without="", **engine_args):
