@@ -184,6 +184,20 @@ def test_a_fault_moves_the_backend_with_a_warning():
     assert "On every node, set --attention-backend B." in finding.message
 
 
+@pytest.mark.parametrize(
+    ("heeds", "setting"),
+    [
+        (True, "--attention-backend B, and the draft's"),
+        (False, "VLLM_ACCEL_ATTENTION_BACKEND=B and run vllm-accel"),
+    ],
+)
+def test_an_mla_backend_is_not_left_for_a_dense_draft_to_inherit(heeds, setting):
+    options = Options("target", "a card", (Candidate("A"), Candidate("B")), tuned="B")
+    speculation = made_up.speculation(made_up.model(mla=True))
+    setup = made_up.setup(speculation, draft_inherits_backend=True, heeds_draft_backend=heeds)
+    assert setting in nodes.backend_in_agreement(options, [], setup).reason
+
+
 def test_a_drafts_own_cache_type_is_named():
     speculation = made_up.speculation(draft=made_up.model(name="draft"), may_set_cache_dtype=True)
     for shares in (False, True):

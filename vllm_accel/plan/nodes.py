@@ -17,7 +17,7 @@ from vllm_accel.compat.version import Span
 from vllm_accel.findings import note, warning
 from vllm_accel.methods.aux_layers import default_ids
 from vllm_accel.methods.block.config import SPECULATORS, SPECULATORS_IDS
-from vllm_accel.methods.eagle.fields import IDS_KEY
+from vllm_accel.methods.eagle.fields import IDS_KEY, is_mla
 from vllm_accel.plan.facts import Facts
 from vllm_accel.plan.plan import Plan
 from vllm_accel.selection import ranking
@@ -68,12 +68,7 @@ def backend_in_agreement(options: Options, flags: Sequence[str], setup: Setup) -
     by_vllm = next((name for name in names if name in accepted), None)
     if by_vllm is None or alone.backend in (None, by_vllm):
         return alone
-    if options.role == "target":
-        setting = f"--attention-backend {alone.backend}"
-    elif setup.heeds_draft_backend:
-        setting = f'"attention_backend": "{alone.backend}" in --speculative-config'
-    else:
-        setting = f"{settings.DRAFT_ATTENTION_BACKEND.name}={alone.backend} and run vllm-accel"
+    setting = _naming(str(alone.backend), options.role, setup)
     last = RequestedBackend(by_vllm, "vLLM", Binding.INHERITED)
     kept = ranking.choose(replace(options, requested=(*options.requested, last)))
     if kept.backend == by_vllm:
@@ -85,3 +80,25 @@ def backend_in_agreement(options: Options, flags: Sequence[str], setup: Setup) -
         f"On every node, set {setting}."
     )
     return replace(alone, findings=(*alone.findings, warning("nodes-may-differ", differs)))
+
+
+def _naming(backend: str, role: str, setup: Setup) -> str:
+    """Say how to name a backend: in vLLM's own way, if a node without the plugin can then start."""
+    own = '"attention_backend"'
+    if role == "draft" and setup.heeds_draft_backend:
+        return f'{own}: "{backend}" in --speculative-config'
+    if role == "target" and not _flag_would_break_the_draft(setup):
+        return f"--attention-backend {backend}"
+    if setup.heeds_draft_backend:
+        return f"--attention-backend {backend}, and the draft's {own} in --speculative-config"
+    variable = settings.ATTENTION_BACKEND if role == "target" else settings.DRAFT_ATTENTION_BACKEND
+    return f"{variable.name}={backend} and run vllm-accel"
+
+
+def _flag_would_break_the_draft(setup: Setup) -> bool:
+    """Tell whether vLLM hands --attention-backend on to a draft with another kind of attention."""
+    speculation = setup.speculation
+    if not (speculation and speculation.draft and setup.draft_inherits_backend):
+        return False
+    mla = speculation.draft.mla or is_mla(speculation.draft_fields)
+    return mla != setup.target.mla and methods.used_by(speculation).inherits_backend(speculation)
