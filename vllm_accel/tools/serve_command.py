@@ -29,6 +29,11 @@ def read(words: Sequence[str]) -> Command:
     The result always has a target. Raises UsageError.
     """
     command = pasted.read(words)
+    if command.left_out:
+        raise UsageError(
+            f"The script is read and not run, so the engine would lack its {command.left_out[0]}. "
+            "Prepare this shell as the script does, and give only the 'vllm serve' command."
+        )
     os.environ.update(command.variables)
     return with_target(command)
 
