@@ -42,6 +42,7 @@ IN_CI = {
     # Each chip costs a process. The old lines keep those that have rules of their own.
     "platforms/test_ascend.py::test_generated": ONLY_HOME,
     "platforms/test_ascend.py::test_ours_is_the_active_platform": ONLY_HOME,
+    "tools/check/test_ascend_": ONLY_HOME,
     "platforms/test_rocm.py::test_generated": ONLY_HOME,
     "platforms/test_rocm.py::*[gfx90a": ONLY_HOME,
     "platforms/test_rocm.py::*[gfx1": ONLY_HOME,
@@ -62,6 +63,7 @@ IN_CI = {
     "support_matrix/test_sample.py::test_a_wrapper": ONLY_HOME,
     "tools/calibrate/": ONLY_HOME,
     "tools/check/test_hubs.py": ONLY_HOME,
+    "tools/check/test_large_deployments.py": ONLY_HOME,
     "tools/check/test_same_as_start_up.py": ONLY_HOME,
     "tools/test_data_parallel.py": ONLY_HOME,
     "tools/test_data_parallel.py::*[experts": (HOME, "0.23"),

@@ -59,11 +59,12 @@ def run(arguments: argparse.Namespace) -> int:
     if not find_spec("vllm"):
         print("check needs vLLM. In a clone of vllm-accel: pip install '.[host]'", file=sys.stderr)
         return 1
-    from vllm_accel.tools.check.examine import examine
-    from vllm_accel.tools.check.report import Question
-
     exported = variables.of_this_machine(os.environ)
-    os.environ.update(QUIET | os.environ)
+    os.environ.update(QUIET | os.environ)  # before vLLM is imported, and sets up its log
+    with redirect_stdout(sys.stderr):
+        from vllm_accel.tools.check.examine import examine
+        from vllm_accel.tools.check.report import Question
+
     try:
         command = pasted.read(arguments.vllm_flags)
         device = _device(arguments.device) if arguments.device else None

@@ -96,6 +96,8 @@ class Parallel:
     pipeline: int = 1
     decode_context: int = 1
     expert: bool = False
+    data: int = 1
+    prefill_context: int = 1
 
     @classmethod
     def from_config(cls, parallel: Any) -> "Parallel":
@@ -104,7 +106,24 @@ class Parallel:
             parallel.pipeline_parallel_size,
             parallel.decode_context_parallel_size,
             parallel.enable_expert_parallel,
+            parallel.data_parallel_size,
+            parallel.prefill_context_parallel_size,
         )
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """What --kv-transfer-config says."""
+
+    connector: str | None = None
+    role: str | None = None
+    extra: Fields = field(default_factory=dict)
+
+    @classmethod
+    def from_config(cls, transfer: Any) -> "Transfer":
+        if transfer is None:
+            return cls()
+        return cls(transfer.kv_connector, transfer.kv_role, transfer.kv_connector_extra_config)
 
 
 @dataclass(frozen=True)
@@ -126,6 +145,8 @@ class Speculation:
     parallel_drafting: bool = False
     unpadded: bool = False
     """Whether model runner V1 drafts only once the host has the sampled tokens."""
+    eager: bool = False
+    """Whether the user has kept the draft out of the graphs."""
     samples_drafts: bool = False
     """Whether the draft's tokens are drawn from its distribution, which verifying then needs."""
     greedy_only: bool = False
@@ -182,6 +203,7 @@ class Speculation:
             may_set_cache_dtype=hasattr(speculative, "kv_cache_dtype"),
             parallel_drafting=speculative.parallel_drafting,
             unpadded=getattr(speculative, "disable_padded_drafter_batch", False),
+            eager=bool(speculative.enforce_eager),
             samples_drafts=getattr(speculative, "draft_sample_method", None) == "probabilistic",
             greedy_only=getattr(speculative, "use_local_argmax_reduction", False)
             or getattr(speculative, "draft_temperature_scale", None) == 0,
@@ -244,6 +266,7 @@ class Setup:
     graph_stats: bool = False
     """Whether --cudagraph-metrics is on."""
     budget: TokenBudget | None = None
+    transfer: Transfer = field(default_factory=Transfer)
     additional: Fields = field(default_factory=dict)
     """The vendor's settings in --additional-config."""
     runner_v2: bool = False
@@ -294,6 +317,7 @@ class Setup:
             graph_mode=graphs.name if graphs and not config.model_config.enforce_eager else "NONE",
             graph_stats=config.observability_config.cudagraph_metrics,
             budget=TokenBudget.from_config(config),
+            transfer=Transfer.from_config(transfer),
             additional=dict(additional) if isinstance(additional, dict) else {},
             runner_v2=bool(speculation and uses_runner_v2(config)),
             sharded_sampling=bool(

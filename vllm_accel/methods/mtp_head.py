@@ -95,7 +95,8 @@ def _of_the_contents(head: Head, target: Model, kind: str) -> Iterator[Finding]:
         yield refusal(
             "draft-method",
             f"By its tensors, the head of {target.name} is a DSpark draft, but the method is mtp. "
-            'Set "method": "dspark".',
+            'Set "method": "dspark". vLLM 0.23 and earlier lack that method, so there you need a '
+            "later release, or a checkpoint with an MTP head.",
         )
     config = target.fields.get("quantization_config")
     if not isinstance(config, dict) or not head.target_is_packed or _is_packed(head.tensors):

@@ -22,7 +22,7 @@ def choose(offer: Offer, facts: Facts, plan: Plan) -> Choice:
     """Choose for a predicted or a real layer. The target keeps in mind what the draft could use."""
     layer, card = offer.layer, facts.card
     if (why := card.left_to_upstream(layer, facts.setup)) and not offer.flag_is_unfit:
-        return Choice(layer.flag, why)
+        return Choice(card.bound_backend(layer, facts.setup) or layer.flag, why)
     partners = []
     if card.backends_must_agree and methods.used_by(facts.setup.speculation).has_draft:
         if layer.role == "target":

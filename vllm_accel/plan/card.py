@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from vllm_accel.compat.attention import Layer, block_sizes
+from vllm_accel.compat.attention import Kind, Layer, block_sizes
 from vllm_accel.compat.configs import Model, Setup
 from vllm_accel.findings import Finding
 from vllm_accel.plan.device import Device
@@ -72,6 +72,10 @@ class Card:
     """Whether vLLM learns its memory in time to choose the default batch sizes by it."""
     synchronous: ClassVar[bool] = False
     """Whether a result can be read without waiting for a device."""
+    judges_itself: ClassVar[tuple[str, ...]] = ()
+    """The engine arguments for which the vendor's package replaces vLLM's validation."""
+    bound_backends: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """The start of an architecture's name, and the backend that its class has built in."""
     timed_though_unlisted: ClassVar[tuple[str, ...]] = ()
     """Backends that upstream does not offer by itself, and that `tune` tries."""
 
@@ -89,7 +93,13 @@ class Card:
 
     def left_to_upstream(self, layer: Layer, setup: Setup) -> str | None:
         """Why no rule may choose for this layer."""
-        return None
+        return "this model's layers always use it" if self.bound_backend(layer, setup) else None
+
+    def bound_backend(self, layer: Layer, setup: Setup) -> str | None:
+        """The backend that this model's MLA layers use without asking the platform."""
+        own = layer.role == "target" or (setup.speculation and setup.speculation.draft_in_target)
+        bound = self.bound_backends if own and layer.kind is not Kind.DENSE else ()
+        return next((name for of, name in bound if setup.target.architecture.startswith(of)), None)
 
     def judge(self, candidate: Candidate, layer: Layer, setup: Setup) -> Candidate:
         """Add the candidate's known faults, and what is known of its speed."""

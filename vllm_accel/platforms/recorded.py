@@ -37,6 +37,12 @@ class RecordedBackends(Backends):
         self.abilities: dict[str, bool] = self._table["abilities"]
         """What the platform answers as vLLM builds a config, by the method that is asked."""
         self.quantization: list[str] = self._table["quantization"]
+        self.architectures: list[str] = self._table.get("architectures", [])
+        """Those that only the vendor's package registers, as are the next."""
+        self.cache_dtypes: dict[str, str] = self._table.get("cache_dtypes", {})
+        self.moe_backends: list[str] = self._table.get("moe_backends", [])
+        self.settings: list[str] = self._table.get("settings", [])
+        """The keys of --additional-config, where the vendor allows no others."""
 
     def paths(self) -> dict[str, str]:
         return dict(decide(self._table["paths"], {"arch": self._arch})) | self._own_paths

@@ -3,10 +3,12 @@
 Run it in each release line's environment. It simulates each architecture in a process of its own.
 """
 
+import inspect
 import itertools
 import json
 import logging
 import os
+import re
 import sys
 import tempfile
 from collections import Counter
@@ -144,7 +146,7 @@ def machine(vendor, configured):
             yield Machine(vendor, config)
 
 
-def platform_answers(_):
+def platform_answers(vendor):
     """These are the same for each of a vendor's chips."""
     from vllm.platforms import current_platform
 
@@ -152,6 +154,31 @@ def platform_answers(_):
     return {
         "abilities": {name: getattr(current_platform, name)() for name in asked},
         "quantization": list(dict.fromkeys(current_platform.supported_quantization)),
+        **(added_by_vllm_ascend() if vendor == "ascend" else {}),
+    }
+
+
+def added_by_vllm_ascend():
+    from vllm.config import cache
+    from vllm.model_executor.models import registry
+    from vllm.platforms import current_platform
+    from vllm.utils.torch_utils import STR_DTYPE_TO_TORCH_DTYPE as DTYPES
+    from vllm_ascend import ascend_config
+
+    settings = set(getattr(ascend_config.AscendConfig, "__dataclass_fields__", ()))
+    if settings:  # The others are named only inside this function.
+        from vllm_ascend.observability.runtime_config import ADDITIONAL_CONFIG_STRIP_KEYS
+
+        source = inspect.getsource(ascend_config.init_ascend_config)
+        settings |= {*re.findall(r'^ +"([a-z]\w+)",$', source, re.M), *ADDITIONAL_CONFIG_STRIP_KEYS}
+    handled = getattr(cache, "_KV_CACHE_DTYPE_HANDLERS", {}).keys() - get_args(cache.CacheDType)
+    theirs = registry.ModelRegistry.models.items()
+    theirs = {name for name, entry in theirs if "vllm_ascend." in getattr(entry, "module_name", "")}
+    return {
+        "architectures": sorted(theirs - registry._VLLM_MODELS.keys()),
+        "cache_dtypes": {name: str(DTYPES[name]).split(".")[1] for name in sorted(handled)},
+        "moe_backends": sorted(getattr(type(current_platform), "get_moe_backends", dict)()),
+        "settings": sorted(name for name in settings if name[0] != "_"),
     }
 
 
@@ -229,7 +256,7 @@ def merge(by_arch):
 
     names = sorted(set(itertools.chain(*(table["backends"] for table in by_arch.values()))))
     return {
-        **{key: next(iter(by_arch.values()))[key] for key in ("abilities", "quantization")},
+        **next(iter(by_arch.values())),
         "paths": across(lambda table: table["paths"], by_arch),
         "offered": across(lambda table: table["offered"], by_arch),
         "backends": {name: backend(name) for name in names},

@@ -1,4 +1,4 @@
-"""The memory of an MTP head, and of weights whose size nothing states."""
+"""The memory of an MTP head and of weights whose size nothing states, and DeepSeek-V4."""
 
 import json
 
@@ -6,6 +6,8 @@ import pytest
 
 from tests.methods.eagle import published, sparse
 from tests.support.isolated import isolated
+from tests.support.line import LINE
+from tests.tools.check import families
 from tests.tools.check.models import KIMI_K2, LLAMA_8B
 from tests.tools.check.running import check
 
@@ -22,6 +24,7 @@ DEEPSEEK = KIMI_K2 | {
     "n_routed_experts": 256,
     "num_nextn_predict_layers": 1,
 }
+SHORT = ("--max-model-len", "4096")
 GIB = 1 << 30
 
 
@@ -87,3 +90,38 @@ def test_ascend_weights_of_unknown_width_are_not_refused(tmp_path):
     report = isolated(check, tmp_path, None, *flags)
     assert (report.problems, report.memory["fits"], report.device) == ([], None, "A3")
     assert "the size of the quantised weights" in report.unchecked
+
+
+def deepseek_v4(root):
+    folder = families.target(root, "DeepSeek-V4", 8)
+    found = {
+        card: check(folder, None, f"--device={card}", *SHORT, *MTP) for card in ("a3", "mi355x")
+    }
+    names = "layers.0.norm.weight", "mtp.0.markov_head.markov_w1.weight"
+    sparse.save(folder / "model.safetensors", dict.fromkeys(names, ("BF16", [8])))
+    return found | {"dspark": check(folder, None, "--device=a3", *SHORT, *MTP)}
+
+
+@pytest.mark.every_line
+@pytest.mark.skipif(LINE == "0.18", reason="it has no DeepSeek-V4")
+def test_deepseek_v4_has_the_backend_that_its_class_has_built_in(tmp_path):
+    reports = isolated(deepseek_v4, tmp_path)
+    for card, backend in (("a3", "ASCEND_DSA"), ("mi355x", "ROCM_FLASHMLA_SPARSE_DSV4")):
+        named = {role: choice["name"] for role, choice in reports[card].backends.items()}
+        assert named == {"target": backend, "draft": backend}
+    (problem,) = reports["dspark"].problems
+    assert "is a DSpark draft" in problem
+    assert "vLLM 0.23 and earlier lack that method" in problem
+
+
+@pytest.mark.survey
+@pytest.mark.every_line
+def test_a_script_for_modelscope_is_checked_without_that_package(tmp_path):
+    """In a new process, since vLLM imports the package as it loads."""
+    script = (
+        f"export VLLM_USE_MODELSCOPE=True\nvllm serve {mimo(tmp_path, True)} --max-model-len 64"
+    )
+    report = isolated(check, script, None, "--device=mi300x", *MTP, fresh=True)
+    assert (report.problems, report.memory["fits"]) == ([], True)
+    assert "VLLM_USE_MODELSCOPE=True" in report.command
+    assert any("modelscope" in note for note in report.notes)

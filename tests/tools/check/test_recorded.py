@@ -34,8 +34,8 @@ def compare(vendor, arch):
     seeded, known, pairs = random.Random(0), record.values(vendor), []
     with record.machine(vendor, configured=True) as here:
         absent = catalog.absent_card(catalog.find(arch)).backends
-        platform = {"abilities": absent.abilities, "quantization": absent.quantization}
-        pairs.append(("the platform", record.platform_answers(vendor), platform))
+        platform = record.platform_answers(vendor)
+        pairs.append(("the platform", platform, {key: getattr(absent, key) for key in platform}))
         for _ in range(QUESTIONS):
             facts = {name: seeded.choice(known[name]) for name in seeded.sample(sorted(known), 7)}
             layer = here.layer(facts)

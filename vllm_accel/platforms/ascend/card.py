@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from vllm_accel.causes import one_line
 from vllm_accel.compat.attention import Layer
-from vllm_accel.compat.configs import Model, Setup
+from vllm_accel.compat.configs import Fields, Model, Setup
 from vllm_accel.compat.graphs import ChosenSizes
 from vllm_accel.compat.version import Span, installed_version, vllm_release
 from vllm_accel.findings import Finding, note
@@ -18,7 +18,7 @@ from vllm_accel.plan.device import Device
 from vllm_accel.plan.plan import Plan
 from vllm_accel.plan.planner import LARGEST_GRAPH
 from vllm_accel.plan.rules import findings
-from vllm_accel.platforms.ascend import chips, quarot, rules
+from vllm_accel.platforms.ascend import chips, quarot, refusals, rules
 from vllm_accel.platforms.recorded import RecordedBackends
 from vllm_accel.selection.options import Candidate
 
@@ -41,19 +41,26 @@ def _read_runner_v1() -> bool:
     return not getattr(envs, "VLLM_USE_V2_MODEL_RUNNER", False)
 
 
-def _read_flashcomm() -> bool:
-    return os.environ.get("VLLM_ASCEND_ENABLE_FLASHCOMM1", "0") not in ("", "0")
+def _read_switches() -> Fields:
+    """Read the variables that stand for settings of --additional-config, before 0.35."""
+    variables = {
+        "enable_flashcomm1": "VLLM_ASCEND_ENABLE_FLASHCOMM1",
+        "enable_balance_scheduling": "VLLM_ASCEND_BALANCE_SCHEDULING",
+    }
+    return {key: os.environ.get(name, "0") not in ("", "0") for key, name in variables.items()}
 
 
 @dataclass(frozen=True)
 class AscendCard(Card):
     release: Version | None = field(default_factory=_read_release)
     runner_v1: bool = field(default_factory=_read_runner_v1)
-    flashcomm: bool = field(default_factory=_read_flashcomm)
+    switches: Fields = field(default_factory=_read_switches, hash=False)
     target_is_rotated: bool = False
 
     has_own_gdn = True
     needs_mla_draft_named = True
+    judges_itself = ("engram_config", "use_replayssm")
+    bound_backends = (("DeepseekV41", "ASCEND_DSA_V41_CACHE"), ("DeepseekV4", "ASCEND_DSA"))
 
     def with_target(self, target: str) -> "AscendCard":
         return replace(self, target_is_rotated=quarot.rotation_file(target) is not None)
@@ -70,16 +77,17 @@ class AscendCard(Card):
         return candidate
 
     def limits(self, setup: Setup, plan: Plan) -> Iterable[Finding]:
+        record = self.backends if isinstance(self.backends, RecordedBackends) else None
         engine = rules.Engine(
             setup,
             backend=plan.backends["target"].backend if "target" in plan.backends else None,
             runner_v1=self.runner_v1,
-            flashcomm=bool(setup.additional.get("enable_flashcomm1", self.flashcomm)),
+            settings=self._settings(setup.additional),
+            known_settings=frozenset(record.settings if record else ()),
             rotated=self.target_is_rotated,
         )
-        limits = list(
-            findings(rules.RULES, engine, self.device.arch, setup.release or self.release)
-        )
+        table = rules.RULES if self.present else (*rules.RULES, *refusals.RULES)
+        limits = list(findings(table, engine, self.device.arch, setup.release or self.release))
         yield from limits
         if engine.rotates_the_draft and all(limit.id != "ascend-quarot-draft" for limit in limits):
             yield note(
@@ -87,6 +95,14 @@ class AscendCard(Card):
                 "The target is rotated (QuaRot), so the draft is rotated as it loads. It must be "
                 "one that was made for the original model.",
             )
+
+    def _settings(self, additional: Fields) -> Fields:
+        if self.release in Span(fixed="0.19"):
+            return additional | self.switches
+        if self.release in Span(fixed="0.35"):
+            return self.switches | additional
+        nested = additional.get("scheduler_config")
+        return additional | (nested if isinstance(nested, dict) else {})
 
     def has_windows(self, cache_dtype: str) -> bool:
         """0.18 heeds a window only in steps of plain decoding, which a draft never takes."""

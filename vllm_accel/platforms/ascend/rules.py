@@ -1,9 +1,9 @@
 """Limits of Ascend's chips that vllm-ascend meets only after the weights have loaded, if at all."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vllm_accel import methods
-from vllm_accel.compat.configs import Model, Setup, Speculation
+from vllm_accel.compat.configs import Fields, Model, Setup, Speculation
 from vllm_accel.compat.version import Span
 from vllm_accel.findings import Consequence
 from vllm_accel.methods.eagle import fields
@@ -18,6 +18,7 @@ WRONG_OUTPUT, CRASH, LESS_SPEED = (
 ISSUES = "https://github.com/vllm-project/vllm-ascend/issues"
 SOURCE = "https://github.com/vllm-project/vllm-ascend/blob/v{}/vllm_ascend"
 MAX_SPECULATIVE_TOKENS = 15
+MAX_RECURRENT_TOKENS = 7
 
 
 @dataclass(frozen=True)
@@ -28,13 +29,27 @@ class Engine:
     backend: str | None = None
     """The target's."""
     runner_v1: bool = True
-    flashcomm: bool = False
+    settings: Fields = field(default_factory=dict)
+    """Those in force, from --additional-config and from variables."""
+    known_settings: frozenset[str] = frozenset()
+    """Empty where any name is allowed, or where the card is here to say."""
     rotated: bool = False
     """Whether ModelSlim has rotated the target (QuaRot)."""
 
     @property
     def speculation(self) -> Speculation | None:
         return self.setup.speculation
+
+    @property
+    def flashcomm(self) -> bool:
+        """Shared-expert data parallelism switches it on too."""
+        parallel = self.setup.parallel
+        shared = self.settings.get("enable_shared_expert_dp") and parallel.tensor > 1
+        return bool(self.settings.get("enable_flashcomm1") or (shared and parallel.expert))
+
+    @property
+    def method(self) -> str | None:
+        return self.speculation.method if self.speculation else None
 
     @property
     def tokens(self) -> int:
@@ -229,6 +244,32 @@ RULES: tuple[Rule[Engine], ...] = (
         f"Set it to {MAX_SPECULATIVE_TOKENS} or fewer.",
         id="ascend-draft-length",
         certain=True,
+    ),
+    Rule(
+        f"The 310P's Gated DeltaNet kernel skips a step with more than {MAX_RECURRENT_TOKENS} "
+        "draft tokens, which gives wrong output.",
+        WRONG_OUTPUT,
+        lambda engine: (
+            engine.tokens > MAX_RECURRENT_TOKENS
+            and "linear_num_key_heads" in engine.setup.target.text_fields
+            and engine.setup.target.recurrent
+        ),
+        "https://github.com/vllm-project/vllm-ascend/pull/11236",
+        f"Set num_speculative_tokens to {MAX_RECURRENT_TOKENS} or fewer.",
+        id="ascend-draft-length",
+        archs=("310P",),
+        vllm=Span(began="0.23"),
+    ),
+    Rule(
+        f"GLM-5's linear attention verifies at most {MAX_RECURRENT_TOKENS} draft tokens.",
+        CRASH,
+        lambda engine: (
+            engine.tokens > MAX_RECURRENT_TOKENS
+            and engine.setup.target.architecture.startswith("Glm5Next")
+        ),
+        f"{SOURCE.format('0.35.0rc1')}/models/glm5next/kda.py",
+        f"Set num_speculative_tokens to {MAX_RECURRENT_TOKENS} or fewer.",
+        id="ascend-draft-length",
     ),
     Rule(
         "vllm-ascend 0.18 gives wrong output past a sliding window, which it ignores in prefill.",

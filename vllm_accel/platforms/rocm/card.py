@@ -61,6 +61,10 @@ class RocmCard(Card):
 
     backends_must_agree = True
     sizes_batches_by_memory = True
+    bound_backends = (
+        ("DeepseekV41", "ROCM_FLASHMLA_SPARSE_DSV41"),
+        ("DeepseekV4", "ROCM_FLASHMLA_SPARSE_DSV4"),
+    )
     # vLLM never lists this package's backends, and 0.18 lists ROCM_ATTN only behind a switch.
     timed_though_unlisted = (*own_backends.TRITON, "ROCM_ATTN")
 
@@ -79,7 +83,7 @@ class RocmCard(Card):
         packed = setup.cache_dtype.startswith(("turboquant", "ultraquant"))
         if layer.flag and packed and setup.release not in Span(fixed="0.31"):
             return "--attention-backend names it, and vLLM uses it where a packed cache allows"
-        return None
+        return super().left_to_upstream(layer, setup)
 
     def judge(self, candidate: Candidate, layer: Layer, setup: Setup) -> Candidate:
         name, case = candidate.name, rules.Attention(layer, setup, self.aiter)

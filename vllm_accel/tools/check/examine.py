@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
@@ -14,7 +15,6 @@ from vllm_accel import methods, releases, settings
 from vllm_accel.checkpoint import CheckpointError, Uninspectable, json_files, tensors
 from vllm_accel.checkpoint.hubs import locate
 from vllm_accel.checkpoint.sources import Source
-from vllm_accel.compat.attention import offer_to_flag
 from vllm_accel.compat.configs import DraftArguments, Setup
 from vllm_accel.compat.version import vllm_version
 from vllm_accel.findings import Finding, Severity, note, warning
@@ -27,11 +27,12 @@ from vllm_accel.plan.device import Device
 from vllm_accel.plan.plan import Plan
 from vllm_accel.platforms import catalog
 from vllm_accel.tools import serve_command, speculative, variables
-from vllm_accel.tools.check import dry_run, footprint, usable
+from vllm_accel.tools.check import dry_run, footprint, stand_ins, usable
 from vllm_accel.tools.check.report import Question, Report
 from vllm_accel.tools.pasted import Command
 
 TOKENS = ("HF_TOKEN", "MODELSCOPE_API_TOKEN")
+MODELSCOPE = "VLLM_USE_MODELSCOPE"
 
 
 def examine(command: Command, question: Question, exported: Mapping[str, str]) -> Report:
@@ -48,6 +49,9 @@ def examine(command: Command, question: Question, exported: Mapping[str, str]) -
     with mock.patch.dict(os.environ, applied):
         settings.validate()
         remarks = list(_remarks(command, elsewhere))
+        if os.environ.get(MODELSCOPE, "").lower() in ("1", "true") and not find_spec("modelscope"):
+            del os.environ[MODELSCOPE]  # vLLM could not even be imported.
+            remarks.append(stand_ins.lacking("modelscope", card_is_absent=bool(elsewhere)))
         os.environ[settings.MODE.name] = "on"
         os.environ.update({settings.PLATFORM.name: "auto"} if elsewhere else {})
         command = replace(command, variables={**exported, **command.variables})
@@ -56,6 +60,12 @@ def examine(command: Command, question: Question, exported: Mapping[str, str]) -
 
 def _remarks(command: Command, elsewhere: Device | None) -> Iterator[Finding]:
     """Say where the server would not do what the report shows."""
+    if command.left_out:
+        unknown = (
+            "The script is read and not run, so this report and its command leave out the "
+            f"script's {', '.join(command.left_out)}."
+        )
+        yield note("script-not-run", unknown)
     if (mode := settings.MODE.value()) != "on":
         yield note("mode-not-on", f"{settings.MODE.name} is {mode}, but this is what on would do.")
     if "accel" not in command.variables.get("VLLM_PLUGINS", "accel").split(","):
@@ -70,8 +80,8 @@ def _report(command: Command, question: Question, elsewhere: Device | None) -> R
 
     load_general_plugins()
     absent = catalog.absent_card(elsewhere) if elsewhere else None
-    if absent and absent.backends:
-        offer_to_flag(absent.backends.paths())
+    if absent:
+        stand_ins.offer_to_flags(absent)
     command = serve_command.with_target(command)
     arguments = serve_command.parse(command.target, command.flags)
     target = _folder_of(arguments.model)
@@ -112,6 +122,8 @@ def _examined(arguments: Namespace, question: Question, absent: Card | None) -> 
         source = locate(arguments.model, speculative.access(arguments))
         if not arguments.hf_config_path:
             _expect_plain_config(source)
+            if absent and (unchecked := _only_the_vendor_knows(source, absent)):
+                return Report(Plan()).finding(unchecked)
         config_is_read = True
         if arguments.load_format.lower() in (*PLAIN_LOAD_FORMATS, "mistral"):
             headers = tensors.read_headers(source)
@@ -158,6 +170,17 @@ def _draft_findings(arguments: Namespace) -> Iterator[Finding]:
     if named and methods.asked_for(named) is methods.EAGLE3:
         draft = reading.read_draft(named, serving=False)
         yield from methods.EAGLE3.plan_draft(Pairing(draft, None))[1]
+
+
+def _only_the_vendor_knows(source: Source, absent: Card) -> Finding | None:
+    named, own = json_files.read_config(source).get("architectures"), stand_ins.record_of(absent)
+    if not (isinstance(named, list) and named and all(name in own.architectures for name in named)):
+        return None
+    unknown = (
+        f"Only the vendor's package has {named[0]}, so vLLM cannot build this engine's config "
+        "here. Run check on the server's machine."
+    )
+    return note("target-unchecked", unknown)
 
 
 def _expect_plain_config(source: Source) -> None:

@@ -14,6 +14,9 @@ UNCHECKED = {
     "mtp-head-unchecked": "that the MTP head's tensors are there, and quantised as its config says",
     "quantization-unknown": "the size of the quantised weights",
     "import-missing": "what depends on a module that this machine lacks",
+    "option-unchecked": "the options that only the vendor's package can judge",
+    "target-unchecked": "everything that depends on the model's class",
+    "tokenizer-unread": "the tokenizer and the reasoning parser",
 }
 
 
