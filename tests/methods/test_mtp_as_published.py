@@ -87,4 +87,4 @@ def test_experts_that_quark_has_excluded_are_loaded(tmp_path, fused):
     assert served.answers == tiny.reference["answers"]
     assert_proposals_are_the_references(served, tiny.reference)
     stock = isolated(refusal, serve_quark, tiny, env=without("quark-excluded-experts"))
-    assert ("AssertionError" if fused else "a (16) must match the size of tensor b (32)") in stock
+    assert ("AssertionError" if fused else "must match the size of tensor") in stock

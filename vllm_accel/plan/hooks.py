@@ -85,8 +85,6 @@ def build_config(build: Step, config: "VllmConfig", card: Callable[[], Card]) ->
     speculates = config.speculative_config is not None
     token = _chosen_sizes.set(ChosenSizes.from_config(config))
     try:
-        if (run := policy.dry_run()) and run.absent:
-            run.absent.imitate_graph_settings(config)
         if speculates and policy.applies() and settings.DRAFT_LENGTH.value() == "auto":
             facts = reading.basic_facts(Setup.from_config(config), card())
             apply.to_the_lengths(planner.draft_length(Plan(), facts), config)

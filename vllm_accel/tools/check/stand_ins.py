@@ -76,7 +76,7 @@ def _for_the_card(edits: Edits, absent: Card, unanswered: Unanswered) -> None:
     plan = partial(hooks.adjust_config, card=absent)
     answers = {
         "get_device_total_memory": lambda *_: (memory_gib or 0) << 30,
-        "apply_config_platform_defaults": lambda _: None,
+        "apply_config_platform_defaults": absent.imitate_graph_settings,
         "verify_quantization": unanswered.quantizations.append,
         "check_and_update_config": guard.wrap(PLANNER, plan, lambda _: None),
     }
