@@ -31,7 +31,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @measuring.needs_vllm
 def run(arguments: argparse.Namespace) -> int:
     from vllm_accel.cli import tune_report
-    from vllm_accel.tools.tune import ranking
     from vllm_accel.tools.tune.records import Task
     from vllm_accel.tools.tune.session import Tuning
 
@@ -57,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
         return measuring.fail("Interrupted. Run the same command to resume from this trial.", 130)
     (tune_report.print_json if arguments.json else tune_report.print_text)(tuning, methods, server)
     # Without one working trial of the draft, "do not speculate" is no measurement.
-    return 0 if any(ranking.leader(rows, method) for method, rows in methods.items()) else 1
+    return 0 if any(row.break_even for rows in methods.values() for row in rows) else 1
 
 
 def _names(text: str) -> tuple[str, ...]:

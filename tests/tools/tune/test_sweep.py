@@ -204,7 +204,7 @@ WITH_OPTIONS = replace(SPACE, may_look_up=True, windows=(256,), sampling={"a": "
 def test_one_wrong_answer_in_any_trial_keeps_a_backend_from_winning(is_culprit):
     def change(setting):
         wrong = setting.backend == "FAST" and is_culprit(setting)
-        return {"longest_text": 1000} | (ONE_WRONG if wrong else {})
+        return wrong and ONE_WRONG
 
     rows = list(swept(card(per_token=0.06), WITH_OPTIONS, change)[0].values())
     assert [row.setting for row in rows if row.setting.backend == "FAST" and not row.wrong] == []
@@ -274,9 +274,9 @@ def test_lookup_and_windows_are_tried_beside_the_winner_and_are_not_stored():
     def gains(setting):
         usual = card()(setting).acceptance_length
         gain = (1 + 0.1 * setting.draft_length * setting.lookup) * (1.2 if setting.window else 1)
-        return {"acceptance_length": usual * gain, "longest_text": 1000}
+        return {"acceptance_length": usual * gain}
 
-    candidates = replace(SPACE, may_look_up=True, windows=(256, 2048))
+    candidates = replace(SPACE, may_look_up=True, windows=(256,))
     rows, best = swept(card(), candidates, gains)
     assert [each.drafting for each in rows if each.lookup or each.window] == [
         *("3, window 256", "3, lookup, window 256", "5, lookup, window 256")

@@ -29,6 +29,7 @@ from vllm_accel.tools.prompts import Prompt, Turn
 from vllm_accel.tools.tune import session
 from vllm_accel.tools.tune.candidates import search_spaces
 from vllm_accel.tools.tune.listing import Listed
+from vllm_accel.tools.tune.records import Task
 
 COMMAND = ["tune", "my model", "--draft", "draft", "--port", "9000"]
 
@@ -354,6 +355,20 @@ def test_sampled_traffic_gets_a_trial_of_the_lossless_switches(tiny, capsys, mon
 
 
 @pytest.mark.slow
+def test_a_window_is_planned_only_if_a_conversation_can_outgrow_it(tmp_path):
+    target = targets.tiny("llama")
+    draft = drafts.draft(tmp_path / "draft", target)
+    flags = *tiny_flags(tmp_path / "tokenizer"), "--max-model-len", "512"
+
+    def windows():
+        chats = Prompt("5 6"), Prompt("5 " * 200), Prompt("5", later=(Turn(None, "6"),) * 3)
+        tasks = (Task(str(target.path), (str(draft.path),), flags, (c,), (3,)) for c in chats)
+        return [space.windows for task in tasks for space in search_spaces(task)[0].values()]
+
+    assert isolated(windows) == [(), (256,), (256,)]
+
+
+@pytest.mark.slow
 def test_acceptance_is_measured_over_every_turn_at_its_temperature(tmp_path):
     target = targets.tiny("llama")
     config = drafts.draft(tmp_path / "draft", target).speculative_config()
@@ -374,7 +389,6 @@ def test_acceptance_is_measured_over_every_turn_at_its_temperature(tmp_path):
             for each in changes
         ]
 
-    (cold, _, first_turn), (hot, *_), (whole, _, longest) = isolated(run)
+    (cold, _), (hot, _), (whole, _) = isolated(run)
     assert hot < 1.3 < cold
-    assert longest == first_turn + targets.NEW_TOKENS + 6
     assert 1 < whole < cold  # The draft has learnt only the first answers.

@@ -98,6 +98,7 @@ def _search_space(task: Task, method: Fields, usual_lengths: tuple[int, ...]) ->
 
         shapes = list(tiles.shapes_of(setup))
     windowless = settings.DRAFT_WINDOW.text() or planner.why_no_window(setup, card)
+    longest_text = 0 if windowless else min(_longest_text(task, config, answer_len), room)
     is_sampled = any(prompt.temperature for prompt in task.prompts)
     return SearchSpace(
         key=tuned.key(setup, card),
@@ -111,9 +112,21 @@ def _search_space(task: Task, method: Fields, usual_lengths: tuple[int, ...]) ->
         auto=bool(automatic),
         sampling=planner.sampling_switches(setup, card) if is_sampled else {},
         may_look_up=not (settings.DRAFT_LOOKUP.text() or planner.why_no_lookup(setup)),
-        windows=() if windowless else planner.SUGGESTED_WINDOWS,
+        windows=tuple(size for size in planner.SUGGESTED_WINDOWS if size < longest_text),
         kernel_shapes=tuple(shapes),
     )
+
+
+def _longest_text(task: Task, config: "VllmConfig", answer_len: int) -> int:
+    """Count the tokens that a conversation may reach, since a wider window changes nothing."""
+    from vllm.tokenizers import cached_tokenizer_from_config
+
+    encode, longest = cached_tokenizer_from_config(config.model_config).encode, 0
+    for prompt in task.prompts:
+        later = (text for turn in prompt.later for text in (turn.answer, turn.text))
+        said = " ".join(filter(None, [prompt.system, prompt.text, *later]))
+        longest = max(longest, len(encode(said)) + answer_len * (1 + len(prompt.later)))
+    return longest
 
 
 def contenders(config: "VllmConfig", draft_length: int) -> dict[str | None, list[str]]:

@@ -131,4 +131,3 @@ class Measurement:
     """Whether quantisation, or the choice of experts, magnifies rounding."""
     step_errors: dict[int, float] = field(default_factory=dict)
     acceptance_error: float = 0.0
-    longest_text: int = 0

@@ -43,7 +43,7 @@ def sweep(spaces: Mapping[str, SearchSpace], run: Runner) -> list[Row]:
     repeats: list[Measurement] = []
     rows: list[Row] = []
     for place, step in enumerate(planned(spaces)):
-        setting = step if isinstance(step, Setting) else _changed(step, spaces, rows, trials)
+        setting = step if isinstance(step, Setting) else _changed(step, spaces, rows)
         lost = (row.setting for row in rows if row.wrong or trials[row.setting].hopeless)
         excluded = {plain.backend for plain in lost if not plain.draft_length}
         if not setting or setting in trials or excluded & {setting.backend, setting.draft_backend}:
@@ -59,20 +59,13 @@ def sweep(spaces: Mapping[str, SearchSpace], run: Runner) -> list[Row]:
     return ranking.without_faulty_backends(rows)
 
 
-def _changed(
-    change: Change,
-    spaces: Mapping[str, SearchSpace],
-    rows: list[Row],
-    trials: Mapping[Setting, Measurement],
-) -> Setting | None:
-    """Apply a change to its method's best setting so far, if it can make a difference there."""
+def _changed(change: Change, spaces: Mapping[str, SearchSpace], rows: list[Row]) -> Setting | None:
+    """Apply a change to its method's best setting so far, unless its backends rule that out."""
     if not (leader := ranking.leader(rows, change["method"])):
         return None
     setting = replace(leader.setting, **change)
     drafts = spaces[setting.method].contenders[setting.draft_length].get(setting.backend)
-    fits = drafts is not None and setting.draft_backend in (None, *drafts[1:])
-    longest = max(trial.longest_text for trial in trials.values())
-    return setting if fits and (setting.window or -1) < longest else None
+    return setting if drafts is not None and setting.draft_backend in (None, *drafts[1:]) else None
 
 
 def winners(space: SearchSpace, rows: list[Row]) -> tuple[Winner, ...]:

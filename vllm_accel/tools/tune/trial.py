@@ -52,9 +52,9 @@ def trial(task: Task, space: SearchSpace, setting: Setting, usual_step: float) -
         if setting.auto:  # Its own answers are those of an engine that chooses.
             engines.hold(engine, part.timed_length or None)
         answers = engines.complete(engine, prompts, space.answer_len, logprobs=logprobs)
-        length, error, longest = 1.0, 0.0, 0
+        length, error = 1.0, 0.0
         if part.timed_length:
-            length, error, longest = acceptance(engine, task.prompts, space.answer_len, answers)
+            length, error = acceptance(engine, task.prompts, space.answer_len, answers)
         # Kernels split a long context, and a small batch, in ways that the prompts would not show.
         long_len = min(LONG_ANSWER_LEN, space.answer_len)
         answers += engines.complete(engine, contexts[:LONG_PROMPTS], long_len, logprobs=logprobs)
@@ -64,7 +64,6 @@ def trial(task: Task, space: SearchSpace, setting: Setting, usual_step: float) -
             step_errors={load: _error(medians) for load, medians in rounds.items()},
             acceptance_length=length,
             acceptance_error=error / length,
-            longest_text=longest,
             answers=[answer.tokens for answer in answers],
             logprobs=[answer.logprobs for answer in answers],
             coarse=bool(model.is_moe or model.quantization or cache not in UNQUANTISED),
@@ -82,23 +81,22 @@ def _contexts(text: list[int], count: int, length: int) -> Iterator[list[int]]:
 
 def acceptance(
     engine: Engine, prompts: Sequence[Prompt], answer_len: int, greedy: list[Answer]
-) -> tuple[float, float, int]:
+) -> tuple[float, float]:
     """Answer every turn at its temperature. `greedy` has the first turns' answers at temperature 0.
 
-    Returns the tokens a step, their standard error over conversations, and the longest text.
+    Returns the tokens a step, and their standard error over conversations.
     """
     tokenizer, room = engine.get_tokenizer(), engine.model_config.max_model_len - answer_len
     chats = {place: prompt.messages for place, prompt in enumerate(prompts)}
-    tokens, taken, longest, turn = [0] * len(prompts), [0] * len(prompts), 0, 0
+    tokens, taken, turn = [0] * len(prompts), [0] * len(prompts), 0
     while chats:
         texts = [workload.tokens_of(chat, tokenizer)[-room:] for chat in chats.values()]
         temperatures = [prompts[place].temperature for place in chats]
         fresh = turn or any(temperatures)
         answers = engines.complete(engine, texts, answer_len, temperatures) if fresh else greedy
-        for place, text, answer in zip(list(chats), texts, answers, strict=True):
+        for place, answer in zip(list(chats), answers, strict=True):
             tokens[place] += len(answer.tokens) - 1
             taken[place] += answer.steps
-            longest = max(longest, len(text) + len(answer.tokens))
             if turn == len(prompts[place].later):
                 del chats[place]
                 continue
@@ -107,7 +105,7 @@ def acceptance(
             chats[place].append({"role": "assistant", "content": said})
             chats[place].append({"role": "user", "content": following.text})
         turn += 1
-    return *(workload.ratio(tokens, taken) if any(taken) else (1.0, 0.0)), longest
+    return workload.ratio(tokens, taken) if any(taken) else (1.0, 0.0)
 
 
 def _rounds(
