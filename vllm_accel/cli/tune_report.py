@@ -87,7 +87,7 @@ def _notes(tuning: Tuning, method: str, rows: list[Row]) -> Iterator[str]:
     lengths = {load: f", drafting {length}" for _, load, length in leader.schedule}
     yield f"\nSpeed-up by concurrency with draft length {leader.setting.drafting}:"
     yield from (f"{n:>6}  {gain:.2f}x{lengths.get(n, '')}" for n, gain in leader.speed_up.items())
-    if fixed := ranking.best(row for row in rows if row.break_even):
+    if fixed := ranking.best(row for row in rows if row.break_even and not row.setting.auto):
         points = fixed.break_even.items()
         yield f"\nWith draft length {fixed.setting.drafting}: {measuring.break_even(points)}"
     noise = "Nothing is stored, since noise could explain these timings. Try an idle machine."

@@ -103,6 +103,9 @@ def test_auto_takes_the_best_length_at_each_load():
         8: pytest.approx(1.17, abs=0.01),
         64: pytest.approx(1),
     }
+    longest = rows[tried("FAST", 5)]
+    assert best.acceptance_length == longest.acceptance_length
+    assert best.break_even == longest.break_even
     assert AUTO.variables(best.setting)["VLLM_ACCEL_DRAFT_LENGTH"] == "auto"
     assert AUTO.speculative_config(best.setting)["num_speculative_tokens"] == 5
 

@@ -84,7 +84,7 @@ def rank(trials: Mapping[Setting, Measurement], repeats: Sequence[Measurement]) 
         return sound[setting].acceptance_length / cost(setting, load)
 
     def row(setting: Setting) -> Row:
-        """For `auto`, take the figures of its best length at each concurrency."""
+        """For `auto`, take the speeds of its best lengths, and the rest from its longest."""
         parts = [part for part in setting.parts if part in sound]
         fixed = [part for part in parts if part.draft_length and not part.auto]
         if any(timed(part, n) * (NOISE + error(part, n)) < 1 for part in fixed for n in loads):
@@ -97,10 +97,10 @@ def rank(trials: Mapping[Setting, Measurement], repeats: Sequence[Measurement]) 
         spans = ((low + 1, n, used[n].timed_length) for low, n in pairwise([0, *loads]))
         return Row(
             setting,
-            acceptance_length=sound[setting].acceptance_length if setting in fixed else None,
+            acceptance_length=sound[fixed[-1]].acceptance_length if fixed else None,
             tokens_per_second={n: sound[used[n]].acceptance_length * n / seconds[n] for n in loads},
             speed_up={n: speed_up(used[n], n) for n in loads},
-            break_even={n: cost(setting, n) for n in loads if setting in fixed},
+            break_even={n: cost(fixed[-1], n) for n in loads if fixed},
             margin=math.hypot(timing, chance),
             step_margin=timing,
             is_baseline=setting == baseline,

@@ -75,8 +75,9 @@ def winners(space: SearchSpace, rows: list[Row]) -> tuple[Winner, ...]:
     """
     avoids_a_fault, chosen = any(row.wrong for row in rows), []
     rows = [r for r in rows if not (r.setting.lookup or r.setting.window or r.setting.sampled)]
+    rows = [row for row in rows if row.break_even and not row.setting.auto]
     for n in sorted({row.setting.draft_length for row in rows}):
-        row = ranking.best(row for row in rows if row.break_even and row.setting.draft_length == n)
+        row = ranking.best(row for row in rows if row.setting.draft_length == n)
         # What is stored comes from the timings alone, so chance in the prompts does not count.
         clear = row and row.step_margin <= WIDEST_MARGIN and row.stands_out(row.step_margin)
         if row and (clear or avoids_a_fault):
