@@ -2,10 +2,10 @@
 
 DEEPSEEK = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
 QWEN = ("Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM")
-IN_STAGES = (*DEEPSEEK, "MiniMaxM3SparseForCausalLM")
+IN_STAGES = (*DEEPSEEK, *QWEN, "MiniMaxM3SparseForCausalLM")
 VERIFIED = (*IN_STAGES, "BeamForCausalLM")
 """tests/platforms/rocm holds ROCm's class to transformers, on two simulated cards."""
-UNVERIFIED = (*QWEN, "Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration")
+UNVERIFIED = ("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration")
 
 # For each package in vllm/models with a class for ROCm that captures aux states: why they are
 # whole under tensor parallelism, by its source.

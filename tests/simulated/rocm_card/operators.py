@@ -31,6 +31,8 @@ MOE_SCHEMAS = (
     "moe_sum(Tensor input, Tensor! output, Tensor? ids=None, Tensor? expert_map=None) -> ()",
     "moe_align_block_size(Tensor ids, int experts, int block_size, Tensor! sorted_ids, "
     "Tensor! owners, Tensor! count, Tensor? expert_map=None, Tensor? scatter=None) -> ()",
+    "topk_softmax(Tensor! weights, Tensor! ids, Tensor! sources, Tensor logits, bool renormalize, "
+    "Tensor? bias=None, Tensor? is_padding=None) -> ()",
     "topk_sigmoid(Tensor! weights, Tensor! ids, Tensor! sources, Tensor logits, bool renormalize, "
     "Tensor? bias=None, float scale=1.0, Tensor? is_padding=None) -> ()",
 )
@@ -188,13 +190,12 @@ class Caches:
 
 
 class Experts:
+    def topk_softmax(weights, ids, sources, logits, renormalize, bias=None, padding=None):
+        _route(weights, ids, logits.float().softmax(1), renormalize, bias, padding)
+
     def topk_sigmoid(weights, ids, sources, logits, renormalize, bias=None, scale=1, padding=None):
-        scores = logits.float().sigmoid()
-        ids.copy_((scores + (0 if bias is None else bias)).topk(ids.shape[1]).indices)
-        chosen = scores.gather(1, ids.long())
-        weights.copy_(scale * chosen / (chosen.sum(1, keepdim=True) if renormalize else 1))
-        if padding is not None:
-            ids[padding[: len(ids)]] = -1
+        _route(weights, ids, logits.float().sigmoid(), renormalize, bias, padding)
+        weights *= scale
 
     def moe_sum(each, total, ids=None, expert_map=None):
         if ids is not None:
@@ -214,6 +215,14 @@ class Experts:
                 sorted_ids[int(count) :][: len(block)] = block
                 owners[int(count) // size] = expert
                 count += size
+
+
+def _route(weights, ids, scores, renormalize, bias, padding):
+    ids.copy_((scores + (0 if bias is None else bias)).topk(ids.shape[1]).indices)
+    chosen = scores.gather(1, ids.long())
+    weights.copy_(chosen / (chosen.sum(1, keepdim=True) if renormalize else 1))
+    if padding is not None:
+        ids[padding[: len(ids)]] = -1
 
 
 def _local(ids, expert_map):

@@ -17,6 +17,7 @@ from vllm_accel.patching.probes import call_fingerprint
 REPLACED = {
     "vllm.model_executor.models.step3p5.Step3p5DecoderLayer@76d46a901c81": "whole",
     "vllm.models.deepseek_v32.amd.model.DeepseekV32DecoderLayer@b48ccfdd8b77": "partial",
+    "vllm.models.qwen3_5.amd.model.Qwen3_5DecoderLayer@dadc09eb7ad4": "separate",
 }
 
 
