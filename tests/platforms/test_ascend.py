@@ -242,7 +242,9 @@ def test_what_works_on_stock_is_unchanged(name, stock):
     assert not ours.config.items() ^ theirs.config.items()
     assert ours.compile_key == theirs.compile_key
     # Two of the published recipes choose graph sizes that leave their largest batches without one.
-    assert [each for each in ours.warnings if "sizes that you chose" not in each] == theirs.warnings
+    assert [
+        each for each in ours.warnings if "run outside the graphs" not in each
+    ] == theirs.warnings
 
 
 def test_the_default_is_the_vendors_and_is_logged():

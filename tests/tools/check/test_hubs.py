@@ -74,7 +74,7 @@ def found(tmp_path_factory):
 
 def test_sixteen_gib_are_checked_from_their_headers(found):
     report = found["fits"]
-    assert [finding["id"] for finding in report.findings] in ([], ["sampling-suggested"])
+    assert {finding["id"] for finding in report.findings} <= {"graphs-end", "sampling-suggested"}
     assert (report.memory["basis"], round(report.memory["weights_gib"])) == ("tensor headers", 16)
     assert found["bytes"] < 1 << 20
 

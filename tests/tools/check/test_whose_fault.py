@@ -24,7 +24,7 @@ IN_FLAGS = (
 
 
 def connector(name, **more):
-    config = {"kv_connector": name, "kv_role": "kv_both", **more}
+    config = {"kv_connector": name, "kv_role": "kv_consumer", **more}
     return "--kv-transfer-config", json.dumps(config)
 
 

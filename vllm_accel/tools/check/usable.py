@@ -57,6 +57,7 @@ def _with_any_draft(method: Method, config: "VllmConfig", card: Card) -> Usable:
     if uncaptured and (why := targets.refusal(architecture)):
         return Usable(method.name, False, why)
     speculation = Speculation(method.name, method.usual_length, setup.target, None, setup.parallel)
+    speculation = replace(speculation, draft_tensor_parallel=setup.parallel.tensor)
     facts = reading.basic_facts(replace(setup, speculation=speculation), card)
     if card.backends and not setup.target.attention_free:
         with set_current_vllm_config(config):
