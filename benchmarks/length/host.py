@@ -5,7 +5,8 @@
 The load swings from 1 request at once to 32 and back, and each load lasts about as long as the
 others. The contestants take turns on each batch, in a rotating order. Two engines are loaded: a
 plain one, and one with the demo's draft and lookup, which is held at each fixed length in turn. The
-controller starts from nothing, and learns only in its own turns. A time includes the prompts.
+controller learns only in its own turns. It first goes through the swing alone, from nothing, and
+that is reported as "cold". A time includes reading the prompts.
 """
 
 import argparse
@@ -13,8 +14,8 @@ import os
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from itertools import cycle, islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import cycle, islice, product
 from statistics import geometric_mean
 from typing import Any
 
@@ -28,23 +29,22 @@ from vllm_accel.runtime.length.scheduling import DraftLength
 from vllm_accel.tools import demo, workload
 from vllm_accel.tools.prompt_files import read_prompts
 
-CEILING, NEW_TOKENS = 5, 96
-BATCHES = {1: 6, 4: 3, 16: 1, 32: 1}
+NEW_TOKENS = 64
+BATCHES = {1: 6, 4: 2, 16: 1, 32: 1}
 """How many batches a load has on the way up, and again on the way down."""
-PLAIN, AUTO = "plain", "auto"
-FIXED = {f"K={length}": length for length in candidates(CEILING)}
+PLAIN, COLD, AUTO = "plain", "cold", "auto"
 Batch = list[list[int]]
 
 
 class Varying(Engine):
     """It also adds up the time in the controller and its hooks, without that in vLLM's code."""
 
-    def __init__(self) -> None:
+    def __init__(self, ceiling: int) -> None:
         self._spent = 0.0
         self._steps: Counter[int] = Counter()
         for name in ("_schedule", "_choose", "_observe"):
             setattr(DraftLength, name, self._timed(getattr(DraftLength, name)))
-        super().__init__(CEILING)
+        super().__init__(ceiling)
         self._length = self._engine.engine_core.engine_core.scheduler.accel_length
 
     def turn(self, length: int | None, *job: Any) -> tuple[Throughput, float, Counter[int]]:
@@ -71,6 +71,7 @@ def main() -> None:
     parser.add_argument("prompts", metavar="PROMPT_FILE", help="chat prompts, such as MT-Bench's")
     parser.add_argument("--only", choices=["chat", "edits"])
     parser.add_argument("--loads", nargs="+", type=int, choices=BATCHES, default=list(BATCHES))
+    parser.add_argument("--ceiling", type=int, choices=(3, 4, 5), default=3)
     parser.add_argument("--swings", type=int, default=1)
     parser.add_argument("--lookup", choices=settings.DRAFT_LOOKUP.values, default="on")
     arguments = parser.parse_args()
@@ -81,14 +82,14 @@ def main() -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(thread_count()))
     os.environ[settings.PLATFORM.name] = "host"
     variables = {settings.DRAFT_LENGTH.name: AUTO, settings.DRAFT_LOOKUP.name: arguments.lookup}
-    swings = [*arguments.loads, *reversed(arguments.loads)] * arguments.swings
+    swings = [*arguments.loads, *reversed(arguments.loads[:-1])] * arguments.swings
     with remote(Engine, 0) as plain:
         for title, texts in {"chat": read_prompts(arguments.prompts), "edits": EDITS}.items():
             if arguments.only in (None, title):
                 prompts = workload.tokenize(texts, tokenizer, demo.MAX_MODEL_LEN - NEW_TOKENS)
-                with remote(Varying, variables=variables) as varying:
-                    # An edit is over when its text is, and what a model adds after that is no edit.
-                    _race(title, plain, varying, list(_batches(prompts, swings)), title == "chat")
+                with remote(Varying, arguments.ceiling, variables=variables) as varying:
+                    batches = list(_batches(prompts, swings))
+                    _race(title, plain, varying, batches, candidates(arguments.ceiling))
 
 
 def _batches(prompts: Batch, loads: Sequence[int]) -> Iterator[Batch]:
@@ -99,40 +100,49 @@ def _batches(prompts: Batch, loads: Sequence[int]) -> Iterator[Batch]:
             yield list(islice(following, load))
 
 
-def _race(title: str, plain: Remote, varying: Remote, batches: list[Batch], whole: bool) -> None:
-    plain("time", batches[0], 16)
-    for length in FIXED.values():  # The first steps record graphs.
-        varying("turn", length, batches[0], 16)
+def _race(
+    title: str, plain: Remote, varying: Remote, batches: list[Batch], lengths: Sequence[int]
+) -> None:
+    fixed = {f"K={length}": length for length in lengths}
+    whole = title == "chat"  # What a model adds after the end of an edit is no edit.
+    plain("time", batches[0], 8)
+    for length in fixed.values():  # The first steps record graphs.
+        varying("turn", length, batches[0], 8)
     totals: dict[int | str, dict[str, Throughput]] = defaultdict(lambda: defaultdict(Throughput))
     used: dict[int, Counter[int]] = defaultdict(Counter)
     spent: dict[int, float] = defaultdict(float)
-    names = [PLAIN, AUTO, *FIXED]
-    for done, batch in enumerate(batches):
-        print(f"{title}: {done}/{len(batches)}", end="\r", file=sys.stderr)
-        load, names = len(batch), names[3:] + names[:3]
+    for batch, names in [*product(batches, [[COLD]]), *zip(batches, _orders(fixed), strict=False)]:
+        load = len(batch)
         for name in names:
             if name == PLAIN:
                 tally = plain("time", batch, NEW_TOKENS, whole)
             else:
-                tally, seconds, steps = varying("turn", FIXED.get(name), batch, NEW_TOKENS, whole)
+                tally, seconds, steps = varying("turn", fixed.get(name), batch, NEW_TOKENS, whole)
                 if name == AUTO:
                     used[load], spent[load] = used[load] + steps, spent[load] + seconds
             totals[load][name] += tally
             totals["swing"][name] += tally
-    _report(title, totals)
+            print(f"{name} at {load}: {tally.tokens_per_second:.1f} tokens/s", file=sys.stderr)
+    _report(title, totals, list(fixed))
     for load, steps in used.items():
         share = spent[load] / totals[load][AUTO].seconds
         print(f"At {load}, the controller took {share:.2%}, and chose {sorted(steps.items())}.")
 
 
-def _report(title: str, totals: dict[int | str, dict[str, Throughput]]) -> None:
-    columns = [*FIXED, AUTO, "of best"]
+def _orders(fixed: Iterable[str]) -> Iterator[list[str]]:
+    names = [PLAIN, AUTO, *fixed]
+    while True:
+        yield (names := names[1:] + names[:1])
+
+
+def _report(title: str, totals: dict[int | str, dict[str, Throughput]], fixed: list[str]) -> None:
+    columns = [*fixed, COLD, AUTO, "of best"]
     print(f"\n{title:<8}{'plain, tokens/s':>16}{''.join(f'{name:>9}' for name in columns)}")
     against_three = []
     for load in sorted(totals, key=lambda load: load == "swing"):
         rates = {name: tally.tokens_per_second for name, tally in totals[load].items()}
-        ratios = [rates[name] / rates[PLAIN] for name in (*FIXED, AUTO)]
-        ratios.append(rates[AUTO] / max(rates[name] for name in FIXED))
+        ratios = [rates[name] / rates[PLAIN] for name in (*fixed, COLD, AUTO)]
+        ratios.append(rates[AUTO] / max(rates[name] for name in fixed))
         print(f"{load:<8}{rates[PLAIN]:>16.1f}{''.join(f'{ratio:>8.2f}x' for ratio in ratios)}")
         against_three += [rates[AUTO] / rates["K=3"]] * (load != "swing")
     print(f"auto is {geometric_mean(against_three):.2f}x of K=3, over the loads.", flush=True)

@@ -81,6 +81,8 @@ LONGEST = (
     "runtime/test_sampling_parameters.py",
     "package/test_install.py",
     "platforms/host/test_server.py",
+    "runtime/watch/test_served.py",
+    "runtime/length/test_on_the_cards.py",
     "platforms/",
     "plan/",
     "tools/",

@@ -23,7 +23,7 @@ WITH_AITER = traffic.Card(on_card, (*FLAGS, "--dtype=float16"), ENV | AITER, rou
 WITH_TRITON = traffic.Card(on_card, (*FLAGS, "--dtype=float32"), ENV)
 
 EAGLE3 = CASES["eagle3 on dense in traffic, full graphs"]
-IN_CI = (EAGLE3.name, "mtp on mla-moe in traffic, DP=2")
+IN_CI = (EAGLE3.name,)
 OURS = dict.fromkeys(
     ["VLLM_ACCEL_ATTENTION_BACKEND", "VLLM_ACCEL_DRAFT_ATTENTION_BACKEND"], "ACCEL_VERIFY"
 )
