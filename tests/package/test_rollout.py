@@ -153,7 +153,7 @@ def test_the_right_layers_are_healthy_under_a_light_load_and_never_blamed_under_
     def watched(server):
         chat(server, at_once=1, length=36)
         light = shell(CURL, SERVER=server.url, no_proxy="127.0.0.1").stdout
-        chat(server, at_once=16, length=20)
+        chat(server, at_once=16, length=40)  # A verdict takes 256 steps of a request.
         return light, server.get("/metrics"), server.log()
 
     config = {"method": "eagle3", "model": str(SMOL_DRAFT), "num_speculative_tokens": 2}

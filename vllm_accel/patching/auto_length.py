@@ -5,7 +5,6 @@ from types import ModuleType
 from vllm_accel import settings
 from vllm_accel.compat import lengths
 from vllm_accel.compat.configs import Speculation
-from vllm_accel.compat.version import vllm_release
 
 
 class ForAutoLength:
@@ -15,7 +14,9 @@ class ForAutoLength:
     why_not_needed = "this vLLM cannot vary the draft length"
 
     def needed(self, module: ModuleType) -> bool:
-        return vllm_release() in self.releases
+        from vllm.config.vllm import VllmConfig
+
+        return hasattr(VllmConfig, "get_decode_cudagraph_query_lens")
 
     def required_by(self, speculation: Speculation) -> bool:
         return settings.DRAFT_LENGTH.value() == "auto"

@@ -28,7 +28,10 @@ AUTO = {"VLLM_ACCEL_DRAFT_LENGTH": "auto"}
 BY_NAME = {
     "rocm": {
         "README": Configuration(
-            "kimi-k2", "kimi-k2", ("-tp", "8"), env={"VLLM_ROCM_USE_AITER": "1", **AUTO}
+            "kimi-k2",
+            "kimi-k2",
+            ("-tp", "8", "--max-num-seqs", "256"),
+            env={"VLLM_ROCM_USE_AITER": "1", **AUTO},
         ),
         "sleep": Configuration("llama", "plain", ("--enable-sleep-mode",)),
         "EPLB": Configuration("mla", "plain", EXPERT_BALANCE),

@@ -14,6 +14,7 @@ from vllm_accel.platforms.ascend.rules import CRASH, SOURCE, Engine
 BEFORE_0_35, ONLY_0_23, FROM_0_35 = Span(fixed="0.24"), Span("0.23", "0.24"), Span(began="0.35")
 V23, V35 = SOURCE.format("0.23.0.post1"), SOURCE.format("0.35.0rc1")
 PREFILL, DECODE, BOTH = "kv_producer", "kv_consumer", "kv_both"
+WITH_PREFILL_CONTEXT = (methods.MTP, methods.EAGLE3, *methods.BLOCK)
 # The roles of the nodes that may have each setting. None is a server without a connector.
 ROLES: dict[str, tuple[str | None, ...]] = {
     "recompute_scheduler_enable": (PREFILL, DECODE),
@@ -128,7 +129,8 @@ RULES: tuple[Rule[Engine], ...] = (
         "Under prefill context parallelism, vllm-ascend has only MTP, Eagle3, DFlash and DSpark.",
         when=lambda engine: (
             engine.setup.parallel.prefill_context > 1
-            and engine.method not in (None, "mtp", "eagle3", "dflash", "dspark")
+            and engine.speculation
+            and methods.used_by(engine.speculation) not in WITH_PREFILL_CONTEXT
         ),
         source=f"{V35}/worker/v2/pcp_manager.py",
         way_out="Use one of those, or leave out --prefill-context-parallel-size.",

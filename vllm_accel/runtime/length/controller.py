@@ -10,7 +10,7 @@ from vllm_accel.runtime.length.step_times import StepTimes, Timing
 
 STEPS_A_MEASUREMENT = 3
 # A length is tried if it would be the best when this many standard deviations quicker.
-HOPE = 1.0
+HOPE = 1.5
 # No speed-up is reported while it is in more doubt than this.
 MOST_DOUBT = 0.15
 
