@@ -42,7 +42,8 @@ IN_CI = {
     # Each chip costs a process. The old lines keep those that have rules of their own.
     "platforms/test_ascend.py::test_generated": ONLY_HOME,
     "platforms/test_ascend.py::test_ours_is_the_active_platform": ONLY_HOME,
-    "tools/check/test_ascend_": ONLY_HOME,
+    "tools/check/test_ascend_refusals.py": ONLY_HOME,
+    "tools/check/test_ascend_tutorials.py": ONLY_HOME,
     "platforms/test_rocm.py::test_generated": ONLY_HOME,
     "platforms/test_rocm.py::*[gfx90a": ONLY_HOME,
     "platforms/test_rocm.py::*[gfx1": ONLY_HOME,
