@@ -144,13 +144,14 @@ def stock():
     return on_ascend(run_on_stock, KINDS | UNHARMED)
 
 
-def head_after_sharing(config):
+def head_after_sharing(config, has_a_head):
     """Whose head the draft has after the vendor's proposer has shared what it shares."""
     from vllm_ascend.spec_decode.eagle_proposer import AscendEagleProposer
 
     proposer = object.__new__(AscendEagleProposer)
-    draft = SimpleNamespace(lm_head="its own")
+    draft = SimpleNamespace(lm_head="its own", has_own_lm_head=has_a_head)
     vars(proposer).update(vllm_config=config, method="eagle3", model=draft, use_cuda_graph=False)
+    proposer.speculative_config = config.speculative_config
     proposer._maybe_share_lm_head(SimpleNamespace(lm_head="the target's"))
     return proposer.model.lm_head
 
@@ -204,7 +205,7 @@ def work(tiny_llama, rotated, rotated_draft):
             importlib.import_module(RUNNER)
         return SimpleNamespace(
             projection=ascend_worker.loaded_projection(quarot, ROTATION),
-            heads=LINE != "0.35" and list(map(head_after_sharing, sharing)),
+            heads=LINE != "0.35" and list(map(head_after_sharing, sharing, [True, False])),
             flashcomm=LINE != "0.35" and flashcomm_while_calibrating(tiny_llama),
             socs=LINE == "0.35" and vendors_chips(),
             patches=patch_states(),
