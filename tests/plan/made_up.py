@@ -53,7 +53,6 @@ def setup(speculation, **changes):
         block_size=None,
         kv_connector=False,
         hybrid_cache=True,
-        dummy_weights=False,
         full_graphs=False,
         release=Version("0.35.0"),
     )

@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 from unittest import mock
 
 import pytest
+from packaging.version import Version
 
 from tests.methods.pairs import pair
 from tests.patches.configs import STOCK, eagle3, engine_config, refusal
+from tests.plan import made_up
 from tests.support import engines
+from tests.support.drafts import draft
 from tests.support.isolated import isolated
 from tests.support.line import LINE
 from tests.support.targets import tiny
@@ -56,6 +59,11 @@ class Case:
     args: dict = field(default_factory=dict)
     """With `speculative`, the changes that are refused."""
     worker: Callable = start
+    env: dict = field(default_factory=dict)
+
+    def with_the_changes(self, function):
+        with mock.patch.dict("os.environ", self.env):
+            return refusal(function, self.target, self.sound | self.speculative, **self.args)
 
 
 def all_cases(folder):
@@ -122,21 +130,91 @@ def configured(cases):
     return {
         name: (
             refusal(engine_config, case.target, case.sound),
-            refusal(engine_config, case.target, case.sound | case.speculative, **case.args),
+            case.with_the_changes(engine_config),
         )
         for name, case in cases.items()
     }
 
 
 def in_the_worker(cases):
-    return {
-        name: refusal(case.worker, case.target, case.sound | case.speculative, **case.args)
-        for name, case in cases.items()
+    return {name: case.with_the_changes(case.worker) for name, case in cases.items()}
+
+
+def load_a_windowed_draft_on_split_ranks(target, speculative, **_):
+    """The host has no context parallelism, so the loaded speculator is told that it has."""
+    from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
+
+    llm = engines.start(target, target.speculative_config("dflash"), enforce_eager=True)
+    [runner] = llm.collective_rpc(lambda worker: worker.model_runner)
+    runner.speculator.dcp_size = speculative["draft_decode_context_parallel_size"]
+    with mock.patch.object(DraftModelSpeculator, "load_model"):
+        runner.speculator.load_model(runner.model)
+
+
+def rarer_cases(folder):
+    llama, layers = pair("lookup"), {"eagle_aux_hidden_state_layer_ids": [1, 2]}
+    extraction = {"method": "extract_hidden_states", "num_speculative_tokens": 1}
+    extraction["draft_model_config"] = {"hf_config": layers}
+    wrong_extractions = {
+        "two tokens": ({"num_speculative_tokens": 2}, "AssertionError" if HAS_V1 else "to be 1"),
+        "unpadded or sampled": (
+            ({"disable_padded_drafter_batch": True}, "not supported with extract")
+            if HAS_V1
+            else ({"draft_sample_method": "probabilistic"}, "only supports draft_sample")
+        ),
+    }
+    found = {
+        name: Case(llama, extraction, "takes one speculative token", vllms, changes)
+        for name, (changes, vllms) in wrong_extractions.items()
+    }
+    if LINE == "0.18":
+        ngram = llama.speculative_config("ngram", prompt_lookup_max=3)
+        forced = {"VLLM_USE_V2_MODEL_RUNNER": "1"}
+        found["runner V2"] = Case(llama, ngram, "has only EAGLE", "not supported yet", env=forced)
+        return found
+    hybrid, invariant = pair("mtp on Qwen3-Next"), {"VLLM_BATCH_INVARIANT": "1"}
+    # First, since a process sets up the groups for experts only with its first engine.
+    found = {
+        "invariant": Case(
+            hybrid, hybrid.speculative_config("mtp"), "batch-invariantly", "GDN_ATTN", env=invariant
+        ),
+        **found,
+    }
+    if HAS_V1:
+        return found
+    eagle, windowed, fp8 = (
+        pair("eagle"),
+        pair("dflash, windowed"),
+        {"draft_lm_head_quantization": "fp8"},
+    )
+    sound = eagle.speculative_config("eagle")
+    pruned = draft(folder / "pruned", tiny("llama")).speculative_config()
+    return found | {
+        "float32 head": Case(eagle, sound, "16-bit head", "fp16/bf16 lm_head", fp8),
+        "pruned head": Case(
+            tiny("llama"), pruned, "16-bit", "shares the", fp8, {"dtype": "bfloat16"}
+        ),
+        "split window": Case(
+            windowed,
+            windowed.speculative_config("dflash"),
+            "cannot split its context",
+            "use sliding-window attention",
+            {"draft_decode_context_parallel_size": 2},
+            {
+                "tensor_parallel_size": 4,
+                "decode_context_parallel_size": 2,
+                "distributed_executor_backend": "mp",
+            },
+            load_a_windowed_draft_on_split_ranks,
+        ),
     }
 
 
-def test_each_rule_refuses_early_what_a_worker_would_refuse_late(tmp_path):
-    cases = all_cases(tmp_path)
+@pytest.mark.parametrize(
+    "listing", [all_cases, pytest.param(rarer_cases, marks=pytest.mark.survey)]
+)
+def test_each_rule_refuses_early_what_a_worker_would_refuse_late(tmp_path, listing):
+    cases = listing(tmp_path)
     planned = isolated(configured, cases, env=RUNNER)
     stock = isolated(in_the_worker, cases, env=RUNNER | STOCK)
     wrong = {
@@ -147,6 +225,23 @@ def test_each_rule_refuses_early_what_a_worker_would_refuse_late(tmp_path):
         or case.vllms not in str(stock[name])
     }
     assert not wrong, json.dumps(wrong, indent=1)
+
+
+def build_exaones_head():
+    from vllm.model_executor.models.exaone_moe_mtp import ExaoneMoeMTP
+
+    ExaoneMoeMTP(vllm_config=mock.MagicMock(**{"cache_config.enable_prefix_caching": True}))
+
+
+@pytest.mark.survey
+@pytest.mark.skipif(LINE != "0.18", reason="later heads have prefix caching")
+def test_exaones_head_is_refused_prefix_caching():
+    """The pinned transformers cannot read its config."""
+    head = made_up.speculation(method="mtp", draft=made_up.model("ExaoneMoeMTP"))
+    setups = (made_up.setup(head, release=Version(LINE), prefix_caching=on) for on in (True, False))
+    found = [[finding.id for finding in vllm_rules.refusals(setup, "rocm")] for setup in setups]
+    assert found == [["mtp-prefix-caching"], []]
+    assert "does not support prefix caching" in isolated(refusal, build_exaones_head)
 
 
 def with_local_argmax(architectures):

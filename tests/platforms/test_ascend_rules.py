@@ -9,7 +9,7 @@ from tests.plan import made_up
 from vllm_accel.compat.configs import Parallel, Transfer
 from vllm_accel.plan.plan import Plan
 from vllm_accel.platforms import catalog
-from vllm_accel.platforms.ascend import refusals
+from vllm_accel.platforms.ascend import options, refusals
 from vllm_accel.platforms.ascend.card import AscendCard
 from vllm_accel.platforms.ascend.rules import RULES
 
@@ -25,6 +25,7 @@ MTP_ON_310P = {"chip": "310p", "target": GDN, "draft": GDN, "method": "mtp"}
 GLM = made_up.model("Glm5NextForCausalLM")
 SHARED_EXPERTS = {"graph_mode": "FULL_DECODE_ONLY", "additional": {"enable_shared_expert_dp": True}}
 STEP = made_up.model("Step3p5ForCausalLM")
+ENTROPY = {"rejection_sampler_config": {"enable_entropy_verify": True}}
 OWN_BLOCKS = {"block_size": 256, "prefix_caching": False, "chunked_prefill": False}
 
 
@@ -71,6 +72,10 @@ def outcome(release, chip="910b", engine=None, **speculation):
             {"engine": SHARED_EXPERTS, "parallel": Parallel(4, expert=True), "tokens": 5},
             {"ascend-flashcomm-graphs": True},
         ),
+        ("0.35", {"speculator": "XPressSpeculator"}, {"ascend-speculator": False}),
+        ("0.35", {"speculator": "LiLiCorrSpeculator"}, {"ascend-speculator": False}),
+        ("0.35", {"speculator": "LiLiCorrSpeculator", "eager": True}, {}),
+        ("0.35", {"engine": {"additional": ENTROPY}}, {"verification-lossy": False}),
         # On the card, vllm-ascend's own refusals are left to it.
         ("0.23", {"method": "mtp", "parallel": Parallel(pipeline=2)}, {}),
         # No fault lapses because a release number grew.
@@ -90,7 +95,7 @@ def test_a_rule_holds_only_within_its_scope(release, settings, expected):
 
 
 def test_each_rule_has_an_id_a_way_out_and_a_source():
-    for rule in (*RULES, *refusals.RULES):
+    for rule in (*RULES, *refusals.RULES, *options.RULES):
         assert rule.id.startswith("ascend-")
         assert rule.way_out.endswith("."), rule.id
         assert rule.source.startswith("https://"), rule.id

@@ -9,11 +9,17 @@ from unittest import mock
 import pytest
 
 from tests.patches.configs import refusal
+from tests.plan import made_up
 from tests.simulated import cases
 from tests.simulated.cases import Case
 from tests.simulated.machine import once
 from tests.simulated.rocm import PINNED_AITER, on_rocm
 from tests.support.line import LINE
+from vllm_accel.compat.configs import Parallel
+from vllm_accel.compat.version import vllm_release
+from vllm_accel.plan.plan import Plan
+from vllm_accel.platforms import catalog
+from vllm_accel.platforms.rocm import card
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
 AITER, REPORT = {"VLLM_ROCM_USE_AITER": "1"}, {"VLLM_ACCEL_MODE": "report"}
@@ -163,3 +169,45 @@ def test_a_turboquant_draft_is_named_where_the_proposer_would_refuse_it():
 @pytest.mark.skipif(LINE < "0.35", reason="they have no non-causal MLA")
 def test_aiter_has_no_kernel_for_a_block_of_two_tokens_on_few_heads():
     assert outcomes()["two tokens"] == [False, False, True]
+
+
+def deepseek_v4s_verdicts(method, parallel):
+    """Return whether the plan refuses, and whether vLLM's experts and MTP head do."""
+    from vllm.models.deepseek_v4.amd import model, mtp
+
+    target = made_up.model("DeepseekV4ForCausalLM")
+    speculation = made_up.speculation(method=method, target=target, parallel=parallel)
+    setup = made_up.setup(speculation, release=vllm_release())
+    planned = card.absent(catalog.find("mi300x")).limits(setup, Plan())
+
+    config = mock.MagicMock(quant_config=None)
+    config.parallel_config.enable_expert_parallel = parallel.expert
+    config.parallel_config.data_parallel_size = parallel.data
+    vars(config.model_config.hf_config).update(vision_n_layers=0, num_hash_layers=0)
+    experts = object.__new__(model.DeepseekV4MoE)
+    with (
+        mock.patch.multiple(
+            model, GateLinear=mock.DEFAULT, get_tensor_model_parallel_world_size=int
+        ),
+        mock.patch("vllm.config.get_current_vllm_config_or_none", return_value=config),
+        mock.patch.object(mtp, "DeepSeekV4MultiTokenPredictor") as head,
+    ):
+        said = [refusal(experts.__init__, config, "layers.0.ffn")]
+        head().layers = {"0": SimpleNamespace(mtp_block=SimpleNamespace(ffn=experts))}
+        said += [refusal(mtp.DeepSeekV4MTP, vllm_config=config)] * (method == "mtp")
+    ours = any(finding.id == "rocm-fused-shared-experts" for finding in planned)
+    return ours, "fused shared experts" in str(said)
+
+
+@pytest.mark.survey
+@pytest.mark.skipif(LINE < "0.35", reason="their classes have no such refusal")
+def test_deepseek_v4s_fused_shared_experts_are_refused_where_its_classes_refuse_them():
+    engines = [("mtp", Parallel()), ("ngram", Parallel(data=2))]
+    engines += [("ngram", Parallel()), ("mtp", Parallel(data=2, expert=True))]
+    fused = AITER | {"VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS": "1"}
+    verdicts = on_rocm(
+        lambda: [deepseek_v4s_verdicts(*engine) for engine in engines],
+        aiter=PINNED_AITER,
+        env=fused,
+    )
+    assert verdicts == [(True, True), (True, True), (False, False), (False, False)]

@@ -7,10 +7,11 @@ from typing import Any
 
 from packaging.version import Version
 
-from vllm_accel.compat import connectors, lengths
+from vllm_accel.compat import connectors, lengths, switches
 from vllm_accel.compat.version import vllm_release
 
 _SLOTS = "max_num_new_slots_for_drafting"
+_DRAFT_CONTEXT = "draft_decode_context_parallel_size"
 _PREFILL_ONLY = ("prefill_skip_draft_verification", "prefill_context_kv_only")
 
 Fields = dict[str, Any]
@@ -118,12 +119,23 @@ class Transfer:
     connector: str | None = None
     role: str | None = None
     extra: Fields = field(default_factory=dict)
+    recomputes: bool = False
+    """Whether a request whose cache fails to load is computed again."""
+
+    @property
+    def connectors(self) -> list[tuple[str | None, str | None]]:
+        """List each connector's name and role, with those inside a MultiConnector."""
+        if self.connector != "MultiConnector":
+            return [(self.connector, self.role)] if self.connector else []
+        inner = self.extra.get("connectors") or ()
+        return [(fields.get("kv_connector"), fields.get("kv_role")) for fields in inner]
 
     @classmethod
     def from_config(cls, transfer: Any) -> "Transfer":
         if transfer is None:
             return cls()
-        return cls(transfer.kv_connector, transfer.kv_role, transfer.kv_connector_extra_config)
+        extra, policy = transfer.kv_connector_extra_config, transfer.kv_load_failure_policy
+        return cls(transfer.kv_connector, transfer.kv_role, extra, policy == "recompute")
 
 
 @dataclass(frozen=True)
@@ -139,6 +151,10 @@ class Speculation:
     scheduled: bool = False
     """Whether the user has given a table of draft lengths by batch size."""
     draft_tensor_parallel: int | None = None
+    draft_decode_context: int = 1
+    speculator: str = ""
+    """The name of the class that drafts, on the releases whose configs say."""
+    head_quantization: str | None = None
     adaptive: bool = False
     """Whether drafts are trimmed on the device before they are verified."""
     may_set_cache_dtype: bool = False
@@ -188,6 +204,7 @@ class Speculation:
             return None
         draft, parallel = speculative.draft_model_config, speculative.target_parallel_config
         target, table = speculative.target_model_config, getattr(speculative, lengths.TABLE, None)
+        speculator = getattr(speculative, "speculator_config", None)
         return cls(
             method=speculative.method,
             tokens=speculative.num_speculative_tokens,
@@ -199,6 +216,9 @@ class Speculation:
             cache_dtype=getattr(speculative, "kv_cache_dtype", None),
             scheduled=bool(table) and not lengths.in_table(table),
             draft_tensor_parallel=speculative.draft_tensor_parallel_size,
+            draft_decode_context=getattr(speculative, _DRAFT_CONTEXT, None) or 1,
+            speculator=(getattr(speculator, "speculator_class", None) or "").rpartition(".")[2],
+            head_quantization=getattr(speculative, "draft_lm_head_quantization", None),
             adaptive=bool(getattr(speculative, "enable_adaptive_verification", False)),
             may_set_cache_dtype=hasattr(speculative, "kv_cache_dtype"),
             parallel_drafting=speculative.parallel_drafting,
@@ -256,7 +276,6 @@ class Setup:
     kv_connector: bool
     hybrid_cache: bool
     """Whether windowed layers keep only their window."""
-    dummy_weights: bool
     full_graphs: bool
     shares_cache: bool = False
     """Whether its KV cache may pass between nodes, which must then agree on what it holds."""
@@ -288,10 +307,18 @@ class Setup:
     """Whether the user has named custom ones."""
     interleaved_cache: bool = False
     """Whether context parallelism deals a request's tokens out to the ranks several at a time."""
+    switches: frozenset[str] = frozenset()
+    """Those of `compat.switches` that are on."""
+    load_format: str = "auto"
+    scheduling_policy: str = "fcfs"
     release: Version | None = None
     """The release of vLLM, or None if its version cannot be read."""
     missing_fixes: frozenset[str] = frozenset()
     """The names of the fixes that this release needs, and that are declined or disabled."""
+
+    @property
+    def dummy_weights(self) -> bool:
+        return self.load_format == "dummy"
 
     @classmethod
     def from_config(cls, config: Any) -> "Setup":
@@ -312,7 +339,6 @@ class Setup:
             hybrid_cache=connectors.has_hybrid_cache(config),
             shares_cache=connectors.shares_cache(config),
             heeds_draft_backend=bool(speculation and _heeds_draft_backend(config)),
-            dummy_weights=config.load_config.load_format == "dummy",
             full_graphs=graphs is not None and graphs.has_full_cudagraphs(),
             graph_mode=graphs.name if graphs and not config.model_config.enforce_eager else "NONE",
             graph_stats=config.observability_config.cudagraph_metrics,
@@ -333,6 +359,9 @@ class Setup:
             ranks_meet=_ranks_meet(config.parallel_config),
             logits_processors=bool(config.model_config.logits_processors),
             interleaved_cache=_is_interleaved(config),
+            switches=switches.that_are_on(config),
+            load_format=str(config.load_config.load_format).lower(),
+            scheduling_policy=config.scheduler_config.policy,
             release=vllm_release(),
         )
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from vllm_accel import methods
+from vllm_accel.compat import switches
 from vllm_accel.compat.configs import Fields, Setup, Speculation
 from vllm_accel.compat.version import Span
 from vllm_accel.findings import Consequence, Finding
@@ -68,6 +69,20 @@ def _lacks_local_argmax(engine: Engine) -> bool:
         engine.setup.release in Span(began="0.35")
         and engine.draft_class in WITHOUT_LOCAL_ARGMAX_IN_V2
     )
+
+
+def _keeps_its_own_head(engine: Engine) -> bool:
+    """A pruned vocabulary proves it. Any other head may turn out to equal the target's."""
+    rows = engine.speculation.draft_fields.get("draft_vocab_size")
+    return engine.method is methods.EAGLE3 and bool(rows) and rows != engine.setup.target.vocab_size
+
+
+def _extracts_wrongly(engine: Engine) -> bool:
+    speculation = engine.speculation
+    unpadded = speculation.unpadded and not engine.setup.runner_v2
+    sampled = speculation.samples_drafts and engine.setup.runner_v2
+    extracts = speculation.method == "extract_hidden_states"
+    return extracts and (speculation.tokens != 1 or unpadded or sampled)
 
 
 RULES: tuple[Rule[Engine], ...] = (
@@ -162,6 +177,79 @@ RULES: tuple[Rule[Engine], ...] = (
         "Leave one of them out.",
         id="draft-local-argmax",
         vllm=Span(began="0.35"),
+        certain=True,
+    ),
+    Rule(
+        "draft_lm_head_quantization needs a draft that shares the target's 16-bit head.",
+        Consequence.CRASH,
+        lambda engine: (
+            engine.speculation.head_quantization
+            and engine.method in methods.EAGLES
+            and (_keeps_its_own_head(engine) or engine.setup.target.dtype == "float32")
+        ),
+        SOURCE.format("0.36", "v1/worker/gpu/spec_decode/eagle/utils.py"),
+        "Leave that setting out.",
+        id="draft-head-quantization",
+        certain=True,
+    ),
+    Rule(
+        "A block draft with a sliding window cannot split its context over ranks.",
+        Consequence.CRASH,
+        lambda engine: (
+            engine.method in methods.BLOCK
+            and engine.speculation.draft_windowed
+            and engine.speculation.draft_decode_context > 1
+        ),
+        SOURCE.format("0.36", "v1/worker/gpu/spec_decode/dflash/speculator.py"),
+        "Leave draft_decode_context_parallel_size out.",
+        id="draft-context-parallel",
+        certain=True,
+    ),
+    Rule(
+        "extract_hidden_states takes one speculative token, greedy drafts and padded batches.",
+        Consequence.CRASH,
+        _extracts_wrongly,
+        SOURCE.format("0.36", "v1/worker/gpu/spec_decode/extract_hidden_states.py"),
+        "Set num_speculative_tokens to 1, and leave the other settings out.",
+        id="extraction-settings",
+        certain=True,
+    ),
+    Rule(
+        "Gated DeltaNet layers cannot verify draft tokens batch-invariantly.",
+        Consequence.CRASH,
+        lambda engine: (
+            switches.BATCH_INVARIANT in engine.setup.switches
+            and engine.setup.target.recurrent
+            and "linear_num_key_heads" in engine.setup.target.text_fields
+        ),
+        SOURCE.format("0.36", "model_executor/layers/mamba/gdn/qwen_gdn_linear_attn.py"),
+        f"Unset {switches.BATCH_INVARIANT}.",
+        id="batch-invariance",
+        archs=VLLMS_WORKERS,
+        vllm=Span(began="0.23"),
+        certain=True,
+    ),
+    Rule(
+        "On vLLM 0.18, Exaone's MTP head has no prefix caching.",
+        Consequence.CRASH,
+        lambda engine: engine.draft_class == "ExaoneMoeMTP" and engine.setup.prefix_caching,
+        SOURCE.format("0.18", "model_executor/models/exaone_moe_mtp.py"),
+        "Pass --no-enable-prefix-caching, or use vLLM 0.23 or later.",
+        id="mtp-prefix-caching",
+        vllm=Span(fixed="0.19"),
+        certain=True,
+    ),
+    Rule(
+        "On vLLM 0.18, model runner V2 has only EAGLE, Eagle3 and MTP.",
+        Consequence.CRASH,
+        lambda engine: (
+            engine.setup.runner_v2 and engine.method not in (*methods.EAGLES, methods.MTP)
+        ),
+        SOURCE.format("0.18", "v1/worker/gpu/spec_decode/__init__.py"),
+        "Unset VLLM_USE_V2_MODEL_RUNNER.",
+        id="runner-method",
+        archs=VLLMS_WORKERS,
+        vllm=Span(fixed="0.19"),
         certain=True,
     ),
     Rule(

@@ -1,10 +1,12 @@
 """Runs `check` on a published command, with small models in place of its checkpoints."""
 
+import inspect
 import json
 import os
 import re
 import sys
 import traceback
+from contextlib import suppress
 from itertools import pairwise
 from types import SimpleNamespace
 from unittest import mock
@@ -90,6 +92,8 @@ def _as_a_worker_starts(config):
         if on_310p:
             NPUModelRunner310V2._validate_config(config)
         AscendPCPManager.validate_config(config, False)
+        if speculative and not on_310p:
+            _as_the_first_draft_is_verified(config)
     elif on_310p and config.kv_transfer_config:
         from vllm_ascend._310p.model_runner_310p import NPUModelRunner310
 
@@ -102,6 +106,26 @@ def _as_a_worker_starts(config):
             spec_decode.get_spec_decode_method(speculative.method, config, None, None)
         if LINE == "0.23" and speculative.use_eagle():
             _as_the_proposer_starts(config)
+
+
+def _as_the_first_draft_is_verified(config):
+    import torch
+    from vllm_ascend.worker.v2.spec_decode import lmhead_tp_utils, rejection_sampler_utils
+
+    speculative, sample = config.speculative_config, rejection_sampler_utils.rejection_sample
+    mixin = next(x for x in vars(lmhead_tp_utils).values() if hasattr(x, "compute_draft_logits"))
+    speculator = mock.Mock(use_local_argmax_reduction=speculative.use_local_argmax_reduction)
+    mixin._lmhead_tp_validate_draft_sampling(speculator)
+    parameters = inspect.signature(sample).parameters
+    arguments = {name: None for name, one in parameters.items() if one.default is one.empty}
+    arguments["temperature"], arguments["use_fp64"] = (
+        torch.ones(1),
+        config.model_config.use_fp64_gumbel,
+    )
+    if speculative.rejection_sample_method == "fly":
+        arguments["fly_window_size"] = speculative.fly_window_size
+    with suppress(AttributeError):  # Past its checks, it finds that it has no tensors.
+        sample(**arguments)
 
 
 def _as_the_proposer_starts(config):

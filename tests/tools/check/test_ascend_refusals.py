@@ -12,7 +12,7 @@ from tests.simulated.machine import once
 from tests.support.isolated import isolated
 from tests.support.line import LINE
 from tests.tools.check import published
-from vllm_accel.platforms.ascend.refusals import RULES
+from vllm_accel.platforms.ascend import options, refusals, rules
 from vllm_accel.tools import pasted
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_line]
@@ -35,9 +35,19 @@ def settings(**fields):
     return flag("additional", **fields)
 
 
-def node(role, **extra):
-    connector = {"kv_connector": "MooncakeConnectorV1", "kv_connector_extra_config": extra}
-    return flag("kv-transfer", kv_role=f"kv_{role}", **connector)
+def node(role, name="MooncakeConnectorV1", policy="fail", **extra):
+    connector = {"kv_connector": name, "kv_connector_extra_config": extra}
+    return flag("kv-transfer", kv_role=f"kv_{role}", kv_load_failure_policy=policy, **connector)
+
+
+def multi(role, *names):
+    inner = [{"kv_connector": name, "kv_role": f"kv_{role}"} for name in names]
+    return node(role, "MultiConnector", connectors=inner)
+
+
+def sharding(layer, size=2, **others):
+    sizes = {f"{layer}_tensor_parallel_size": size}
+    return f"-dp 2 {settings(finegrained_tp_config=sizes, **others)}"
 
 
 def sizes(prefill, decode, **others):
@@ -116,7 +126,91 @@ ON_310P = [
         (DENSE, node("producer")),
     ]
 ]
-CASES = {"A2": ON_A2, "310P": ON_310P}
+ON, EAGER, DECODE, PREFILL = (
+    {"enabled": True},
+    "--enforce-eager",
+    node("consumer"),
+    node("producer"),
+)
+OFFLOADING = multi("consumer", "MooncakeConnectorV1", "PreemptOffloadConnector")
+WITH_OPTIONS = [
+    (DENSE, f"{settings(enable_kv_nz=True)} {DECODE}"),
+    (SPARSE, f"{settings(enable_kv_nz=True)} {DECODE}"),
+    (DENSE, f"{settings(**XLITE)} --block-size 128 -pp 2"),
+    *((MLA, f"{sharding('oproj', **RECOMPUTE)} {rest}") for rest in (DECODE, PREFILL, OFFLOADING)),
+    *((MLA, f"{sharding('oproj', **RECOMPUTE)} {OFFLOADING} {rest}") for rest in (EAGER, "-tp 2")),
+    *(
+        (MLA, f"{sharding(layer)} {OFFLOADING}")
+        for layer in ("oproj", "embedding", "lmhead", "mlp")
+    ),
+    (MLA, sharding("oproj", 1)),
+]
+ON_A5 = []
+if LINE != "0.18":
+    LAYERS = ("oproj", "embedding", "lmhead", "mlp")
+    WITH_OPTIONS += [
+        *((DENSE, f"{sharding(layer, **RECOMPUTE)} {OFFLOADING}") for layer in LAYERS),
+        (MLA, f"-tp 2 {EP} {settings(mix_placement=True, multistream_overlap_shared_expert=True)}"),
+        (MLA, f"-tp 2 {EP} {settings(mix_placement=True)}"),
+        *((family, node("consumer", policy="recompute")) for family in ("Qwen3-Next", DENSE)),
+    ]
+if LINE == "0.23":
+    WITH_OPTIONS += [
+        *((DENSE, f"{settings(profiling_chunk_config=ON)} -pp {size}") for size in (1, 2)),
+        *((DENSE, f"{settings(enable_reduce_sample=True)} {role}") for role in (PREFILL, DECODE)),
+        (MLA, sharding("lmhead", enable_reduce_sample=True)),
+    ]
+if LINE == "0.35":
+    KVPP, SHORT = settings(enable_kvpp=True), settings(short_request_first_config=ON)
+    DYNTRA = settings(scheduler_config={"dyntra_lb_config": ON})
+    SPARSE_OFFLOAD, EPLB = settings(sparse_kv_offload_config=ON), f"-tp 2 {EP} --enable-eplb"
+    EXPERTS = settings(expert_offload_config=ON | {"num_device_experts": 16})
+    STATIC = {"mode": "static", "expert_placement_path": "placement.json"}
+    ARGMAX = speculating("mtp", use_local_argmax_reduction=True)
+    WITH_OPTIONS += [
+        (MLA, multi("both", "MooncakeConnectorV1")),
+        (MLA, settings(enable_kv_nz="false")),
+        *((DENSE, f"{SHORT} {rest}") for rest in ("", DECODE, "--scheduling-policy priority")),
+        *((MOE, f"{DYNTRA} {rest}") for rest in (DECODE, f"-dp 2 {DECODE}", f"-dp 2 {PREFILL}")),
+        *((MLA, f"{sharding(layer, **RECOMPUTE)} {OFFLOADING} -pp 2") for layer in LAYERS),
+        (MLA, sharding("shared_expert")),
+        (MLA, f"{sharding('lmhead')} -tp 2 --enable-batch-sharded-sampling"),
+        (MLA, f"{sharding('lmhead')} {ARGMAX}"),
+        (DENSE, KVPP),
+        (DENSE, f"{KVPP} -tp 2 {EAGER}"),
+        (MLA, f"{KVPP} -tp 2"),
+        (MLA, f"{KVPP} -tp 2 -cc.cudagraph_mode=PIECEWISE"),
+        *(
+            (MLA, f"{KVPP} -tp 2 {EAGER} {rest}")
+            for rest in ("", DCP, PREFILL, multi("producer", "MooncakeConnectorV2"))
+        ),
+        (MLA, f"{KVPP} -tp 2 {EAGER} {node('consumer', 'MooncakeConnectorV2')}"),
+        *((MOE, f"{EPLB} {rest}") for rest in ("", "--cpu-offload-gb 1", "--offload-group-size 4")),
+        (MOE, f"{EPLB} {settings(eplb_config=STATIC)}"),
+        (MOE, f"{EPLB} {settings(eplb_config={'mode': 'static'})}"),
+        (MOE, settings(eplb_config=STATIC)),
+        *(("DeepSeek-V4.1", rest) for rest in ("", "--load-format pt", f"-tp 2 {DCP}")),
+        (MLA, f"{SPARSE_OFFLOAD} {DECODE}"),
+        *(
+            (SPARSE, f"{SPARSE_OFFLOAD} {rest}")
+            for rest in ("", DECODE, OFFLOADING, f"{DECODE} -pp 2")
+        ),
+        (MOE, f"{EXPERTS} {EAGER}"),
+        (MLA, speculating("mtp", rejection_sample_method="fly", fly_window_size=1, tokens=2)),
+        (MLA, f"{MTP} --use-fp64-gumbel"),
+    ]
+    ON_A5 = [
+        (SPARSE, f"{SPARSE_OFFLOAD} {DECODE}"),
+        (MOE, EXPERTS),
+        *(
+            (MOE, f"{EXPERTS} {EAGER} {rest}")
+            for rest in ("", "-tp 2", DECODE, NGRAM, "--enable-lora", "--load-format dummy")
+        ),
+    ]
+CASES = {"A2": ON_A2, "310P": ON_310P, "A3": WITH_OPTIONS, "A5": ON_A5}
+IN_SURVEYS = [
+    pytest.param(chip, marks=pytest.mark.survey) for chip in ("310P", "A5") if CASES[chip]
+]
 
 
 def command(_, flags, variables=""):
@@ -136,7 +230,7 @@ def verdicts(chip):
         return isolated(checked, root, chip), theirs
 
 
-@pytest.mark.parametrize("chip", ["A2", pytest.param("310P", marks=pytest.mark.survey)])
+@pytest.mark.parametrize("chip", ["A2", "A3", *IN_SURVEYS])
 def test_check_refuses_exactly_what_the_vendor_refuses(chip):
     ours, theirs = verdicts(chip)
     differing = {
@@ -153,9 +247,23 @@ def test_each_rule_of_this_release_is_tried():
 
     said = " ".join(
         problem
-        for chip in CASES
+        for chip in filter(CASES.get, CASES)
         for report in verdicts(chip)[0].values()
         for problem in report.problems
     )
-    rules = [rule for rule in RULES if vllm_release() in rule.vllm]
-    assert [rule.meaning for rule in rules if rule.meaning.removesuffix(".") not in said] == []
+    applied = [rule for rule in (*refusals.RULES, *options.RULES) if vllm_release() in rule.vllm]
+    assert [rule.meaning for rule in applied if rule.meaning.removesuffix(".") not in said] == []
+
+
+def speculators_without_a_port():
+    from vllm.v1.worker.gpu.spec_decode.xpress.speculator import XPressSpeculator
+    from vllm_ascend.worker.v2.spec_decode import _UPSTREAM_TO_ASCEND_SPECULATOR as ported
+
+    names = {XPressSpeculator.__name__, "LiLiCorrSpeculator", *rules.WITHOUT_A_PORT}
+    return names - {path.rpartition(".")[2] for path in ported}
+
+
+@pytest.mark.survey
+@pytest.mark.skipif(LINE != "0.35", reason="only it has speculator classes")
+def test_the_vendor_lacks_the_speculators_that_are_listed():
+    assert on_ascend(speculators_without_a_port) == set(rules.WITHOUT_A_PORT)

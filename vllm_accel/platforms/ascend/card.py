@@ -12,18 +12,20 @@ from vllm_accel.compat.attention import Layer
 from vllm_accel.compat.configs import Fields, Model, Setup
 from vllm_accel.compat.graphs import ChosenSizes
 from vllm_accel.compat.version import Span, installed_version, vllm_release
-from vllm_accel.findings import Finding, note
+from vllm_accel.findings import Finding, note, warning
 from vllm_accel.plan.card import Card
 from vllm_accel.plan.device import Device
 from vllm_accel.plan.plan import Plan
 from vllm_accel.plan.planner import LARGEST_GRAPH
 from vllm_accel.plan.rules import findings
-from vllm_accel.platforms.ascend import chips, quarot, refusals, rules
+from vllm_accel.platforms.ascend import chips, options, quarot, refusals, rules
 from vllm_accel.platforms.recorded import RecordedBackends
 from vllm_accel.selection.options import Candidate
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+
+ENTROPY_VERIFY = "rejection_sampler_config.enable_entropy_verify"
 
 
 def _read_release() -> Version | None:
@@ -81,14 +83,21 @@ class AscendCard(Card):
         engine = rules.Engine(
             setup,
             backend=plan.backends["target"].backend if "target" in plan.backends else None,
+            chip=self.device.arch,
             runner_v1=self.runner_v1,
             settings=self._settings(setup.additional),
             known_settings=frozenset(record.settings if record else ()),
             rotated=self.target_is_rotated,
         )
-        table = rules.RULES if self.present else (*rules.RULES, *refusals.RULES)
+        table = rules.RULES if self.present else (*rules.RULES, *refusals.RULES, *options.RULES)
         limits = list(findings(table, engine, self.device.arch, setup.release or self.release))
         yield from limits
+        if setup.speculation and engine.setting(ENTROPY_VERIFY):
+            yield warning(
+                "verification-lossy",
+                f"{ENTROPY_VERIFY} accepts some sampled draft tokens that the target rejects. The "
+                "text is not the target's, so leave that setting out wherever that matters.",
+            )
         if engine.rotates_the_draft and all(limit.id != "ascend-quarot-draft" for limit in limits):
             yield note(
                 "ascend-quarot",

@@ -15,23 +15,10 @@ BEFORE_0_35, ONLY_0_23, FROM_0_35 = Span(fixed="0.24"), Span("0.23", "0.24"), Sp
 V23, V35 = SOURCE.format("0.23.0.post1"), SOURCE.format("0.35.0rc1")
 PREFILL, DECODE, BOTH = "kv_producer", "kv_consumer", "kv_both"
 WITH_PREFILL_CONTEXT = (methods.MTP, methods.EAGLE3, *methods.BLOCK)
-# The roles of the nodes that may have each setting. None is a server without a connector.
-ROLES: dict[str, tuple[str | None, ...]] = {
-    "recompute_scheduler_enable": (PREFILL, DECODE),
-    "enable_balance_scheduling": (None, BOTH),
-    "enable_kv_nz": (DECODE, BOTH),
-    "layer_sharding": (PREFILL,),
-}
 
 
 def _part(fields: Fields, name: str) -> Fields:
     return part if isinstance(part := fields.get(name), dict) else {}
-
-
-def _is_on_the_wrong_node(engine: Engine) -> str:
-    role = engine.setup.transfer.role
-    wrong = [name for name in ROLES if engine.settings.get(name) and role not in ROLES[name]]
-    return f"{wrong[0]} is on, and kv_role is {role or 'not set'}." if wrong else ""
 
 
 def _has_unknown_settings(engine: Engine) -> str:
@@ -246,14 +233,19 @@ RULES: tuple[Rule[Engine], ...] = (
     ),
     _refused(
         "MooncakeConnectorV1 cannot have the role kv_both.",
-        when=lambda engine: (
-            engine.setup.transfer.connector == "MooncakeConnectorV1"
-            and engine.setup.transfer.role == BOTH
-        ),
+        when=lambda engine: ("MooncakeConnectorV1", BOTH) in engine.setup.transfer.connectors,
         source=f"{V35}/platform.py",
         way_out="Use kv_producer on a prefill node, and kv_consumer on a decode node.",
         id="ascend-connector",
         vllm=FROM_0_35,
+    ),
+    _refused(
+        "vllm-ascend cannot recompute a hybrid model's cache if it fails to load.",
+        when=lambda engine: engine.setup.transfer.recomputes and engine.setup.target.recurrent,
+        source=f"{V35}/platform.py",
+        way_out="Leave out kv_load_failure_policy.",
+        id="ascend-connector",
+        vllm=Span(began="0.23"),
     ),
     _refused(
         "An Ascend 310P has no KV connectors.",
@@ -262,13 +254,6 @@ RULES: tuple[Rule[Engine], ...] = (
         way_out="Leave out --kv-transfer-config.",
         id="ascend-connector",
         archs=("310P",),
-    ),
-    _refused(
-        "vllm-ascend does not allow this setting on a node with this role.",
-        when=_is_on_the_wrong_node,
-        source=f"{V35}/platform.py",
-        way_out="Leave the setting out.",
-        id="ascend-settings",
     ),
     _refused(
         "vllm-ascend refuses settings that it does not know, and 0.35 has dropped some.",

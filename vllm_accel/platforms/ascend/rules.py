@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from vllm_accel import methods
+from vllm_accel.compat import switches
 from vllm_accel.compat.configs import Fields, Model, Setup, Speculation
 from vllm_accel.compat.version import Span
 from vllm_accel.findings import Consequence
@@ -19,6 +20,7 @@ ISSUES = "https://github.com/vllm-project/vllm-ascend/issues"
 SOURCE = "https://github.com/vllm-project/vllm-ascend/blob/v{}/vllm_ascend"
 MAX_SPECULATIVE_TOKENS = 15
 MAX_RECURRENT_TOKENS = 7
+WITHOUT_A_PORT = ("XPressSpeculator", "Inkling2DSparkSpeculator")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Engine:
     setup: Setup
     backend: str | None = None
     """The target's."""
+    chip: str = ""
     runner_v1: bool = True
     settings: Fields = field(default_factory=dict)
     """Those in force, from --additional-config and from variables."""
@@ -39,6 +42,13 @@ class Engine:
     @property
     def speculation(self) -> Speculation | None:
         return self.setup.speculation
+
+    def setting(self, path: str) -> object:
+        """Return a setting by its dotted path, or None. vllm-ascend reads "false" as False."""
+        value: object = self.settings
+        for key in path.split("."):
+            value = value.get(key) if isinstance(value, dict) else None
+        return False if str(value).lower() in ("false", "0") else value
 
     @property
     def flashcomm(self) -> bool:
@@ -179,6 +189,23 @@ def _cannot_follow_the_rotation(engine: Engine) -> str:
         and fields.state_count(config) != 3,
     }
     return next((f"The draft {obstacle}." for obstacle, holds in obstacles.items() if holds), "")
+
+
+def _verifies_in_an_unknown_way(engine: Engine) -> str:
+    setup, speculation = engine.setup, engine.speculation
+    ways = {
+        'rejection_sample_method is "fly".': speculation and speculation.verification == "fly",
+        "Watermarking is on.": speculation and setup.watermarked,
+        f"{switches.FP64} is on.": speculation and switches.FP64 in setup.switches,
+    }
+    return next((way for way, used in ways.items() if used), "")
+
+
+def _lacks_its_speculator(engine: Engine) -> bool:
+    speculation = engine.speculation
+    if speculation and speculation.speculator == "LiLiCorrSpeculator":
+        return not (speculation.eager or speculation.prefill_only)
+    return bool(speculation and speculation.speculator in WITHOUT_A_PORT)
 
 
 def _shares_a_plan_with_the_target(setup: Setup) -> bool:
@@ -353,6 +380,24 @@ RULES: tuple[Rule[Engine], ...] = (
         f"{SOURCE.format('0.35.0rc1')}/attention/mla_v1.py",
         "Leave out enable_adaptive_verification.",
         id="ascend-adaptive-verification",
+    ),
+    Rule(
+        "vllm-ascend's rejection sampler has no FLy, watermarks or 64-bit noise.",
+        CRASH,
+        _verifies_in_an_unknown_way,
+        f"{SOURCE.format('0.35.0rc1')}/worker/v2/spec_decode/rejection_sampler_utils.py",
+        "Leave that setting out.",
+        id="ascend-verification",
+        archs=("A2", "A3", "A5", "A6"),
+        vllm=Span(began="0.35"),
+    ),
+    Rule(
+        "vllm-ascend runs no XPress or Inkling2 draft, and a LiLiCorr draft only eagerly.",
+        CRASH,
+        _lacks_its_speculator,
+        f"{SOURCE.format('0.35.0rc1')}/worker/v2/spec_decode",
+        "Use another draft or, for LiLiCorr, set enforce_eager in the speculative config.",
+        id="ascend-speculator",
     ),
     Rule(
         "vllm-ascend 0.18 fails on the first request with an Eagle3 draft that uses MLA.",

@@ -123,6 +123,15 @@ def _padded(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
+def _fuses_deepseek_v4s_experts_in_vain(case: Attention) -> bool:
+    """vLLM leaves them apart under expert parallelism, and wherever their formats differ."""
+    target, parallel = case.setup.target, case.setup.parallel
+    asked = case.aiter.enabled and case.aiter.fuses_shared_experts and not parallel.expert
+    if not (asked and target.architecture == "DeepseekV4ForCausalLM"):
+        return False
+    return parallel.data > 1 or (case.method is methods.MTP and not target.quantization)
+
+
 RULES: tuple[Rule[Attention], ...] = (
     Rule(
         "This vLLM does not load Qwen3.5's shared experts if they are fused, so output is wrong.",
@@ -137,6 +146,17 @@ RULES: tuple[Rule[Attention], ...] = (
         id="rocm-fused-shared-experts",
         archs=("gfx942", "gfx950"),
         vllm=Span("0.21", "0.25"),
+    ),
+    Rule(
+        "DeepSeek-V4's shared experts cannot be fused under data parallelism, or in its MTP head.",
+        CRASH,
+        _fuses_deepseek_v4s_experts_in_vain,
+        f"{VLLM}/tree/v0.36.0/vllm/models/deepseek_v4/amd",
+        "Unset VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS.",
+        id="rocm-fused-shared-experts",
+        archs=("gfx942", "gfx950"),
+        vllm=Span(began="0.35"),
+        certain=True,
     ),
     *(
         Rule[Attention](
