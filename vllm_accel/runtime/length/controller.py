@@ -70,7 +70,9 @@ class Controller:
         timings.append(Timing(seconds, load.requests, prompt_tokens))
         if len(timings) == STEPS_A_MEASUREMENT:
             times = self._times[bucket] = self._times_for(bucket)
-            times.add(self.lengths.index(length), timings, self._step)
+            times.add(index := self.lengths.index(length), timings, self._step)
+            rates = self._rates(times)
+            times.postpone(index, math.expm1(max(rates) - rates[index]))
             self._unmeasured.clear()  # Steps of one measurement must be close in time.
             self._chosen.clear()
             self._measured_last = length
@@ -98,9 +100,13 @@ class Controller:
         return rates.index(max(rates))
 
     def _best(self, times: StepTimes) -> int:
-        tokens = self._acceptance.tokens()
-        rates = [math.log(tokens[k]) - t for k, t in zip(self.lengths, times.logs(), strict=True)]
+        rates = self._rates(times)
         return rates.index(max(rates))
+
+    def _rates(self, times: StepTimes) -> list[float]:
+        """Return the logarithm of each length's tokens a second."""
+        tokens = self._acceptance.tokens()
+        return [math.log(tokens[k]) - t for k, t in zip(self.lengths, times.logs(), strict=True)]
 
     def _times_for(self, bucket: Bucket) -> StepTimes:
         if bucket in self._times:
