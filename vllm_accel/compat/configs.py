@@ -289,7 +289,6 @@ class Setup:
     additional: Fields = field(default_factory=dict)
     """The vendor's settings in --additional-config."""
     runner_v2: bool = False
-    """Whether a draft would run in model runner V2."""
     sharded_sampling: bool = False
     watermarked: bool = False
     all_layers_windowed: bool = False
@@ -345,7 +344,7 @@ class Setup:
             budget=TokenBudget.from_config(config),
             transfer=Transfer.from_config(transfer),
             additional=dict(additional) if isinstance(additional, dict) else {},
-            runner_v2=bool(speculation and uses_runner_v2(config)),
+            runner_v2=bool(uses_runner_v2(config)),
             sharded_sampling=bool(
                 getattr(config.parallel_config, "enable_batch_sharded_sampling", False)
             ),

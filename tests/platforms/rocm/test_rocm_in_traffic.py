@@ -10,14 +10,15 @@ from tests.runtime.length.serving import AUTO, restless
 from tests.simulated.rocm_card.engine import FORKED_RANKS, on_card
 from tests.support import traffic
 from tests.support.isolated import IsolatedError
+from tests.support.line import LINE
 from tests.support.traffic import CASES
 from vllm_accel.runtime.length.controller import Controller
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.every_line]
 
-# The card has no compiler, and so its piecewise graphs are the breakable ones.
+# The card has no compiler, and so its piecewise graphs are the breakable ones, from 0.35.
 FLAGS = ("-cc.mode=0", "--disable-custom-all-reduce")
-ENV = FORKED_RANKS | {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}
+ENV = FORKED_RANKS | {"VLLM_USE_BREAKABLE_CUDAGRAPH": str(int(LINE >= "0.35"))}
 # AITER's stand-ins are quick, but take 16 bits. Triton's interpreter is slow, and takes float32.
 WITH_AITER = traffic.Card(on_card, (*FLAGS, "--dtype=float16"), ENV | AITER, rounded_steps=2)
 WITH_TRITON = traffic.Card(on_card, (*FLAGS, "--dtype=float32"), ENV)
@@ -33,9 +34,13 @@ def case(name, *values, in_ci=False):
     return cases(name, *values, lines=["0.35"], in_ci=["0.35"] * in_ci)
 
 
-@pytest.mark.parametrize(
-    "name", [each for name in CASES for each in case(name, name, in_ci=name in IN_CI)]
-)
+def on_its_lines(name):
+    """0.18 has no DFlash."""
+    older = [] if "piecewise" in name else ["0.23"] if "dflash" in name else ["0.23", "0.18"]
+    return cases(name, name, lines=["0.35", *older], in_ci=["0.35"] * (name in IN_CI))
+
+
+@pytest.mark.parametrize("name", [each for name in CASES for each in on_its_lines(name)])
 def test_tokens_are_transformers_and_acceptance_is_the_eager_runs(name):
     WITH_AITER.assert_serves_rightly(CASES[name])
 

@@ -267,6 +267,20 @@ RULES: tuple[Rule[Attention], ...] = (
         vllm=Span(fixed="0.19"),
     ),
     Rule(
+        "can ignore cached tokens under model runner V2 without the patch aiter-fa-order",
+        WRONG_OUTPUT,
+        lambda case: "aiter-fa-order" in case.setup.missing_fixes and case.setup.runner_v2,
+        f"{BACKENDS.format('0.34.0')}/utils.py",
+        backends=AITER_FA,
+    ),
+    Rule(
+        "counts a sink twice after cached tokens without the patch aiter-fa-sinks",
+        WRONG_OUTPUT,
+        lambda case: "aiter-fa-sinks" in case.setup.missing_fixes and case.layer.sinks,
+        f"{BACKENDS.format('0.33.0')}/rocm_aiter_fa.py",
+        backends=AITER_FA,
+    ),
+    Rule(
         "fails on a chunked prefill or a prefix hit of a draft whose KV heads or head size are not "
         "the target's",
         CRASH,
