@@ -32,6 +32,7 @@ class Card:
     env: dict = field(default_factory=dict)
     rounded_steps: int = 0
     """In how many steps rounding may change what is accepted."""
+    counts_graphs: bool = True
     _baselines: dict = field(default_factory=dict)
 
     def serve(self, case, plant=None):
@@ -59,7 +60,10 @@ class Card:
         assert features.lookup == (LOOKUP in case.variables)
         assert bool(features.window) == (case.method != "dflash" and "mla" not in case.target)
         graphs = "piecewise" if "piecewise" in case.name else "full"
-        expected = [*ALWAYS, *[f"steps in {graphs} graphs"] * (not case.eager)]
+        expected = [
+            *ALWAYS,
+            *[f"steps in {graphs} graphs"] * (self.counts_graphs and not case.eager),
+        ]
         expected += ["steps beside an idle rank"] * (case.data_parallel > 1)
         assert [event for event in expected if not served.events[event]] == [], result.detail
         return served

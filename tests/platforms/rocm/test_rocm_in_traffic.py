@@ -21,10 +21,11 @@ FLAGS = ("-cc.mode=0", "--disable-custom-all-reduce")
 ENV = FORKED_RANKS | {"VLLM_USE_BREAKABLE_CUDAGRAPH": str(int(LINE >= "0.35"))}
 # AITER's stand-ins are quick, but take 16 bits. Triton's interpreter is slow, and takes float32.
 WITH_AITER = traffic.Card(on_card, (*FLAGS, "--dtype=float16"), ENV | AITER, rounded_steps=2)
+WITH_AITER.counts_graphs = LINE != "0.23"  # Its model runner V2 reports none.
 WITH_TRITON = traffic.Card(on_card, (*FLAGS, "--dtype=float32"), ENV)
 
 EAGLE3 = CASES["eagle3 on dense in traffic, full graphs"]
-IN_CI = (EAGLE3.name,)
+IN_CI = {EAGLE3.name: ["0.35"], "eagle3 on moe in traffic, DP=2": ["0.23"]}
 OURS = dict.fromkeys(
     ["VLLM_ACCEL_ATTENTION_BACKEND", "VLLM_ACCEL_DRAFT_ATTENTION_BACKEND"], "ACCEL_VERIFY"
 )
@@ -37,7 +38,7 @@ def case(name, *values, in_ci=False):
 def on_its_lines(name):
     """0.18 has no DFlash."""
     older = [] if "piecewise" in name else ["0.23"] if "dflash" in name else ["0.23", "0.18"]
-    return cases(name, name, lines=["0.35", *older], in_ci=["0.35"] * (name in IN_CI))
+    return cases(name, name, lines=["0.35", *older], in_ci=IN_CI.get(name, ()))
 
 
 @pytest.mark.parametrize("name", [each for name in CASES for each in on_its_lines(name)])
