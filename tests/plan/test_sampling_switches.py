@@ -6,7 +6,7 @@ import pytest
 from packaging.version import Version
 
 from tests.plan import made_up
-from vllm_accel.plan import planner
+from vllm_accel.plan import sampling
 from vllm_accel.plan.card import Card
 from vllm_accel.platforms import catalog
 from vllm_accel.platforms.ascend.card import AscendCard
@@ -38,7 +38,7 @@ DRAWN, BLOCK = {"draft_sample_method": "probabilistic"}, {"rejection_sample_meth
 )
 def test_by_the_engine(speculation, setup, switches):
     engine = made_up.setup(made_up.speculation(**speculation), **setup)
-    assert planner.sampling_switches(engine, CARD) == switches
+    assert sampling.switches(engine, CARD) == switches
 
 
 def test_by_the_card():
@@ -47,13 +47,13 @@ def test_by_the_card():
     a2, small = (AscendCard(catalog.find(name)) for name in ("910b", "310p"))
     rocm = RocmCard(CARD.device)
     engines = [(llama, a2), (deepseek, a2), (llama, rocm), (llama, small), (deepseek, rocm)]
-    assert [bool(planner.sampling_switches(*each)) for each in engines] == [True] * 3 + [False] * 2
+    assert [bool(sampling.switches(*each)) for each in engines] == [True] * 3 + [False] * 2
 
 
 def advice(cache_gib, **changes):
     setup = made_up.setup(made_up.speculation(**changes))
     cache_bytes = cache_gib and cache_gib * 2**30
-    return [note.message for note in planner.sampling_advice(setup, CARD, 256, cache_bytes)]
+    return [note.message for note in sampling.advice(setup, CARD, 256, cache_bytes)]
 
 
 def test_the_advice_names_its_memory_and_is_withheld_where_that_is_short():

@@ -9,7 +9,6 @@ log and raise nothing. What is particular to a method, they ask of its record in
 what is particular to a vendor, of its card's rules.
 """
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -17,7 +16,6 @@ from vllm_accel import methods, releases, settings
 from vllm_accel.checkpoint import CheckpointError
 from vllm_accel.compat.configs import Setup, Speculation
 from vllm_accel.compat.graphs import MOST_REQUESTS, ChosenSizes, DecodeGraphs
-from vllm_accel.compat.version import Span
 from vllm_accel.findings import Consequence, Finding, Severity, note, refusal, warning
 from vllm_accel.methods import mtp_head
 from vllm_accel.methods.aux_layers import AuxLayerError, ascending, name_layers
@@ -34,14 +32,10 @@ from vllm_accel.selection.options import Binding
 # In tokens. Both vendors stop here by default, since a graph pays little on a larger batch.
 LARGEST_GRAPH = 512
 SUGGESTED_WINDOWS = (256, 2048)
-# 0.23 has no block verification, and vllm-ascend 0.23 ignores a probabilistic draft.
-SAMPLED_DRAFTS = Span(began="0.35")
 LOSSY_VERIFICATION = {
     "synthetic": "accepts draft tokens by chance, which is only for measuring speed",
     "fly": "accepts some draft tokens that the target rejects",
 }
-# The most of the KV cache's room that a probabilistic draft's logits are worth.
-LOGITS_SHARE = 0.05
 LENGTH_PATCHES = (
     "draft-length",
     "draft-length-config",
@@ -267,50 +261,6 @@ def why_no_lookup(setup: Setup) -> str | None:
     if speculation.samples_drafts and setup.sharded_sampling:
         return "batch-sharded sampling keeps a probabilistic draft's logits on other ranks"
     return None
-
-
-def sampling_switches(setup: Setup, card: Card) -> dict[str, str]:
-    """Return the lossless settings for sampled requests that the speculative config could add."""
-    speculation, known = setup.speculation, (*methods.TRAINED, methods.MTP, methods.DRAFT_MODEL)
-    if speculation is None or methods.used_by(speculation) not in known:
-        return {}
-    lossless = speculation.verification in ("standard", "block")
-    if speculation.greedy_only or speculation.prefill_only or not lossless:
-        return {}
-    # Sharded sampling would cost lookup, and watermarking has chosen both settings already.
-    if setup.sharded_sampling or setup.watermarked:
-        return {}
-    if setup.release not in SAMPLED_DRAFTS or not card.gains_from_sampled_drafts(setup):
-        return {}
-    switches = {} if speculation.samples_drafts else {"draft_sample_method": "probabilistic"}
-    # One token is no block, and the method is not proved for drafts that are trimmed as they run.
-    if speculation.verification != "block" and speculation.tokens > 1 and not speculation.adaptive:
-        switches["rejection_sample_method"] = "block"
-    return switches
-
-
-def sampling_advice(
-    setup: Setup, card: Card, requests: int, cache_bytes: float | None
-) -> Iterator[Finding]:
-    """Suggest those settings, unless they would take much of the room for the KV cache.
-
-    Only `check` asks for this, since a server's log would repeat it at every start.
-    """
-    if not (setup.speculation and (switches := sampling_switches(setup, card))):
-        return
-    if card.device.vendor == "host":  # There, sampling took more time than the tokens saved.
-        return
-    rows = 0 if setup.speculation.samples_drafts else requests * setup.speculation.tokens
-    cost = rows * setup.target.vocab_size * (4 if setup.target.dtype == "float32" else 2)
-    if cache_bytes is not None and cost > LOGITS_SHARE * cache_bytes:
-        return
-    memory = f" The draft's logits then take {cost / 2**20:,.0f} MiB on each device." * bool(cost)
-    yield note(
-        "sampling-suggested",
-        "If requests have a temperature, more draft tokens may be accepted with "
-        f"{json.dumps(switches)[1:-1]} in the speculative config. The output's distribution stays "
-        f"the same.{memory} To measure whether that pays, run vllm-accel tune.",
-    )
 
 
 def why_no_window(setup: Setup, card: Card) -> str | None:

@@ -76,6 +76,33 @@ def test_a_request_that_joins_with_one_token_is_padded_to_the_length_in_use():
     assert joined == {length: ([1 + length] * 2, True) for length in range(LENGTH + 1)}
 
 
+def blocks_reserved_at_each_length(target, config):
+    """Ask for a request's room from inside `schedule`, as vLLM does for one that awaits a cache."""
+    from vllm import SamplingParams
+
+    llm = engines.start(target, config, block_size=16)
+    scheduler, reserved = scheduler_of(llm), {}
+    allocate = scheduler.kv_cache_manager.allocate_slots
+
+    def keep(request, *args, **kwargs):
+        if not request.num_computed_tokens:
+            reserved[scheduler.num_spec_tokens] = scheduler._request_remaining_blocks(request)
+        return allocate(request, *args, **kwargs)
+
+    scheduler.kv_cache_manager.allocate_slots = keep
+    for length in (LENGTH, 0, 0):  # A length is verified one step after it was chosen.
+        scheduler.accel_length.hold(length)
+        prompt = {"prompt_token_ids": list(range(length, length + 15))}
+        llm.generate(prompt, SamplingParams(max_tokens=2, detokenize=False), use_tqdm=False)
+    return reserved
+
+
+def test_room_is_reserved_for_the_ceiling_whatever_the_length_in_use():
+    target = pair("lookup")
+    config = target.speculative_config("ngram", prompt_lookup_min=1, prompt_lookup_max=3)
+    assert isolated(blocks_reserved_at_each_length, target, config, env=AUTO) == {LENGTH: 2, 0: 2}
+
+
 def slow_above_one_token(target, config, broken):
     """Serve under a clock by which long steps are dear, and keep the lengths that it drafts."""
     from vllm_accel import guard

@@ -69,7 +69,8 @@ def test_beside_a_useless_draft_it_beats_copying_after_every_match_of_two(only_p
 
 @pytest.mark.parametrize("only_proposed", [False, True])
 def test_it_follows_a_change_of_traffic_both_ways(only_proposed, monkeypatch):
-    monkeypatch.setattr(hit_rates, "MEMORY", 64)
+    monkeypatch.setattr(hit_rates, "MEMORY", hit_rates.MEMORY // 4)
+    monkeypatch.setattr(hit_rates, "FIRST_STEPS", 0)  # as on a server that has run for a while
     lookup, options = new_lookup(), {"only_proposed": only_proposed}
 
     def settled(right_for):

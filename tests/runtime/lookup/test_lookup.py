@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.runtime.lookup.reference import copied
 from tests.support.isolated import isolated
-from vllm_accel.kernels.lookup import search
+from vllm_accel.kernels.lookup import on_host, search
 from vllm_accel.runtime.lookup.history import History, RowTable
 from vllm_accel.runtime.lookup.lookup import Copies, Lookup
 from vllm_accel.tools.selftest import lookup as selftest
@@ -36,9 +36,10 @@ def assert_copies_as_python(find, texts, width):
     assert proposals(find, texts, width) == wanted
 
 
+@pytest.mark.parametrize("find", [search.search, on_host.search], ids=["torch", "numpy"])
 @given(TEXTS, st.sampled_from([20, 128]))
-def test_torch_copies_after_the_longest_and_nearest_match(texts, width):
-    assert_copies_as_python(search.search, texts, width)
+def test_it_copies_after_the_longest_and_nearest_match(find, texts, width):
+    assert_copies_as_python(find, texts, width)
 
 
 @pytest.mark.slow
@@ -143,8 +144,8 @@ def test_distributions_are_edited_without_a_copy_of_their_size():
     assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 1000
 
 
-def test_selftest_notices_a_wrong_torch_search(monkeypatch):
+def test_selftest_notices_a_wrong_search(monkeypatch):
     assert selftest.check()[0]
-    right = search._search
-    monkeypatch.setattr(search, "_search", lambda *args: right(*args) - 1)
+    right = on_host._score
+    monkeypatch.setattr(on_host, "_score", lambda *args: right(*args) - 1)
     assert not selftest.check()[0]

@@ -1,12 +1,16 @@
 """The host's backends: HOST_ATTN and HOST_MLA by default, and the Triton ones by name."""
 
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 from vllm_accel.compat.attention import Kind, Layer
 from vllm_accel.plan.card import Backends, Card
 from vllm_accel.plan.device import Device
 from vllm_accel.platforms import own_backends
 from vllm_accel.selection.options import Candidate
+
+if TYPE_CHECKING:
+    from vllm_accel.kernels.lookup.search import Search
 
 PLAIN_CACHES = ("auto", "float16", "bfloat16")
 QUANTISED = "it cannot keep a KV cache in {}, so leave out --kv-cache-dtype"
@@ -15,6 +19,11 @@ QUANTISED = "it cannot keep a KV cache in {}, so leave out --kv-cache-dtype"
 class HostCard(Card):
     synchronous = True
     timed_though_unlisted = tuple(own_backends.TRITON)
+
+    def lookup_search(self) -> "Search":
+        from vllm_accel.kernels.lookup.on_host import search
+
+        return search
 
 
 class HostBackends(Backends):

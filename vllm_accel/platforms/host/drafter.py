@@ -49,6 +49,7 @@ class Drafter:
         self._cache = speculator.draft_logits  # None for a greedy draft
         self._forward = inspect.unwrap(self._model.forward)
         self._first_pass = with_graphs(self._from_target, for_each_request=["last_rows"])
+        self._fill_cache = with_graphs(self._through_the_layers)
         self._next_pass = with_graphs(self._from_draft)
 
     @torch.inference_mode()
@@ -64,13 +65,12 @@ class Drafter:
         metadata = {name: metadata[name] for name in self._layers}
 
         with set_forward_context(metadata, self._speculator.vllm_config):
-            # This pass also fills the draft's cache, so it runs even if no token is wanted.
-            head, hidden = self._first_pass(
-                ids=torch.from_numpy(ids),
-                positions=batch.positions,
-                last_rows=torch.from_numpy(last_rows),
-                aux_states=torch.cat(aux_states, dim=-1),
-            )
+            inputs = {"ids": torch.from_numpy(ids), "positions": batch.positions}
+            inputs["aux_states"] = torch.cat(aux_states, dim=-1)
+            if not count:
+                self._fill_cache(**inputs)
+                return torch.from_numpy(drafts)
+            head, hidden = self._first_pass(last_rows=torch.from_numpy(last_rows), **inputs)
             for index in range(count):
                 if self._cache is None:
                     drafts[:, index] = self._in_target_vocabulary(head.numpy())
@@ -92,10 +92,13 @@ class Drafter:
                 )
         return torch.from_numpy(drafts)
 
+    def _through_the_layers(self, ids: Tensor, positions: Tensor, aux_states: Tensor) -> Any:
+        return self._forward(ids, positions, self._model.combine_hidden_states(aux_states))
+
     def _from_target(
         self, ids: Tensor, positions: Tensor, last_rows: Tensor, aux_states: Tensor
     ) -> tuple[Tensor, Tensor]:
-        outputs = self._forward(ids, positions, self._model.combine_hidden_states(aux_states))
+        outputs = self._through_the_layers(ids, positions, aux_states)
         normed, hidden = (output.index_select(0, last_rows) for output in outputs)
         return self._head(normed), hidden
 

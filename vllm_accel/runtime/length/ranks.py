@@ -27,6 +27,7 @@ class Ranks:
 
     def __init__(self, core: Any, ceiling: int) -> None:
         self._core, self._ceiling = core, ceiling
+        # Kept here too, since the ranks must agree even if a scheduler's controller has failed.
         self._verified = self._drafted = ceiling
         self._told: tuple[int, int] | None = None
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from vllm_accel import guard
 from vllm_accel.runtime.length.controller import Controller, Load, Report
+from vllm_accel.runtime.seeds import is_seeded
 
 PART = "draft-length"
 Call = Callable[..., Any]
@@ -68,7 +69,6 @@ class DraftLength:
     def best(self) -> int:
         if self._held is not None:
             return self._held
-        # A sampled token depends on what was drafted, and a seed must give the same answer again.
         return self.ceiling if self._seeded else self.controller.choose(self.load)
 
     def report(self) -> Report:
@@ -91,7 +91,8 @@ class DraftLength:
     def _choose(self, update: Call, output: Any) -> None:
         """Set the step's draft length, before the async scheduler makes room for the drafts."""
         self._seeded -= output.finished_req_ids
-        self._seeded.update(new.req_id for new in output.scheduled_new_reqs if _is_seeded(new))
+        joined = output.scheduled_new_reqs
+        self._seeded.update(new.req_id for new in joined if is_seeded(new.sampling_params))
         if tokens := list(output.num_scheduled_tokens.values()):
             contexts = output.scheduled_cached_reqs.num_computed_tokens
             context = sum(contexts) // len(contexts) if contexts else self.load.context
@@ -122,11 +123,6 @@ class DraftLength:
         outputs = update(output, result, *args)
         self._last_output = now if self._scheduler.running else None
         return outputs
-
-
-def _is_seeded(request: Any) -> bool:
-    sampling = request.sampling_params
-    return bool(sampling and sampling.temperature and sampling.seed is not None)
 
 
 def _accepted(step: _Step, result: Any) -> Counter[int]:

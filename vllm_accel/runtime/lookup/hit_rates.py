@@ -12,9 +12,11 @@ from vllm_accel.runtime.lookup.history import History
 
 UNKNOWN = -1
 # A match length's counts are halved after this many trials, so that they follow the traffic.
-MEMORY = 256
+MEMORY = 128
 # Where the draft could not be scored, it gets one hit for this many trials. So it is tried again.
 PATIENCE = 32
+# Learning takes some sixty operators, so after the first steps only one step in a few learns.
+FIRST_STEPS, PERIOD = 256, 4
 # Each guess begins with one trial. It is a hit, except for half a hit after a match of one token.
 _FIRST_HITS = [0.5, 0.5] + [1.0] * (LONGEST_MATCH - 1)
 
@@ -31,6 +33,11 @@ class HitRates:
         self._sizes = torch.zeros(rows, dtype=torch.int64, device=device)
         self._starts = torch.zeros(rows, dtype=torch.int32, device=device)
         self._guesses = torch.zeros(rows, 2, length, dtype=torch.int32, device=device)
+        self.reset()
+
+    @property
+    def is_learning(self) -> bool:
+        return self._step < FIRST_STEPS or self._step % PERIOD == 0
 
     def rates(self) -> tuple[Tensor, Tensor]:
         """Return the draft's and the copy's chances of being right up to each position.
@@ -44,6 +51,8 @@ class HitRates:
 
     def reset(self) -> None:
         self._counts.zero_()
+        self._step = 0
+        self._compare()
 
     def forget(self, row: int) -> None:
         self._sizes[row : row + 1].fill_(0)
@@ -60,7 +69,10 @@ class HitRates:
         self._guesses[rows] = torch.where(free[:, None, None], guesses, self._guesses[rows])
 
     def score(self, rows: Tensor) -> None:
-        """Count the guesses whose tokens have all arrived."""
+        """Begin a step. If it learns, count the guesses whose tokens have all arrived."""
+        self._step += 1
+        if not self.is_learning:
+            return
         texts, starts, sizes = self._history.tokens, self._starts[rows], self._sizes[rows]
         arrived = self._history.lengths[rows] - starts >= len(self._steps)
         truth = texts[rows[:, None], (starts[:, None] + self._steps) % texts.shape[1]]
@@ -70,3 +82,9 @@ class HitRates:
         self._counts.index_add_(0, sizes, torch.stack([hits, trials], dim=1).int())
         self._counts //= 1 + (self._counts[:, 1:, 1:, :1] > MEMORY).int()
         self._sizes[rows] = sizes * ~arrived
+        self._compare()
+
+    def _compare(self) -> None:
+        draft, copy = (rates.cumsum(dim=1) for rates in self.rates())
+        self.favour_a_copy = (copy >= draft).T
+        """[draft length - 1, match length]: whether a copy should have more tokens right."""

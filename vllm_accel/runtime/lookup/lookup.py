@@ -14,9 +14,9 @@ from torch import Tensor
 from vllm_accel.kernels.lookup.search import Search, match_of
 from vllm_accel.runtime.lookup.history import History
 from vllm_accel.runtime.lookup.hit_rates import UNKNOWN, HitRates
+from vllm_accel.runtime.seeds import is_seeded
 
-# A sampled answer depends on what was proposed. So a request with a seed copies after any match of
-# this length, and what other requests have taught cannot change its answer.
+# A request with a seed copies after any match of this length.
 SEEDED_MATCH = 2
 # As a logit, it leaves no probability. Older releases' rejection kernels take no -inf.
 _IMPOSSIBLE = -3e4
@@ -75,8 +75,7 @@ class Lookup:
 
     def admit(self, row: int, tokens: Sequence[int], sampling: Any = None) -> None:
         """Give a row to a new request, which has those SamplingParams."""
-        seeded = sampling is not None and sampling.seed is not None and sampling.temperature > 0
-        self._seeded[row : row + 1].fill_(seeded)
+        self._seeded[row : row + 1].fill_(is_seeded(sampling))
         self.history.admit(row, tokens)
         self.hit_rates.forget(row)
 
@@ -107,8 +106,8 @@ class Lookup:
         # A prompt may hold placeholders, for an image or for a token that is still on its way.
         valid = ((tokens >= 0) & (tokens < vocabulary)).all(dim=1, keepdim=True) & (size > 0)
         sizes = (size * valid).long()
-        draft, copy = (rates[:, :length].sum(dim=1) for rates in self.hit_rates.rates())
-        chosen = torch.where(self._seeded[rows], sizes >= SEEDED_MATCH, (copy >= draft)[sizes])
+        likelier = self.hit_rates.favour_a_copy[length - 1][sizes]
+        chosen = torch.where(self._seeded[rows], sizes >= SEEDED_MATCH, likelier)
         copies = Copies(rows, chosen & valid, tokens * valid, sizes[:, 0])
         self._chosen[rows], self._tokens[rows] = copies.chosen, copies.tokens
         self._sizes[rows] = copies.sizes
@@ -120,6 +119,8 @@ class Lookup:
         Set `only_proposed` if the draft was skipped, or drew its tokens. A drawn token is accepted
         more often than it equals one that the target has drawn without it.
         """
+        if not self.hit_rates.is_learning:
+            return
         if only_proposed:
             drafted = drafted.masked_fill(copies.chosen, UNKNOWN)
         copied = copies.tokens[:, : drafted.shape[1]]

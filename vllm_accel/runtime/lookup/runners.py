@@ -53,6 +53,7 @@ class _InRunnerV2:
         self._states, self._speculator = runner.req_states, runner.speculator
         self._lookup, self._may_skip = lookup, may_skip
         self._adaptive = getattr(self._speculator, "enable_adaptive_verification", False)
+        self._rows: Tensor | None = None
         self._verified: Copies | None = None
         self._off = False
         runner.add_requests = guard.wrap(PART, self._admit, runner.add_requests)
@@ -87,10 +88,12 @@ class _InRunnerV2:
         output, sampled, rejected = outcome = sample(hidden_states, batch, *args)
         lookup, slots = self._lookup, batch.idx_mapping_np.tolist()
         rows = lookup.history.append(slots, output.sampled_token_ids, sampled)
-        verified = lookup.count(rows, (sampled + rejected - 1) * (sampled > 0), sampled - 1)
-        if (logits := self._draft_logits()) is not None:
-            verified.withdraw_logits(logits)
-        self._verified, self._sampled = verified, sampled
+        logits, verified = self._draft_logits(), None
+        if batch.num_draft_tokens or logits is not None:
+            verified = lookup.count(rows, (sampled + rejected - 1) * (sampled > 0), sampled - 1)
+            if logits is not None:
+                verified.withdraw_logits(logits)
+        self._rows, self._verified, self._sampled = rows, verified, sampled
         return outcome
 
     def _observe(self, observe: Call, rows: Tensor, sampled: Tensor, rejected: Tensor) -> None:
@@ -99,11 +102,11 @@ class _InRunnerV2:
         observe(rows, sampled * drafted, rejected * drafted)
 
     def _propose(self, propose: Call, *args: Any, **kwargs: Any) -> Any:
-        verified, self._verified = self._verified, None  # A dummy run has verified nothing.
+        rows, self._rows, self._verified = self._rows, None, None  # A dummy run has none.
         length = kwargs.get(LENGTH, self._lookup.length)
         if length == 0:
             return propose(*args, **kwargs)
-        copies = verified and guard.attempt(PART, partial(self._find, verified.rows, length))
+        copies = None if rows is None else guard.attempt(PART, partial(self._find, rows, length))
         if skip := bool(copies and self._may_skip and LENGTH in kwargs and copies.chosen.all()):
             kwargs[LENGTH] = 0  # The first pass still fills the draft's cache.
         drafted = propose(*args, **kwargs)

@@ -21,7 +21,7 @@ from vllm_accel.findings import Finding, Severity, note, warning
 from vllm_accel.methods.base import Pairing
 from vllm_accel.methods.draft import unread
 from vllm_accel.methods.reader import PLAIN_LOAD_FORMATS
-from vllm_accel.plan import planner, reading
+from vllm_accel.plan import reading, sampling
 from vllm_accel.plan.card import Card
 from vllm_accel.plan.device import Device
 from vllm_accel.plan.plan import Plan
@@ -149,7 +149,7 @@ def _examined(arguments: Namespace, question: Question, absent: Card | None) -> 
     sums, card = report.memory, absent or catalog.current_card()
     room = (limit - (sums.weights_gib + sums.reserve_gib) * 2**30) if limit and sums else None
     requests, setup = config.scheduler_config.max_num_seqs, Setup.from_config(config)
-    return report.finding(*planner.sampling_advice(setup, card, requests, room))
+    return report.finding(*sampling.advice(setup, card, requests, room))
 
 
 def _started(arguments: Namespace, absent: Card | None) -> dry_run.Outcome:

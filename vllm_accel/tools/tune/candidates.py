@@ -9,7 +9,7 @@ from vllm_accel.causes import one_line
 from vllm_accel.compat import lengths
 from vllm_accel.compat.configs import Fields, Model, Setup
 from vllm_accel.findings import Refused
-from vllm_accel.plan import backends, layers, planner, tuned
+from vllm_accel.plan import backends, layers, planner, sampling, tuned
 from vllm_accel.platforms import own_backends
 from vllm_accel.platforms.catalog import current_card
 from vllm_accel.selection import ranking
@@ -110,7 +110,7 @@ def _search_space(task: Task, method: Fields, usual_lengths: tuple[int, ...]) ->
         answer_len=answer_len,
         ranks=config.parallel_config.data_parallel_size,
         auto=bool(automatic),
-        sampling=planner.sampling_switches(setup, card) if is_sampled else {},
+        sampling=sampling.switches(setup, card) if is_sampled else {},
         may_look_up=not (settings.DRAFT_LOOKUP.text() or planner.why_no_lookup(setup)),
         windows=tuple(size for size in planner.SUGGESTED_WINDOWS if size < longest_text),
         kernel_shapes=tuple(shapes),
