@@ -146,6 +146,11 @@ def _report(title: str, totals: dict[int | str, dict[str, Throughput]], fixed: l
         print(f"{load:<8}{rates[PLAIN]:>16.1f}{''.join(f'{ratio:>8.2f}x' for ratio in ratios)}")
         against_three += [rates[AUTO] / rates["K=3"]] * (load != "swing")
     print(f"auto is {geometric_mean(against_three):.2f}x of K=3, over the loads.", flush=True)
+    loads = [totals[load] for load in totals if load != "swing"]
+    best = (max((at[name] for name in fixed), key=lambda t: t.tokens_per_second) for at in loads)
+    single = max(totals["swing"][name].tokens_per_second for name in fixed)
+    bound = sum(best, Throughput()).tokens_per_second / single
+    print(f"The best fixed length for each load would be {bound:.2f}x of the best single one.")
 
 
 if __name__ == "__main__":

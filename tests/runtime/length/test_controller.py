@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from itertools import product
+from itertools import count, product
 
 import pytest
 
@@ -98,6 +98,16 @@ def test_a_kernel_that_compiles_at_its_first_use_condemns_no_length():
         return seconds(load, length) + 3 * (uses[length] <= 2)
 
     assert share_of_the_best(run(Controller(LENGTHS), ONE, 0.8, 500, cost), ONE, 0.8) > 0.95
+
+
+def test_a_few_stalls_in_a_row_do_not_condemn_the_best_length():
+    steps = count()
+
+    def cost(load, length):
+        return seconds(load, length) * (4 if 3000 <= next(steps) < 3004 else 1)
+
+    lengths = run(Controller(LENGTHS), ONE, 0.95, 3600, cost)
+    assert share_of_the_best(lengths[3100:], ONE, 0.95) > 0.97
 
 
 def test_the_report_rests_on_timed_steps():

@@ -74,7 +74,7 @@ def test_it_follows_a_change_of_traffic_both_ways(only_proposed, monkeypatch):
     lookup, options = new_lookup(), {"only_proposed": only_proposed}
 
     def settled(right_for):
-        return [serve(lookup, texts_of(0.8, n), right_for, **options) for n in range(4)][-1]
+        return [serve(lookup, texts_of(0.8, n), right_for, **options) for n in range(6)][-1]
 
     assert settled(0) > 1.8
     assert settled(LENGTH) > 3.9

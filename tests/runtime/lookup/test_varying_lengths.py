@@ -1,7 +1,8 @@
 """Lookup where the draft length changes from step to step, and with a draft's confidences."""
 
 from collections import Counter
-from itertools import cycle
+from itertools import chain, cycle, repeat
+from unittest import mock
 
 import pytest
 
@@ -55,6 +56,37 @@ def test_output_and_counts_stay_right_at_any_length(models, sampling):
     assert proposals == counts["spec_decode_num_drafts_total"]
     assert tokens == counts["spec_decode_num_draft_tokens_total"]
     assert proposals < tokens < 0.9 * LENGTH * proposals
+
+
+def proposals_after_a_pause(models, config):
+    """Return the proposals by the text before them, with none or six steps at length 0 first."""
+    llm, runs = few_tokens.start(models, config, max_num_seqs=1), []
+    [runner] = llm.collective_rpc(lambda worker: worker.model_runner)
+    propose, states = runner.speculator.propose, runner.req_states
+    assert type(propose.__self__).__name__ == "Drafter"
+
+    def keep(*args, **kwargs):
+        drafted = propose(*args, **kwargs)
+        if kwargs["num_speculative_tokens"]:
+            known = states.all_token_ids.gpu[0, : states.total_len.gpu[0]].tolist()
+            runs[-1][tuple(known)] = drafted[0].tolist()
+        return drafted
+
+    runner.speculator.propose = keep
+    for pause in (6, 0):
+        lengths = chain([0] * pause, repeat(LENGTH))
+        table = mock.MagicMock(**{"__getitem__.side_effect": lengths})
+        llm.llm_engine.engine_core.engine_core.scheduler.dynamic_sd_lookup = table
+        runs.append({})
+        few_tokens.generate(llm, 1, temperature=0, max_tokens=24)
+    return runs
+
+
+def test_steps_that_draft_nothing_still_fill_the_drafts_cache(models):
+    paused, steady = isolated(proposals_after_a_pause, models, models.eagle3(**TABLE))
+    shared = paused.keys() & steady.keys()
+    assert len(shared) >= 3
+    assert [paused[text] for text in shared] == [steady[text] for text in shared]
 
 
 def serve_with_confidences(models, config):

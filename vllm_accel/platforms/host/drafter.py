@@ -49,7 +49,7 @@ class Drafter:
         self._cache = speculator.draft_logits  # None for a greedy draft
         self._forward = inspect.unwrap(self._model.forward)
         self._first_pass = with_graphs(self._from_target, for_each_request=["last_rows"])
-        self._fill_cache = with_graphs(self._through_the_layers)
+        self._fill_cache = with_graphs(self._into_the_cache)
         self._next_pass = with_graphs(self._from_draft)
 
     @torch.inference_mode()
@@ -92,13 +92,14 @@ class Drafter:
                 )
         return torch.from_numpy(drafts)
 
-    def _through_the_layers(self, ids: Tensor, positions: Tensor, aux_states: Tensor) -> Any:
-        return self._forward(ids, positions, self._model.combine_hidden_states(aux_states))
+    def _into_the_cache(self, ids: Tensor, positions: Tensor, aux_states: Tensor) -> tuple[()]:
+        self._forward(ids, positions, self._model.combine_hidden_states(aux_states))
+        return ()
 
     def _from_target(
         self, ids: Tensor, positions: Tensor, last_rows: Tensor, aux_states: Tensor
     ) -> tuple[Tensor, Tensor]:
-        outputs = self._through_the_layers(ids, positions, aux_states)
+        outputs = self._forward(ids, positions, self._model.combine_hidden_states(aux_states))
         normed, hidden = (output.index_select(0, last_rows) for output in outputs)
         return self._head(normed), hidden
 

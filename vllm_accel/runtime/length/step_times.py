@@ -25,8 +25,8 @@ TOKENS_LIKE_THE_WEIGHTS = 100
 FIRST_DOUBT, DOUBT_A_DOUBLING = 0.3, 0.15
 PACE_DRIFT, RATIO_DRIFT = 0.015, 0.002
 NOISE, PREFILL_NOISE = 0.05, 0.15
-# A time that is off by more standard deviations is a stall. If it is so twice running, it is its
-# length's own, as where the graphs end.
+# A time that is off by more standard deviations is its length's own, as where the graphs end.
+# It may also have been a stall, so it is measured again, and only then overturns a settled time.
 SURPRISE = 3
 # A length is due again after this many measurements, times the share of a step that it loses. So
 # trying it costs about 0.4% of the time, whatever its price.
@@ -52,14 +52,14 @@ class StepTimes:
         self._decode = np.array([1.0] * len(lengths) + [0.0])
         self._requests = self._step = self._measurements = 0
         self._due = [float(SHORTEST_WAIT)] * len(lengths)
-        self._surprising: frozenset[int] = frozenset()
+        self._settled: frozenset[int] = frozenset()
 
     def at_another_load(self, doublings: float) -> "StepTimes":
         """Return a first guess for a load that is this far away."""
         other, doubt = copy.copy(self), min(DOUBT_A_DOUBLING * doublings, FIRST_DOUBT)
         other._covariance = self._covariance + doubt**2 * self._ratios
         other._requests = other._measurements = 0
-        other._due, other._surprising = [SHORTEST_WAIT] * len(self._due), frozenset()
+        other._due, other._settled = [SHORTEST_WAIT] * len(self._due), frozenset()
         return other
 
     def add(self, index: int, timings: Sequence[Timing], step: int) -> None:
@@ -73,15 +73,14 @@ class StepTimes:
             drift = PACE_DRIFT**2 + RATIO_DRIFT**2 * self._ratios
             self._covariance = self._covariance + drift * (step - self._step)
         by_delay = sorted(timings, key=lambda t: t.seconds / sum(self._expected(index, t)))
-        confirmed, self._surprising = index in self._surprising, self._surprising - {index}
-        for timing in by_delay[:-1]:
-            self._correct(index, timing, confirmed)
+        surprises = [self._correct(index, timing) for timing in by_delay[:-1]]
+        self._settled = self._settled - {index} if any(surprises) else self._settled | {index}
         self._step, self._measurements = step, self._measurements + 1
 
     def postpone(self, index: int, loss: float) -> None:
         """Put off the next try of a length that has just taken this share longer than the best."""
         earlier = max(self._due[index], self._measurements) if loss else self._measurements
-        wait = 0 if index in self._surprising else max(WAIT * loss, SHORTEST_WAIT)
+        wait = max(WAIT * loss, SHORTEST_WAIT) if index in self._settled else 0
         self._due[index] = earlier + wait
 
     def is_overdue(self, index: int) -> bool:
@@ -111,20 +110,21 @@ class StepTimes:
     def _expected(self, index: int, timing: Timing) -> tuple[float, float]:
         return math.exp(self._logs[index]), math.exp(self._logs[PROMPT]) * timing.prompt_tokens
 
-    def _correct(self, index: int, timing: Timing, confirmed: bool) -> None:
+    def _correct(self, index: int, timing: Timing) -> bool:
+        """Take in one step, and tell whether it was a surprise."""
         decode, prefill = self._expected(index, timing)
         shares, seconds = np.zeros_like(self._logs), decode + prefill
         shares[index], shares[PROMPT] = decode / seconds, prefill / seconds
         covariance = self._covariance + math.log(timing.requests / self._requests) ** 2 / 4
         error = math.log(timing.seconds / seconds)
         noise = NOISE**2 + (PREFILL_NOISE * prefill / seconds) ** 2
-        if error**2 > SURPRISE**2 * (shares @ covariance @ shares + noise):
-            if not confirmed:
-                self._surprising |= {index}
-                return
+        if surprise := error**2 > SURPRISE**2 * (shares @ covariance @ shares + noise):
+            if index in self._settled:
+                return True
             covariance[index, index] += error**2
         shared = covariance @ shares
         gain = shared / (shared @ shares + noise)
         self._logs = self._logs + gain * error
         self._covariance = covariance - np.outer(gain, shared)
         self._requests = timing.requests
+        return bool(surprise)

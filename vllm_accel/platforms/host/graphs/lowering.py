@@ -14,6 +14,7 @@ from vllm_accel.platforms.host.graphs.recording import Call
 
 Steps = list[steps.Step] | None
 
+ATTENTION = "vllm::unified_attention_with_output"
 _ARITHMETIC = ("add", "sub", "mul", "neg", "silu")
 
 
@@ -114,5 +115,5 @@ def rules(batch_layers: list[str]) -> dict[str, Callable[[Call], Steps]]:
         "vllm_accel::linear": _linear,
         "vllm_ir::rms_norm": _rms_norm,
         "vllm_ir::fused_add_rms_norm": _add_rms_norm,
-        "vllm::unified_attention_with_output": partial(_attention, batch_layers),
+        ATTENTION: partial(_attention, batch_layers),
     }

@@ -48,6 +48,8 @@ class Graph:
         self._inputs, self._result = padded, recording.result
         self._parts: list[steps.Program | Call] = []
         pending: list[steps.Step] = []
+        while not tensors_in(self._result) and recording.calls[-1].name != lowering.ATTENTION:
+            recording.calls.pop()  # A pass without a result only fills the cache.
         for call in recording.calls:
             lowered = rules[call.name](call) if call.name in rules else None
             if lowered is not None:
