@@ -78,8 +78,8 @@ def test_the_tuned_path_gives_transformers_greedy_tokens(reference, speculative_
     assert counters["vllm:prefix_cache_hits"] > 0
     assert counters["vllm:num_preemptions"] > 0
     assert counters["interpreted"] == set()
-    # The target's, and those of the draft's first and later passes.
-    assert counters["graphs"] == (3 if speculative_config else 1)
+    # The target's, the draft's first and later passes, and the one that only fills its cache.
+    assert counters["graphs"] == (4 if speculative_config else 1)
     if speculative_config:
         accepted = counters["vllm:spec_decode_num_accepted_tokens"]
         assert accepted > 0.4 * counters["vllm:spec_decode_num_drafts"]
