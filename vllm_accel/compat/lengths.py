@@ -10,7 +10,7 @@ from typing import Any
 
 from vllm_accel.compat.version import Span
 
-# Before these, vLLM has graphs for one length only.
+# The pinned lines before 0.35 have graphs for one length only. Releases in between are untried.
 RELEASES = Span(began="0.35")
 TABLE = "num_speculative_tokens_per_batch_size"
 _NO_BATCH = 1_000_000

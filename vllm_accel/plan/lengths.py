@@ -20,7 +20,7 @@ def why_fixed(setup: Setup, card: Card) -> str | None:
     if speculation is None or not methods.used_by(speculation).varies_length:
         return "it needs a draft, an MTP head, ngram or suffix decoding"
     if not RELEASES.may_include(setup.release):
-        return "before vLLM 0.35, a step at another length would leave the graphs"
+        return "it needs vLLM 0.35 or later, whose graphs it uses for each length"
     if speculation.scheduled:
         return "your num_speculative_tokens_per_batch_size chooses the length"
     if speculation.adaptive:

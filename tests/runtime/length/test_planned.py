@@ -47,7 +47,7 @@ def test_fixed_is_the_default_and_the_plan_recommends_auto():
 @pytest.mark.parametrize(
     ("why", "engine"),
     [
-        ("before vLLM 0.35", {"release": Version("0.23.0")}),
+        ("needs vLLM 0.35 or later", {"release": Version("0.23.0")}),
         ("your num_speculative_tokens_per_batch_size", {"speculation": {"scheduled": True}}),
         ("enable_adaptive_verification", {"speculation": {"adaptive": True}}),
         ("prefill node", {"speculation": {"prefill_only": True}}),
