@@ -14,7 +14,7 @@ class QuarkExcludedExperts(Fix):
 
     module = "vllm.model_executor.layers.quantization.quark.quark"
     upstream = "https://github.com/vllm-project/vllm/pull/46757"
-    releases = Span(fixed="0.35")
+    releases = Span(fixed="0.26")
     without = Consequence.CRASH
 
     def needed(self, module: ModuleType) -> bool:
