@@ -6,7 +6,7 @@ from vllm_accel.patching.auto_length import ForAutoLength
 
 class DraftLength(ForAutoLength, Feature):
     """Lets the scheduler choose each step's draft length, from the acceptance and the step times
-    that it measures.
+    that it measures, but stays idle on vLLM 0.34, as do the other `draft-length` patches.
     """
 
     module = "vllm.v1.core.sched.scheduler"
